@@ -1,0 +1,105 @@
+// Support for CPU kernels. It includes no other header, which keeps compiling quick.
+#define SF_INLINE inline __attribute__((always_inline))
+#define SF_LIBM(name) __builtin_##name
+#define SF_MEMCPY __builtin_memcpy
+#include "scalar.h"
+
+typedef i64 index_t;
+
+namespace sf {
+
+// exp, tanh and erf have no branch and no call, so that loops over them vectorise.
+// The coefficients are minimax fits of the relative error.
+SF_INLINE float multiply_add(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+SF_INLINE float polynomial(float, float last) { return last; }
+template <class... Rest> SF_INLINE float polynomial(float x, float first, Rest... rest) {
+  return multiply_add(polynomial(x, rest...), x, first);
+}
+
+// Lets a NaN through.
+SF_INLINE float clamp(float x, float low, float high) {
+  x = low > x ? low : x;
+  return high < x ? high : x;
+}
+
+SF_INLINE float exp(float x) {
+  // x = n ln 2 + r. Adding 1.5 * 2^23 leaves n, rounded, in the low bits.
+  x = clamp(x, -176.0f, 89.0f);
+  const float shifted = multiply_add(x, 1.442695041f, 0x1.8p23f), n = shifted - 0x1.8p23f;
+  const float r = multiply_add(n, -1.428606820e-06f, multiply_add(n, -0x1.62e4p-1f, x));
+  const float mantissa = polynomial(r, 1.0f, 1.0f, 0.5f, 1.666657936e-01f, 4.166676449e-02f,
+                                    8.362947454e-03f, 1.390549544e-03f);
+  // 2^n in two factors, so that overflow and subnormals come out right. At -176 both are 0.
+  const unsigned biased = bit_cast<unsigned>(shifted) - (0x4b400000u - 254u), half = biased >> 1;
+  return mantissa * bit_cast<float>(half << 23) * bit_cast<float>((biased - half) << 23);
+}
+
+// x p(x^2) / q(x^2), for a function that has reached 1 by `limit`.
+SF_INLINE float saturating(float x, float p, float q, float limit) {
+  const float ratio = clamp(x * p / q, -1.0f, 1.0f);
+  return abs(x) >= limit ? __builtin_copysignf(1.0f, x) : ratio;
+}
+
+SF_INLINE float tanh(float x) {
+  const float s = x * x;
+  const float p = polynomial(s, 1.0f, 1.338398061e-01f, 3.498996479e-03f, 2.066126936e-05f,
+                             1.341983167e-08f);
+  const float q = polynomial(s, 1.0f, 4.671730209e-01f, 2.589020790e-02f, 3.291039038e-04f,
+                             7.804733295e-07f);
+  return saturating(x, p, q, 9.0f);
+}
+
+SF_INLINE float erf(float x) {
+  const float s = x * x;
+  const float p = polynomial(s, 1.128379167f, 1.898796990e-01f, 5.267933399e-02f,
+                             3.742846565e-03f, 2.843393870e-04f, 2.053883986e-06f);
+  const float q = polynomial(s, 1.0f, 5.016094446e-01f, 1.138914556e-01f, 1.492402151e-02f,
+                             1.156933580e-03f, 3.810228783e-05f);
+  return saturating(x, p, q, 3.92f);
+}
+
+template <class Reducer, int Lanes, class T> SF_INLINE T fold(T* lanes) {
+  if constexpr (Lanes == 1) {
+    return lanes[0];
+  } else {
+#pragma omp simd
+    for (int e = 0; e < Lanes / 2; ++e) lanes[e] = Reducer::combine(lanes[e], lanes[e + Lanes / 2]);
+    return fold<Reducer, Lanes / 2>(lanes);
+  }
+}
+
+enum Failure { kIndexOutOfRange = 1, kOutOfMemory = 2 };
+
+template <class T> struct Scratch {
+  const i64 count;
+  T* const data = count ? (T*)__builtin_malloc(count * sizeof(T)) : nullptr;
+  explicit Scratch(i64 count) : count(count) {}
+  ~Scratch() { __builtin_free(data); }
+  bool missing() const { return count && !data; }
+};
+
+// Deals the tasks to threads, once for each stage. Returns the Failures, or 0.
+template <class Work> int run(i64 tasks, int stages, i64 slots, int threads, Work work) {
+  const Scratch<u64> partials(slots);
+  int failed = partials.missing() ? kOutOfMemory : 0;
+  for (int stage = 0; stage < stages && !failed; ++stage) {
+    if (threads == 1) {
+      failed = work(0, tasks, stage, partials.data);
+      continue;
+    }
+#pragma omp parallel for num_threads(threads) schedule(static, 1) reduction(| : failed)
+    for (int worker = 0; worker < threads; ++worker) {
+      failed |= work(tasks * worker / threads, tasks * (worker + 1) / threads, stage, partials.data);
+    }
+  }
+  return failed;
+}
+
+}  // namespace sf

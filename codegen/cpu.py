@@ -1,0 +1,295 @@
+"""Schedules a loop nest for CPU threads and prints it as C++.
+
+Every innermost loop is a run of independent lanes under `omp simd`, so the compiler vectorises it
+for whatever processor it targets, and a result does not depend on the vector width or on the
+number of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+from shardfuse.codegen.nest import (
+    Apply,
+    Lookup,
+    Loop,
+    LoopNest,
+    Pass,
+    Reduce,
+    Store,
+    Value,
+    roots_of,
+)
+from shardfuse.codegen.printer import Printer, Source, translation_unit
+from shardfuse.codegen.spelling import C_TYPES, REDUCERS
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Extent, Sizes, ceil_div, evaluate, product
+
+LANES = 32  # accumulators along a row: enough vectors to hide an addition's latency
+TILE = 2048  # elements between two flushes of the lanes into a wider total
+COLUMNS = 512  # rows that reduce side by side when the reduced loops are the outer ones
+ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not repay waking a thread
+TASKS_WANTED = 64
+
+_COSTLY = {*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD, ops.DIV}
+
+
+@dataclass(frozen=True)
+class CpuLaunch:
+    """Each task is one of `splits` shares of a unit: a row, or a tile of rows along memory."""
+
+    tasks: int
+    splits: int
+    max_threads: int
+
+
+def schedule_cpu(nest: LoopNest, sizes: Sizes) -> CpuLaunch:
+    units = evaluate(_unit_count(nest), sizes)
+    grains = evaluate(nest.row_count * nest.row_length, sizes) // ELEMENTS_PER_THREAD
+    splits = 1
+    if nest.reduced and 0 < units < TASKS_WANTED // 4:
+        splits = max(1, min(TASKS_WANTED, grains // 2) // units)
+    return CpuLaunch(units * splits, splits, max(1, min(units * splits, grains)))
+
+
+def print_cpu(nest: LoopNest, split: bool) -> Source:
+    """The entry takes ([tasks, splits, *sizes], threads, *pointers, *scalars)."""
+    printer = _RowPrinter if nest.reduces_along_memory else _ColumnPrinter
+    return printer(nest, split).source()
+
+
+def _tile(nest: LoopNest) -> int:
+    return COLUMNS if nest.reduced and not nest.reduces_along_memory else TILE
+
+
+def _tiles(nest: LoopNest) -> Loop:
+    return Loop("tile", ceil_div(nest.vector.size, _tile(nest)))
+
+
+def _unit_count(nest: LoopNest) -> Extent:
+    if nest.reduces_along_memory:
+        return nest.row_count
+    return product(loop.size for loop in (*nest.rows[:-1], _tiles(nest)))
+
+
+def _total_type(reduction: Reduce) -> str:
+    """Long float sums are totalled in double, so their error does not grow with their length."""
+    is_float_sum = reduction.op is ops.SUM and reduction.dtype is DataType.Float
+    return "double" if is_float_sum else C_TYPES[reduction.dtype]
+
+
+def _reducer(reduction: Reduce, kind: str) -> str:
+    return f"{REDUCERS[reduction.op]}<{kind}>"
+
+
+class _CpuPrinter(Printer):
+    """With `split`, the kernel runs once for each stage, and a stage ends at its reductions."""
+
+    results_per_task = 1
+
+    def __init__(self, nest: LoopNest, split: bool) -> None:
+        super().__init__(nest)
+        self.split = split
+        self.loop_names["tile"] = "tile"
+
+    def source(self) -> Source:
+        self.set_up()
+        with self.block("for (i64 task = first; task < last; ++task)"):
+            if self.split:
+                self.line("const i64 unit = task / splits, share = task - unit * splits;")
+            self.task("unit" if self.split else "task")
+        parameters = "".join(f",\n    {kind} {name}" for kind, name in self.arguments())
+        passed = "".join(f", {name}" for _, name in self.arguments())
+        stages, slots = 1, "0"
+        if self.split:
+            stages = self.nest.stages
+            slots = f"sizes[0] * {len(self.nest.reductions) * self.results_per_task}"
+        kernel = [
+            "static int run_tasks(",
+            f"    const i64* sizes, i64 first, i64 last, int stage, u64* partials{parameters}) {{",
+            "  const i64 tasks = sizes[0], splits = sizes[1];",
+            *(f"  const i64 n{n} = sizes[{n + 2}];" for n in range(len(self.sizes))),
+            "  int failed = 0;",
+            *self.lines,
+            "  return failed;",
+            "}",
+            "",
+            f'extern "C" int {self.entry}(const i64* sizes, int threads{parameters}) {{',
+            "  const auto work = [=](i64 first, i64 last, int stage, u64* partials) {",
+            f"    return run_tasks(sizes, first, last, stage, partials{passed});",
+            "  };",
+            f"  return sf::run(sizes[0], {stages}, {slots}, threads, work);",
+            "}",
+        ]
+        return Source(translation_unit("cpu.h", kernel), self.entry, tuple(self.sizes))
+
+    def set_up(self) -> None:
+        """Prints what a thread does before its first task."""
+
+    def task(self, unit: str) -> None:
+        raise NotImplementedError
+
+    def decode_tile(self, flat: str, outer: Sequence[Loop]) -> None:
+        self.decode(flat, [*outer, _tiles(self.nest)])
+        tile, size = _tile(self.nest), self.loop_size(self.nest.vector)
+        self.line(f"const i64 begin = tile * {tile}, end = sf::min(begin + {tile}, {size});")
+
+    def each_step(self, count: Extent) -> str:
+        """The loop over this task's share of `count` steps."""
+        steps = self.size(count, "steps")
+        if not self.split:
+            return f"for (i64 step = 0; step < {steps}; ++step)"
+        first, last = f"{steps} * share / splits", f"{steps} * (share + 1) / splits"
+        return f"for (i64 step = {first}, stop = {last}; step < stop; ++step)"
+
+    @contextmanager
+    def lanes(
+        self, start: str, count: str, roots: Sequence[Value], stores: Sequence[Store] = ()
+    ) -> Iterator[None]:
+        """Opens a vector loop with lane `e`, and ends it with the stores."""
+        self.hoist(roots, lambda value: not self.nest.varies_by_lane(value))
+        can_fail = any(isinstance(value, Lookup) for value in self.nest.values)
+        self.line("#pragma omp simd" + (" reduction(| : failed)" if can_fail else ""))
+        with self.block(f"for (i64 e = 0; e < {count}; ++e)"):
+            self.line(f"const i64 {self.loop_names[self.nest.vector.variable]} = {start} + e;")
+            yield
+            self.store(stores)
+
+    def store(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            position, value = self.value(store.position), self.value(store.value)
+            self.line(f"{self.pointer(store.pointer)}[{position}] = {value};")
+
+    @contextmanager
+    def stage(self, number: int, totals: dict[Reduce, str], each_result: str) -> Iterator[None]:
+        """A split kernel's pass: its own stage leaves partial totals, and later ones join them."""
+
+        def slot(reduction: Reduce, task: str) -> str:
+            width = self.results_per_task
+            start = f"partials + tasks * {self.nest.reductions.index(reduction) * width}"
+            index = task if width == 1 else f"({task}) * {width} + e"
+            return f"(({_total_type(reduction)}*)({start}))[{index}]"
+
+        with self.block(f"if (stage == {number})"):
+            yield
+            for reduction, total in totals.items():
+                self.line(f"{each_result}{slot(reduction, 'task')} = {total};")
+            self.line("continue;")
+        with self.block("for (i64 other = 0; other < splits; ++other)"):
+            for reduction, total in totals.items():
+                combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
+                share = slot(reduction, "unit * splits + other")
+                self.line(f"{each_result}{total} = {combine}({total}, {share});")
+
+
+class _RowPrinter(_CpuPrinter):
+    """The reduced loops run along memory. A task is a row, which stays in the cache."""
+
+    def set_up(self) -> None:
+        self._kept = self.nest.carried(lambda value: not self.split and _is_costly(value))
+        self._caches = {value: self.fresh("cache") for values in self._kept for value in values}
+        for value, cache in self._caches.items():
+            length = self.size(self.nest.row_length, "row length")
+            self.line(f"const sf::Scratch<{C_TYPES[value.dtype]}> {cache}({length});")
+            self.line(f"if ({cache}.missing()) return sf::kOutOfMemory;")
+
+    def task(self, unit: str) -> None:
+        self.decode(unit, self.nest.rows)
+        for number, step in enumerate(self.nest.passes):
+            self.hoist(step.roots, self.nest.is_per_row)
+            totals = {reduction: self.fresh("total") for reduction in step.reductions}
+            for reduction, total in totals.items():
+                kind = _total_type(reduction)
+                self.line(f"{kind} {total} = {_reducer(reduction, kind)}::identity();")
+            with self.stage(number, totals, "") if self.split and totals else nullcontext():
+                self._sweep(step, self._kept[number], totals)
+            for reduction, total in totals.items():
+                self.names[reduction] = self.fresh("v")
+                self.line(f"const {C_TYPES[reduction.dtype]} {self.names[reduction]} = {total};")
+            self.names.update({value: self._cached(value) for value in self._kept[number]})
+        with self.block("if (share == 0)") if self.split else nullcontext():
+            self.store(self.nest.row_stores)
+
+    def _sweep(self, step: Pass, kept: Sequence[Value], totals: dict[Reduce, str]) -> None:
+        outer = self.nest.reduced[:-1]
+        with self.block(self.each_step(product(loop.size for loop in (*outer, _tiles(self.nest))))):
+            self.decode_tile("step", outer)
+            if self._caches:
+                size = self.loop_size(self.nest.vector)
+                line = f"step / {self.loop_size(_tiles(self.nest))} * {size}" if outer else "0"
+                self.line(f"const i64 line = {line};")
+            if not totals:
+                self._elements("begin", "end - begin", step, kept, {})
+                return
+            lanes = {reduction: self.fresh("lanes") for reduction in totals}
+            reducers = {
+                reduction: _reducer(reduction, C_TYPES[reduction.dtype]) for reduction in totals
+            }
+            for reduction, name in lanes.items():
+                self.line(f"{C_TYPES[reduction.dtype]} {name}[{LANES}];")
+                self.line(f"for (auto& lane : {name}) lane = {reducers[reduction]}::identity();")
+            self.line("i64 at = begin;")
+            with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
+                self._elements("at", str(LANES), step, kept, lanes)
+            with self.block("if (at < end)"):
+                self._elements("at", "end - at", step, kept, lanes)
+            for reduction, total in totals.items():
+                folded = f"sf::fold<{reducers[reduction]}, {LANES}>({lanes[reduction]})"
+                combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
+                self.line(f"{total} = {combine}({total}, {folded});")
+
+    def _elements(
+        self, start: str, count: str, step: Pass, kept: Sequence[Value], lanes: dict[Reduce, str]
+    ) -> None:
+        with self.lanes(start, count, step.roots, step.stores):
+            for reduction, name in lanes.items():
+                combine = f"{_reducer(reduction, C_TYPES[reduction.dtype])}::combine"
+                self.line(f"{name}[e] = {combine}({name}[e], {self.value(reduction.operands[0])});")
+            for value in kept:
+                self.line(f"{self._cached(value)} = {self.value(value)};")
+
+    def _cached(self, value: Value) -> str:
+        return f"{self._caches[value]}.data[line + {self.loop_names[self.nest.vector.variable]}]"
+
+
+class _ColumnPrinter(_CpuPrinter):
+    """The rows run along memory, so each lane is a row. A pointwise nest is this, with no pass."""
+
+    results_per_task = COLUMNS
+
+    def task(self, unit: str) -> None:
+        nest, each_lane = self.nest, "for (i64 e = 0; e < end - begin; ++e) "
+        self.decode_tile(unit, nest.rows[:-1])
+        for number, step in enumerate(nest.passes):
+            self.tabulate(step, COLUMNS, partial(self.lanes, "begin", "end - begin"))
+            totals = {}
+            for reduction in step.reductions:
+                kind, name = _total_type(reduction), self.fresh("totals")
+                self.line(f"{kind} {name}[{COLUMNS}];")
+                self.line(f"{each_lane}{name}[e] = {_reducer(reduction, kind)}::identity();")
+                totals[reduction] = f"{name}[e]"
+            with self.stage(number, totals, each_lane) if self.split and totals else nullcontext():
+                self._sweep(step, totals)
+            self.names.update({r: f"({C_TYPES[r.dtype]}){total}" for r, total in totals.items()})
+        if nest.row_stores:
+            with (
+                self.block("if (share == 0)") if self.split else nullcontext(),
+                self.lanes("begin", "end - begin", roots_of(nest.row_stores), nest.row_stores),
+            ):
+                pass
+
+    def _sweep(self, step: Pass, totals: dict[Reduce, str]) -> None:
+        with self.block(self.each_step(self.nest.row_length)):
+            self.decode("step", self.nest.reduced)
+            with self.lanes("begin", "end - begin", step.roots, step.stores):
+                for reduction, total in totals.items():
+                    combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
+                    self.line(f"{total} = {combine}({total}, {self.value(reduction.operands[0])});")
+
+
+def _is_costly(value: Value) -> bool:
+    return isinstance(value, Apply) and value.op in _COSTLY

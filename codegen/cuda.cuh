@@ -1,0 +1,91 @@
+// Support for CUDA kernels. It includes no toolkit header, so NVRTC needs no include path.
+#define SF_INLINE __device__ __forceinline__
+#define SF_LIBM(name) ::name
+#define SF_MEMCPY memcpy
+#include "scalar.h"
+
+namespace sf {
+
+SF_INLINE float exp(float x) { return ::expf(x); }
+SF_INLINE float tanh(float x) { return ::tanhf(x); }
+SF_INLINE float erf(float x) { return ::erff(x); }
+
+template <int Bytes> struct Word;
+template <> struct Word<1> { typedef u8 type; };
+template <> struct Word<2> { typedef unsigned short type; };
+template <> struct Word<4> { typedef unsigned type; };
+template <> struct Word<8> { typedef uint2 type; };
+template <> struct Word<16> { typedef uint4 type; };
+
+// Neighbouring elements, which move in accesses of up to 16 bytes.
+template <class T, int Count> struct Pack {
+  static constexpr int kWordBytes = sizeof(T) * Count < 16 ? sizeof(T) * Count : 16;
+  static constexpr int kWords = sizeof(T) * Count / kWordBytes;
+  typedef typename Word<kWordBytes>::type word;
+  T at[Count];
+
+  static SF_INLINE Pack load(const T* from) {
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const word bits = ((const word*)from)[w];
+      memcpy(pack.at + w * (Count / kWords), &bits, kWordBytes);
+    }
+    return pack;
+  }
+
+  SF_INLINE void store(T* to) const {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      word bits;
+      memcpy(&bits, at + w * (Count / kWords), kWordBytes);
+      ((word*)to)[w] = bits;
+    }
+  }
+};
+
+template <class T> SF_INLINE T from_lane_xor(T value, int bit) {
+  return __shfl_xor_sync(0xffffffffu, value, bit);
+}
+SF_INLINE u8 from_lane_xor(u8 value, int bit) { return (u8)from_lane_xor((int)value, bit); }
+
+template <class Reducer, class T> SF_INLINE T reduce_in_warp(T value, int lanes) {
+  for (int bit = lanes / 2; bit > 0; bit /= 2) {
+    value = Reducer::combine(value, from_lane_xor(value, bit));
+  }
+  return value;
+}
+
+// Combines the threads along x, and gives each the result. Every thread of the block must call it.
+// blockDim.x is a power of two up to 32, or else a multiple of 32 with blockDim.y == 1.
+template <class Reducer, class T> SF_INLINE T reduce_along_x(T value, u64* shared) {
+  const int lanes = blockDim.x, lane = threadIdx.x % 32;
+  value = reduce_in_warp<Reducer>(value, min(lanes, 32));
+  if (lanes <= 32) return value;
+  if (lane == 0) ((T*)shared)[threadIdx.x / 32] = value;
+  __syncthreads();
+  return reduce_in_warp<Reducer>(lane < lanes / 32 ? ((T*)shared)[lane] : Reducer::identity(), 32);
+}
+
+// The same along y, whose size is a power of two. `shared` has a slot for each thread.
+template <class Reducer, class T> SF_INLINE T reduce_along_y(T value, u64* shared) {
+  T* const column = (T*)shared + threadIdx.x;
+  const int stride = blockDim.x, own = threadIdx.y * stride;
+  __syncthreads();
+  column[own] = value;
+  for (int half = blockDim.y / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if ((int)threadIdx.y < half) column[own] = Reducer::combine(column[own], column[own + half * stride]);
+  }
+  __syncthreads();
+  return column[0];
+}
+
+SF_INLINE void stop_if(int failed) {
+  if (failed) {
+    printf("shardfuse: an index is out of range\n");
+    __trap();
+  }
+}
+
+}  // namespace sf

@@ -1,0 +1,169 @@
+"""Views as arithmetic on indices, and where each tensor lies in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from shardfuse.ir import ops
+from shardfuse.ir.extent import (
+    Extent,
+    Monomial,
+    Shape,
+    atom_symbols,
+    dot,
+    floor_div,
+    from_terms,
+    never_negative,
+    row_major_strides,
+    split_multiples,
+    substitute,
+    symbol,
+    terms_of,
+)
+from shardfuse.ir.fusion import Fusion
+from shardfuse.ir.shapes import POSITION, reshape_groups
+from shardfuse.ir.tensor_view import TensorView, operands, results
+from shardfuse.ir.values import Expr
+
+Index = tuple[Extent, ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Element `index` is `offset + dot(index, strides)` elements into the memory of `buffer`."""
+
+    buffer: TensorView
+    strides: Shape
+    offset: Extent = 0
+
+    @staticmethod
+    def dense(tensor: TensorView) -> Placement:
+        return Placement(tensor, row_major_strides(tensor.extents))
+
+    def is_row_major(self, shape: Shape) -> bool:
+        axes = zip(shape, self.strides, row_major_strides(shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in axes)
+
+
+Placements = Mapping[TensorView, Placement]
+
+
+class Indexer:
+    """Maps indices through views, knowing that each variable is below its entry in `ranges`."""
+
+    def __init__(
+        self,
+        ranges: Mapping[str, Extent],
+        on_division: Callable[[Extent, Extent], None] = lambda dividend, divisor: None,
+    ) -> None:
+        self._ranges = ranges
+        self._on_division = on_division
+
+    def operand_index(self, expr: Expr, index: Index) -> Index:
+        """Which element of a view's operand is element `index` of its result."""
+        source, result = operands(expr)[0].extents, results(expr)[0].extents
+        match expr.op:
+            case ops.PERMUTE:
+                return tuple(index[expr.attrs.axes.index(axis)] for axis in range(len(index)))
+            case ops.SLICE:
+                return tuple(i + start for i, start in zip(index, expr.attrs.offsets, strict=True))
+            case ops.PICK:
+                pairs = zip(expr.attrs.offsets, index, strict=True)
+                return tuple(substitute(formula, {str(POSITION): i}) for formula, i in pairs)
+            case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE:
+                return self.reshaped(index, result, source)
+        return unstretched(index, source)
+
+    def reshaped(self, index: Index, shape: Shape, new_shape: Shape) -> Index:
+        """The index in `new_shape` of the same place in row-major order."""
+        new_index: list[Extent] = [0] * len(new_shape)
+        for axes, new_axes in reshape_groups(shape, new_shape):
+            strides = row_major_strides(tuple(shape[axis] for axis in axes))
+            flat = dot((index[axis] for axis in axes), strides)
+            for axis in reversed(new_axes[1:]):
+                quotient = self._quotient(flat, new_shape[axis])
+                flat, new_index[axis] = quotient, flat - quotient * new_shape[axis]
+            if new_axes:
+                new_index[new_axes[0]] = flat
+        return tuple(new_index)
+
+    def _quotient(self, dividend: Extent, divisor: Extent) -> Extent:
+        quotient, rest = split_multiples(dividend, divisor)
+        if not never_negative(rest):
+            # C rounds towards zero, so only the whole, which is in range, may be divided.
+            return floor_div(dividend, divisor)
+        if affine_form(rest, self._ranges) is not None:
+            highest = substitute(rest, {name: size - 1 for name, size in self._ranges.items()})
+            if never_negative(divisor - 1 - highest):
+                return quotient
+            self._on_division(rest, divisor)
+        return quotient + floor_div(rest, divisor)
+
+
+def unstretched(index: Index, shape: Shape) -> Index:
+    return tuple(0 if size == 1 else i for i, size in zip(index, shape, strict=True))
+
+
+def by_variable_part(extent: Extent, variables: Collection[str]) -> dict[Monomial, Extent]:
+    """Groups the terms by their factors that vary; the key () holds the invariant term."""
+    parts: dict[Monomial, Extent] = {}
+    for monomial, coefficient in terms_of(extent):
+        varying = tuple(a for a in monomial if any(name in variables for name in atom_symbols(a)))
+        fixed = tuple(atom for atom in monomial if atom not in varying)
+        parts[varying] = parts.get(varying, 0) + from_terms([(fixed, coefficient)])
+    return parts
+
+
+def affine_form(extent: Extent, variables: Collection[str]) -> dict[str, Extent] | None:
+    """Each variable's coefficient, and the invariant term under ""; None if there is more to it."""
+    parts = by_variable_part(extent, variables)
+    if any(len(part) > 1 or (part and part[0].function) for part in parts):
+        return None
+    return {part[0].text if part else "": coefficient for part, coefficient in parts.items()}
+
+
+def stride_along(extent: Extent, variable: str) -> Extent | None:
+    form = affine_form(extent, [variable])
+    return None if form is None else form.get(variable, 0)
+
+
+def place(fusion: Fusion, placements: dict[TensorView, Placement]) -> None:
+    """Adds, to the inputs' placements, where each result lies if it is ever needed in memory.
+
+    A view shares its operand's buffer where strides can express it. All else is row-major.
+    """
+    for expr in fusion.exprs():
+        for tensor in results(expr):
+            placement = None
+            if expr.op.kind is ops.OpKind.VIEW:
+                placement = _strided_view(expr, placements[operands(expr)[0]])
+            elif expr.op is ops.ATTENTION and tensor is expr.outputs[0]:
+                placement = _ordered_like_query(tensor, operands(expr)[0])
+            placements[tensor] = placement or Placement.dense(tensor)
+
+
+def _ordered_like_query(tensor: TensorView, query: TensorView) -> Placement:
+    """Attention kernels keep the order that the query had before it was permuted into heads."""
+    order = tuple(range(tensor.ndim))
+    while query.producer is not None and query.producer.op in (ops.SET, ops.SLICE, ops.PICK):
+        query = operands(query.producer)[0]
+    if query.producer is not None and query.producer.op is ops.PERMUTE:
+        order = query.producer.attrs.axes
+    stored = tuple(tensor.extents[order.index(axis)] for axis in range(tensor.ndim))
+    strides = row_major_strides(stored)
+    return Placement(tensor, tuple(strides[axis] for axis in order))
+
+
+def _strided_view(expr: Expr, source: Placement) -> Placement | None:
+    shape = results(expr)[0].extents
+    ranges = {f"axis{axis}": size for axis, size in enumerate(shape)}
+    index = Indexer(ranges).operand_index(expr, unstretched(tuple(map(symbol, ranges)), shape))
+    form = affine_form(dot(index, source.strides) + source.offset, ranges)
+    if form is None:
+        return None
+    strides = (
+        dense if size == 1 else form.get(name, 0)
+        for (name, size), dense in zip(ranges.items(), row_major_strides(shape), strict=True)
+    )
+    return Placement(source.buffer, tuple(strides), form.get("", 0))

@@ -1,0 +1,322 @@
+"""Lowers a group of Exprs to one loop nest, or finds that it is not one.
+
+Each stored tensor is asked for its element at the loop's index, and asks its operands in turn.
+The group is one kernel if every reduction is only ever asked for the current row's result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from shardfuse.codegen.indexing import (
+    Index,
+    Indexer,
+    Placements,
+    affine_form,
+    by_variable_part,
+    unstretched,
+)
+from shardfuse.codegen.loop_order import arrange_loops
+from shardfuse.codegen.nest import (
+    Apply,
+    Constant,
+    InRange,
+    Load,
+    Lookup,
+    Loop,
+    LoopNest,
+    Parameter,
+    Pointer,
+    Position,
+    Reduce,
+    Store,
+    Value,
+)
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import (
+    Extent,
+    Shape,
+    Symbolic,
+    dot,
+    exact_quotient,
+    product,
+    row_major_strides,
+    symbol,
+    symbols_of,
+    terms_of,
+)
+from shardfuse.ir.tensor_view import TensorView, operands, results
+from shardfuse.ir.values import Expr, Scalar, Val
+
+# Bounds on compile time and register use. Slices and cats can ask for one tensor many times.
+MAX_EXPRS = 128
+MAX_VALUES = 2000
+# A CUDA kernel takes at most 4 KB of arguments.
+MAX_POINTERS = 64
+
+V = TypeVar("V", bound=Value)
+
+
+class _NotOneKernel(Exception):
+    pass
+
+
+@dataclass
+class _SplitLoop(Exception):
+    """Asks to start again with a loop split in two, which will spare a division."""
+
+    variable: str
+    inner_size: Extent
+
+
+def stored_tensors(
+    exprs: Sequence[Expr], outputs: Sequence[TensorView], placements: Placements
+) -> list[TensorView]:
+    """What the group must write. An output that is a view only needs its buffer."""
+    inside = set(exprs)
+    buffers = dict.fromkeys(placements[tensor].buffer for tensor in outputs)
+    return [buffer for buffer in buffers if buffer.producer in inside]
+
+
+def lower(
+    exprs: Sequence[Expr], stored: Sequence[TensorView], placements: Placements
+) -> LoopNest | None:
+    if len(exprs) > MAX_EXPRS:
+        return None
+    reduction = next((expr for expr in exprs if expr.op.kind is ops.OpKind.REDUCTION), None)
+    shape = stored[0].extents if reduction is None else operands(reduction)[0].extents
+    reduced_axes = () if reduction is None else reduction.attrs.axes
+    loop_sizes: list[list[Extent]] = [[] if size == 1 else [size] for size in shape]
+    while True:
+        lowering = _Lowering(exprs, placements, _Domain(shape, reduced_axes, loop_sizes))
+        try:
+            nest = lowering.nest(stored)
+        except _NotOneKernel:
+            return None
+        except _SplitLoop as request:
+            axis, level = lowering.domain.origins[request.variable]
+            outer_size = exact_quotient(loop_sizes[axis][level], request.inner_size)
+            assert outer_size is not None
+            loop_sizes[axis][level : level + 1] = outer_size, request.inner_size
+        else:
+            return nest if len(nest.pointers) <= MAX_POINTERS or len(exprs) == 1 else None
+
+
+class _Domain:
+    """The loops over one shape, and the index that they give each of its axes."""
+
+    def __init__(
+        self, shape: Shape, reduced_axes: Sequence[int], loop_sizes: Sequence[Sequence[Extent]]
+    ) -> None:
+        self.shape = shape
+        self.rows: list[Loop] = []
+        self.reduced: list[Loop] = []
+        self.origins: dict[str, tuple[int, int]] = {}
+        index = []
+        for axis, sizes in enumerate(loop_sizes):
+            loops = [Loop(f"j{axis}_{level}", size) for level, size in enumerate(sizes)]
+            (self.reduced if axis in reduced_axes else self.rows).extend(loops)
+            self.origins.update({loop.variable: (axis, level) for level, loop in enumerate(loops)})
+            variables = (symbol(loop.variable) for loop in loops)
+            index.append(dot(variables, row_major_strides(tuple(sizes))))
+        self.index = tuple(index)
+        kept = [axis for axis in range(len(shape)) if axis not in reduced_axes]
+        self.row_shape, self.row_index = (_take(whole, kept) for whole in (shape, self.index))
+        self.element_shape = _take(shape, reduced_axes)
+        self.element_index = _take(self.index, reduced_axes)
+
+
+class _Lowering:
+    def __init__(self, exprs: Sequence[Expr], placements: Placements, domain: _Domain) -> None:
+        self.domain = domain
+        self._inside = set(exprs)
+        self._placements = placements
+        self._ranges = {loop.variable: loop.size for loop in (*domain.rows, *domain.reduced)}
+        self._indexer = Indexer(self._ranges, self._split_to_avoid_division)
+        self._lookups: dict[str, Lookup] = {}
+        self._interned: dict[Hashable, Value] = {}
+        self._elements: dict[tuple[Val, Index, Value | None], Value] = {}
+
+    def nest(self, stored: Sequence[TensorView]) -> LoopNest:
+        stores = [self._store(tensor) for tensor in stored]
+        return arrange_loops(self.domain.rows, self.domain.reduced, stores)
+
+    def _store(self, tensor: TensorView) -> Store:
+        domain, count = self.domain, product(tensor.extents)
+        per_row = count == product(domain.row_shape)
+        if not per_row and count != product(domain.shape):
+            raise _NotOneKernel
+        whole = (domain.row_index, domain.row_shape) if per_row else (domain.index, domain.shape)
+        index = self._indexer.reshaped(*whole, tensor.extents)
+        pointer, position = self._address(tensor, index)
+        return Store(pointer, position, self._compute(tensor, index, None), per_row)
+
+    def _element(self, value: Val, index: Index, mask: Value | None) -> Value:
+        """The value at an index. Where `mask` is false, the index may be out of range."""
+        if isinstance(value, Scalar):
+            index, mask = (), None
+        else:
+            assert isinstance(value, TensorView)
+            index = unstretched(index, value.extents)
+        key = (value, index, mask)
+        if key not in self._elements:
+            if isinstance(value, Scalar):
+                element = self._scalar(value)
+            elif self._placements[value].buffer.producer in self._inside:
+                element = self._compute(value, index, mask)
+            else:
+                element = self._load(value, index, mask)
+            self._elements[key] = element
+        return self._elements[key]
+
+    def _scalar(self, scalar: Scalar) -> Value:
+        dtype = scalar.data_type
+        if (expr := scalar.producer) is not None:
+            return self._apply(expr.op, dtype, *(self._element(s, (), None) for s in expr.inputs))
+        if scalar.value is None:
+            passed = DataType.Double if dtype.is_floating else DataType.Int
+            return self._cast(self._intern(Parameter(passed, (), scalar)), dtype)
+        if isinstance(scalar.value, Symbolic) or dtype is DataType.Index:
+            return self._index_as_data(cast(Extent, scalar.value), dtype)
+        return self._cast(self._intern(Constant(dtype.widened, (), scalar.value)), dtype)
+
+    def _compute(self, tensor: TensorView, index: Index, mask: Value | None) -> Value:
+        expr = tensor.producer
+        assert expr is not None
+        if expr.op.kind is ops.OpKind.VIEW:
+            return self._element(expr.inputs[0], self._indexer.operand_index(expr, index), mask)
+        if expr.op.kind is ops.OpKind.REDUCTION:
+            return self._reduce(expr, index)
+        match expr.op:
+            case ops.IOTA:
+                return self._index_as_data(index[0], tensor.data_type)
+            case ops.CAT:
+                return self._cat(expr, index, mask)
+            case ops.EMBEDDING:
+                return self._embedding(expr, index, mask)
+        arguments = [self._element(value, index, mask) for value in expr.inputs]
+        return self._apply(expr.op, tensor.data_type, *arguments)
+
+    def _reduce(self, expr: Expr, index: Index) -> Value:
+        domain, source, result = self.domain, operands(expr)[0], results(expr)[0]
+        element_shape = _take(source.extents, expr.attrs.axes)
+        same_rows = product(result.extents) == product(domain.row_shape) and (
+            index == self._indexer.reshaped(domain.row_index, domain.row_shape, result.extents)
+        )
+        if not same_rows or product(element_shape) != product(domain.element_shape):
+            raise _NotOneKernel
+        kept = iter(index)
+        reduced = iter(
+            self._indexer.reshaped(domain.element_index, domain.element_shape, element_shape)
+        )
+        full = tuple(
+            next(reduced if axis in expr.attrs.axes else kept) for axis in range(source.ndim)
+        )
+        element = self._cast(self._element(source, full, None), result.data_type.widened)
+        return self._cast(
+            self._intern(Reduce(element.dtype, (element,), expr.op)), result.data_type
+        )
+
+    def _cat(self, expr: Expr, index: Index, mask: Value | None) -> Value:
+        (axis,) = expr.attrs.axes
+        start: Extent = 0
+        chosen: Value | None = None
+        for piece in operands(expr):
+            size, position = piece.extents[axis], index[axis] - start
+            start += size
+            here: Value = self._intern(InRange(DataType.Bool, (self._position(position),), size))
+            valid = (
+                here if mask is None else self._apply(ops.BITWISE_AND, DataType.Bool, mask, here)
+            )
+            value = self._element(piece, (*index[:axis], position, *index[axis + 1 :]), valid)
+            chosen = (
+                value
+                if chosen is None
+                else self._apply(ops.WHERE, value.dtype, here, value, chosen)
+            )
+        assert chosen is not None
+        return chosen
+
+    def _embedding(self, expr: Expr, index: Index, mask: Value | None) -> Value:
+        indices, table = operands(expr)
+        row, size = self._element(indices, index[:-1], mask), table.extents[0]
+        inputs = (row,) if mask is None else (row, mask)
+        key = (Lookup, inputs, size)
+        if key not in self._interned:
+            variable = f"g{len(self._lookups)}"
+            self._lookups[variable] = Lookup(DataType.Index, inputs, size, variable)
+            self._interned[key], self._ranges[variable] = self._lookups[variable], size
+        lookup = cast(Lookup, self._interned[key])
+        found = self._intern(
+            InRange(DataType.Bool, (self._position(symbol(lookup.variable)),), size)
+        )
+        return self._element(table, (symbol(lookup.variable), index[-1]), found)
+
+    def _load(self, tensor: TensorView, index: Index, mask: Value | None) -> Value:
+        pointer, position = self._address(tensor, index)
+        inputs = (position,) if mask is None else (position, mask)
+        return self._intern(Load(tensor.data_type, inputs, pointer))
+
+    def _address(self, tensor: TensorView, index: Index) -> tuple[Pointer, Position]:
+        """The invariant part goes into the pointer, so a shard's offset is not in the source."""
+        placement = self._placements[tensor]
+        offset = dot(index, placement.strides) + placement.offset
+        invariant = by_variable_part(offset, self._ranges).get((), 0)
+        return Pointer(placement.buffer, invariant), self._position(offset - invariant)
+
+    def _position(self, formula: Extent) -> Position:
+        used = symbols_of(formula)
+        lookups = tuple(lookup for name, lookup in self._lookups.items() if name in used)
+        return self._intern(Position(DataType.Index, lookups, formula))
+
+    def _index_as_data(self, formula: Extent, dtype: DataType) -> Value:
+        wide = self._intern(Apply(DataType.Int, (self._position(formula),), ops.CAST))
+        return self._cast(wide, dtype)
+
+    def _apply(self, op: ops.Op, dtype: DataType, *arguments: Value) -> Value:
+        if op in (ops.CAST, ops.COPY, ops.FULL):
+            return self._cast(arguments[0], dtype)
+        if op in (ops.WHERE, ops.BITCAST):
+            return self._intern(Apply(dtype, arguments, op))
+        widened = tuple(self._cast(argument, argument.dtype.widened) for argument in arguments)
+        return self._cast(self._intern(Apply(dtype.widened, widened, op)), dtype)
+
+    def _cast(self, value: Value, dtype: DataType) -> Value:
+        if value.dtype is dtype:
+            return value
+        # Half types convert to and from float alone.
+        for step in (value.dtype.widened, dtype.widened, dtype):
+            if value.dtype is not step:
+                value = self._intern(Apply(step, (value,), ops.CAST))
+        return value
+
+    def _intern(self, value: V) -> V:
+        # repr tells 0.0 from -0.0, and 1 from True.
+        fields = (repr(f) if isinstance(f, float | bool) else f for f in vars(value).values())
+        if len(self._interned) > MAX_VALUES:
+            raise _NotOneKernel
+        return cast(V, self._interned.setdefault((type(value).__name__, *fields), value))
+
+    def _split_to_avoid_division(self, dividend: Extent, divisor: Extent) -> None:
+        for variable, stride in (affine_form(dividend, self._ranges) or {}).items():
+            if variable in self.domain.origins:
+                inner = exact_quotient(divisor, stride)
+                outer = None if inner is None else exact_quotient(self._ranges[variable], inner)
+                if (
+                    inner is not None
+                    and outer is not None
+                    and _is_proper(inner)
+                    and _is_proper(outer)
+                ):
+                    raise _SplitLoop(variable, inner)
+
+
+def _is_proper(factor: Extent) -> bool:
+    return factor not in (0, 1) and any(scale > 0 for _, scale in terms_of(factor))
+
+
+def _take(values: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(values[axis] for axis in axes)

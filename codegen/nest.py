@@ -1,0 +1,252 @@
+"""The loop-nest IR, which both printers read.
+
+    for each row (the kept loops):
+        for each pass:
+            for each element (the reduced loops): accumulate reductions, store elements
+        store the row's results
+
+A pointwise kernel has rows alone. Values form a graph, and run wherever their loops are open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from shardfuse.ir.dtypes import DataType, Number
+from shardfuse.ir.extent import Extent, product, symbols_of
+from shardfuse.ir.ops import Op
+from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.values import Scalar
+
+
+@dataclass(frozen=True)
+class Loop:
+    variable: str
+    size: Extent
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: TensorView
+    offset: Extent
+
+
+@dataclass(eq=False)
+class Value:
+    dtype: DataType
+    operands: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Constant(Value):
+    number: Number
+
+
+@dataclass(eq=False)
+class Parameter(Value):
+    """A scalar input, which arrives as a double or a 64-bit integer."""
+
+    scalar: Scalar
+
+
+@dataclass(eq=False)
+class Position(Value):
+    """A formula over sizes, loop variables, and the `Lookup`s that are its operands."""
+
+    formula: Extent
+
+
+@dataclass(eq=False)
+class InRange(Value):
+    """Whether the operand, a Position, is in [0, size)."""
+
+    size: Extent
+
+
+@dataclass(eq=False)
+class Lookup(Value):
+    """An integer from a tensor, used as an index. Outside [0, size), it is -1 and the kernel fails.
+
+    Operands: the integer, and perhaps a mask, where false excuses it.
+    """
+
+    size: Extent
+    variable: str
+
+
+@dataclass(eq=False)
+class Load(Value):
+    """Operands: a Position, and perhaps a mask, where false gives zero and reads nothing."""
+
+    pointer: Pointer
+
+    @property
+    def position(self) -> Position:
+        assert isinstance(self.operands[0], Position)
+        return self.operands[0]
+
+
+@dataclass(eq=False)
+class Apply(Value):
+    op: Op
+
+
+@dataclass(eq=False)
+class Reduce(Value):
+    """The operand, combined over the reduced loops."""
+
+    op: Op
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    pointer: Pointer
+    position: Position
+    value: Value
+    per_row: bool
+
+
+@dataclass
+class Pass:
+    """One trip through the reduced loops."""
+
+    reductions: list[Reduce] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+
+    @property
+    def roots(self) -> list[Value]:
+        return [*(reduction.operands[0] for reduction in self.reductions), *roots_of(self.stores)]
+
+
+def roots_of(stores: Iterable[Store]) -> list[Value]:
+    return [value for store in stores for value in (store.position, store.value)]
+
+
+def reachable(roots: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:
+    """The values under the roots, operands first, looking no further than those that `stop`."""
+    found: dict[Value, None] = {}
+
+    def visit(value: Value) -> None:
+        if value not in found:
+            for operand in () if stop(value) else value.operands:
+                visit(operand)
+            found[value] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def frontier(roots: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:
+    """The nearest values under the roots that `stop`."""
+    return list(filter(stop, reachable(roots, stop)))
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    """Loops are outermost first. `vector` is the last of its kind, and the one along memory."""
+
+    rows: tuple[Loop, ...]
+    reduced: tuple[Loop, ...]
+    vector: Loop
+    stores: tuple[Store, ...]
+
+    @property
+    def scheduler(self) -> str:
+        if not self.reduced:
+            return "pointwise"
+        return "normalization" if len(self.passes) > 1 else "reduction"
+
+    @property
+    def reduces_along_memory(self) -> bool:
+        return self.vector in self.reduced
+
+    @property
+    def row_count(self) -> Extent:
+        return product(loop.size for loop in self.rows)
+
+    @property
+    def row_length(self) -> Extent:
+        return product(loop.size for loop in self.reduced)
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return reachable(roots_of(self.stores), lambda value: False)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [value for value in self.values if isinstance(value, Load)]
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return [value for value in self.values if isinstance(value, Reduce)]
+
+    @cached_property
+    def pointers(self) -> list[Pointer]:
+        accesses: list[Load | Store] = [*self.loads, *self.stores]
+        return list(dict.fromkeys(access.pointer for access in accesses))
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        return [value for value in self.values if isinstance(value, Parameter)]
+
+    @cached_property
+    def variables(self) -> dict[Value, frozenset[str]]:
+        """The loop variables that each value varies with."""
+        rows = frozenset(loop.variable for loop in self.rows)
+        loops = rows.union(loop.variable for loop in self.reduced)
+        found: dict[Value, frozenset[str]] = {}
+        for value in self.values:
+            own = symbols_of(value.formula) & loops if isinstance(value, Position) else frozenset()
+            inherited = own.union(*(found[operand] for operand in value.operands))
+            found[value] = rows if isinstance(value, Reduce) else inherited
+        return found
+
+    def is_per_row(self, value: Value) -> bool:
+        return all(loop.variable not in self.variables[value] for loop in self.reduced)
+
+    def varies_by_lane(self, value: Value) -> bool:
+        return self.vector.variable in self.variables[value]
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        """Each reduction and element store is in the first pass that has all it needs."""
+        needs: dict[Value, int] = {}
+        passes: dict[int, Pass] = {}
+        for value in self.values:
+            needs[value] = max((needs[operand] for operand in value.operands), default=0)
+            if isinstance(value, Reduce):
+                passes.setdefault(needs[value], Pass()).reductions.append(value)
+                needs[value] += 1
+        for store in self.stores:
+            if not store.per_row:
+                passes.setdefault(needs[store.value], Pass()).stores.append(store)
+        return [passes[number] for number in sorted(passes)]
+
+    @property
+    def row_stores(self) -> list[Store]:
+        return [store for store in self.stores if store.per_row]
+
+    @property
+    def stages(self) -> int:
+        """Launches when a row is split between workers: each reducing pass ends one."""
+        return 1 + sum(bool(step.reductions) for step in self.passes)
+
+    def carried(self, worth_keeping: Callable[[Value], bool]) -> list[list[Value]]:
+        """For each pass, the elements that it computes and a later pass could reuse."""
+        made_in: dict[Value, int] = {}
+        kept: list[dict[Value, None]] = [{} for _ in self.passes]
+
+        def is_reused(value: Value) -> bool:
+            return value in made_in and worth_keeping(value)
+
+        for number, step in enumerate(self.passes):
+            used = reachable(step.roots, lambda value: self.is_per_row(value) or is_reused(value))
+            for value in filter(is_reused, used):
+                kept[made_in[value]][value] = None
+            for value in used:
+                if not self.is_per_row(value):
+                    made_in.setdefault(value, number)
+        return [list(values) for values in kept]

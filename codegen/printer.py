@@ -1,0 +1,201 @@
+"""What the CUDA and C++ printers share: blocks, values and index formulas.
+
+No size is ever written into the source. Each becomes an argument, listed in `Source.sizes`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+
+from shardfuse.codegen.indexing import by_variable_part
+from shardfuse.codegen.nest import (
+    Apply,
+    Constant,
+    InRange,
+    Load,
+    Lookup,
+    Loop,
+    LoopNest,
+    Pass,
+    Pointer,
+    Position,
+    Value,
+    frontier,
+)
+from shardfuse.codegen.spelling import C_TYPES, spell, spell_cast, spell_constant
+from shardfuse.ir import ops
+from shardfuse.ir.extent import Atom, Extent, Shape, maximum
+
+
+@dataclass(frozen=True)
+class Source:
+    """A complete translation unit, its entry point, and what to pass as its sizes."""
+
+    text: str
+    entry: str
+    sizes: Shape
+
+
+def translation_unit(support: str, kernel: Sequence[str]) -> str:
+    return "\n".join([_header(support), *kernel, ""])
+
+
+@cache
+def _header(name: str) -> str:
+    """A header of this package, with those that it includes written out."""
+    text = resources.files("shardfuse.codegen").joinpath(name).read_text()
+    return re.sub(r'#include "(.+)"\n', lambda match: _header(match[1]), text)
+
+
+class Printer:
+    def __init__(self, nest: LoopNest) -> None:
+        self.nest = nest
+        self.entry = f"shardfuse_{nest.scheduler}"
+        self.lines: list[str] = []
+        self.sizes: list[Extent] = []
+        self.names: ChainMap[Value, str] = ChainMap(
+            {parameter: f"s{number}" for number, parameter in enumerate(nest.parameters)}
+        )
+        loops = (*nest.rows, *nest.reduced)
+        self.loop_names = {loop.variable: f"j{number}" for number, loop in enumerate(loops)}
+        self._lookups = {v.variable: v for v in nest.values if isinstance(v, Lookup)}
+        self._size_names: dict[Hashable, str] = {}
+        self._depth = 1
+        self._variable_count = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append(text if text.startswith("#") else "  " * self._depth + text)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Values named inside are forgotten afterwards."""
+        self.names = self.names.new_child()
+        yield
+        self.names = self.names.parents
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        self.line(f"{opening} {{".strip())
+        self._depth += 1
+        with self.scope():
+            yield
+        self._depth -= 1
+        self.line("}")
+
+    def fresh(self, prefix: str) -> str:
+        self._variable_count += 1
+        return f"{prefix}{self._variable_count - 1}"
+
+    def size(self, extent: Extent, role: Hashable) -> str:
+        """The argument for a size. Sharing goes by role, as equal sizes are often a coincidence."""
+        if role not in self._size_names:
+            self._size_names[role] = f"n{len(self.sizes)}"
+            self.sizes.append(extent)
+        return self._size_names[role]
+
+    def loop_size(self, loop: Loop) -> str:
+        return self.size(loop.size, loop)
+
+    def pointer(self, pointer: Pointer) -> str:
+        return f"p{self.nest.pointers.index(pointer)}"
+
+    def arguments(self) -> list[tuple[str, str]]:
+        """The type and the name of each pointer, then of each scalar input."""
+        written = {store.pointer for store in self.nest.stores}
+        pointers = (
+            (
+                f"{'' if p in written else 'const '}{C_TYPES[p.buffer.data_type]}* __restrict__",
+                self.pointer(p),
+            )
+            for p in self.nest.pointers
+        )
+        return [*pointers, *((C_TYPES[p.dtype], self.names[p]) for p in self.nest.parameters)]
+
+    def decode(self, flat: str, loops: Sequence[Loop]) -> None:
+        """Defines the variables of nested loops from their row-major position."""
+        for loop in reversed(loops[1:]):
+            rest, size = self.fresh("q"), self.loop_size(loop)
+            self.line(f"const index_t {rest} = ({flat}) / {size};")
+            self.line(f"const index_t {self.loop_names[loop.variable]} = {flat} - {rest} * {size};")
+            flat = rest
+        if loops:
+            self.line(f"const index_t {self.loop_names[loops[0].variable]} = {flat};")
+
+    def hoist(self, roots: Iterable[Value], invariant: Callable[[Value], bool]) -> None:
+        """Computes here what the roots need and a loop about to open would not change."""
+        for value in frontier(roots, lambda value: value in self.names or invariant(value)):
+            self.value(value)
+
+    def tabulate(
+        self, step: Pass, length: int, lanes: Callable[[list[Value]], AbstractContextManager[None]]
+    ) -> None:
+        """Where each lane `e` is a row: computes once, into arrays, what a pass needs of it."""
+        tables = {
+            value: self.fresh("table")
+            for value in frontier(step.roots, self.nest.is_per_row)
+            if isinstance(value, Apply | Load)
+            and value not in self.names
+            and self.nest.varies_by_lane(value)
+        }
+        if not tables:
+            return
+        for value, table in tables.items():
+            self.line(f"{C_TYPES[value.dtype]} {table}[{length}];")
+        with lanes(list(tables)):
+            for value, table in tables.items():
+                self.line(f"{table}[e] = {self.value(value)};")
+        self.names.update({value: f"{table}[e]" for value, table in tables.items()})
+
+    def value(self, value: Value) -> str:
+        """The name of a value, which is computed here unless an open scope has it."""
+        if value not in self.names:
+            if isinstance(value, Constant):
+                return spell_constant(value.number, value.dtype)
+            text = self._expression(value, [self.value(operand) for operand in value.operands])
+            kind = "index_t" if isinstance(value, Position | Lookup) else C_TYPES[value.dtype]
+            self.names[value] = self.fresh("v")
+            self.line(f"const {kind} {self.names[value]} = {text};")
+        return self.names[value]
+
+    def _expression(self, value: Value, operands: list[str]) -> str:
+        match value:
+            case Apply(op=ops.CAST):
+                return spell_cast(value.operands[0].dtype, value.dtype, operands[0])
+            case Apply():
+                return spell(value.op, value.dtype, operands)
+            case Position():
+                return self._formula(value.formula, value)
+            case InRange():
+                return f"sf::in_range({operands[0]}, {self.size(value.size, value)})"
+            case Lookup():
+                mask = operands[1] if len(operands) > 1 else "true"
+                size = self.size(value.size, value)
+                return f"(index_t)sf::lookup({operands[0]}, {size}, {mask}, failed)"
+            case Load():
+                read = f"{self.pointer(value.pointer)}[{operands[0]}]"
+                return read if len(operands) == 1 else f"{operands[1]} ? {read} : 0"
+        raise AssertionError(f"{value} is used before the pass that computes it")
+
+    def _formula(self, formula: Extent, role: Hashable) -> str:
+        terms = []
+        for part, scale in by_variable_part(formula, [*self.loop_names, *self._lookups]).items():
+            factors = [self._atom(atom, role) for atom in part]
+            if scale != 1 or not part:
+                factors.append(self.size(scale, (role, formula, part)))
+            terms.append(" * ".join(factors))
+        return " + ".join(terms) or "0"
+
+    def _atom(self, atom: Atom, role: Hashable) -> str:
+        if atom.function is None:
+            return self.loop_names.get(atom.text) or self.value(self._lookups[atom.text])
+        first, second = atom.arguments
+        if atom.function.endswith("Div"):
+            second = maximum(second, 1)
+        arguments = ", ".join(self._formula(argument, role) for argument in (first, second))
+        return f"sf::{atom.function}<index_t>({arguments})"

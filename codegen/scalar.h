@@ -1,0 +1,162 @@
+// Scalar types and ops, for both back ends. SF_INLINE, SF_LIBM and SF_MEMCPY come from before.
+typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned char u8;
+typedef unsigned short half_bits;
+typedef unsigned short bfloat_bits;
+
+namespace sf {
+
+template <class To, class From> SF_INLINE To bit_cast(From from) {
+  To to;
+  SF_MEMCPY(&to, &from, sizeof(To));
+  return to;
+}
+
+SF_INLINE float infinity() { return bit_cast<float>(0x7f800000u); }
+SF_INLINE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
+
+SF_INLINE float from_bfloat(bfloat_bits bits) { return bit_cast<float>((unsigned)bits << 16); }
+
+SF_INLINE bfloat_bits to_bfloat(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  bfloat_bits bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  const unsigned bits = bit_cast<unsigned>(x);
+  const unsigned nearest_even = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+  return x != x ? 0x7fc0u : nearest_even;
+#endif
+}
+
+SF_INLINE float from_half(half_bits bits) {
+#ifdef __CUDA_ARCH__
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+#else
+  const unsigned magnitude = bits & 0x7fffu;
+  const unsigned rebias = magnitude >= 0x7c00u ? 224u << 23 : 112u << 23;
+  const unsigned subnormal = bit_cast<unsigned>((float)(int)magnitude * 0x1p-24f);
+  const unsigned positive = magnitude < 0x400u ? subnormal : (magnitude << 13) + rebias;
+  return bit_cast<float>(positive | (bits & 0x8000u) << 16);
+#endif
+}
+
+SF_INLINE half_bits to_half(float x) {
+#ifdef __CUDA_ARCH__
+  half_bits bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  const unsigned bits = bit_cast<unsigned>(x), magnitude = bits & 0x7fffffffu;
+  const unsigned normal = (magnitude - (112u << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
+  // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+  const unsigned subnormal = bit_cast<unsigned>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000u;
+  const unsigned finite = magnitude < (113u << 23) ? subnormal : normal;
+  const unsigned too_large = magnitude > 0x7f800000u ? 0x7e00u : 0x7c00u;
+  return (magnitude >= (143u << 23) ? too_large : finite) | ((bits >> 16) & 0x8000u);
+#endif
+}
+
+// Integers wrap, as torch's do; C++ defines that only for unsigned types.
+template <class T> struct Wrapping { typedef T type; };
+template <> struct Wrapping<int> { typedef unsigned type; };
+template <> struct Wrapping<i64> { typedef u64 type; };
+template <class T> using wrapping = typename Wrapping<T>::type;
+
+template <class T> SF_INLINE T add(T a, T b) { return (wrapping<T>)a + (wrapping<T>)b; }
+template <class T> SF_INLINE T sub(T a, T b) { return (wrapping<T>)a - (wrapping<T>)b; }
+template <class T> SF_INLINE T mul(T a, T b) { return (wrapping<T>)a * (wrapping<T>)b; }
+template <class T> SF_INLINE T neg(T a) { return -(wrapping<T>)a; }
+template <class T> SF_INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> SF_INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
+
+// The integer forms. Dividing by zero gives zero, where the processor would end the process.
+template <class T> SF_INLINE bool is_minus_one(T a) { return a == (T)-1 && a < (T)1; }
+template <class T> SF_INLINE T abs(T a) { return a < (T)1 ? neg(a) : a; }
+template <class T> SF_INLINE T div(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? neg(a) : a / b; }
+template <class T> SF_INLINE T fmod(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
+template <class T> SF_INLINE T pow(T base, T exponent) {
+  if (exponent < (T)1 && exponent != 0) {
+    return is_minus_one(base) ? ((exponent & 1) ? base : 1) : base == 1;
+  }
+  T result = 1;
+  for (; exponent; exponent >>= 1, base = mul(base, base)) {
+    if (exponent & 1) result = mul(result, base);
+  }
+  return result;
+}
+SF_INLINE float div(float a, float b) { return a / b; }
+SF_INLINE double div(double a, double b) { return a / b; }
+
+// The functions of index formulas. Wherever a result is used, no operand is negative.
+template <class T> SF_INLINE T floorDiv(T a, T b) { return a / b; }
+template <class T> SF_INLINE T ceilDiv(T a, T b) { return (a + b - 1) / b; }
+template <class T> SF_INLINE T min(T a, T b) { return a < b ? a : b; }
+template <class T> SF_INLINE T max(T a, T b) { return a > b ? a : b; }
+template <class T> SF_INLINE u8 in_range(T index, T size) {
+  return (wrapping<T>)index < (wrapping<T>)size;
+}
+
+SF_INLINE i64 lookup(i64 index, i64 size, bool wanted, int& failed) {
+  const bool found = in_range(index, size);
+  failed |= wanted & !found;
+  return found ? index : -1;
+}
+
+template <class T> struct Limits {
+  static SF_INLINE T highest() { return infinity(); }
+  static SF_INLINE T lowest() { return -infinity(); }
+};
+#define SF_LIMITS(T, low, high)                  \
+  template <> struct Limits<T> {                 \
+    static SF_INLINE T highest() { return high; } \
+    static SF_INLINE T lowest() { return low; }   \
+  };
+SF_LIMITS(u8, 0, 1)
+SF_LIMITS(int, -0x7fffffff - 1, 0x7fffffff)
+SF_LIMITS(i64, -0x7fffffffffffffffLL - 1, 0x7fffffffffffffffLL)
+SF_LIMITS(u64, 0, ~0ULL)
+
+#define SF_REDUCER(Name, start, step)                        \
+  template <class T> struct Name {                           \
+    static SF_INLINE T identity() { return start; }          \
+    static SF_INLINE T combine(T a, T b) { return step(a, b); } \
+  };
+SF_REDUCER(Sum, 0, add)
+SF_REDUCER(Prod, 1, mul)
+SF_REDUCER(Max, Limits<T>::lowest(), maximum)
+SF_REDUCER(Min, Limits<T>::highest(), minimum)
+
+// SF_LIBM(name) is the C library's function of that name.
+#define SF_UNARY_DOUBLE(name, c_name) \
+  SF_INLINE double name(double x) { return SF_LIBM(c_name)(x); }
+#define SF_UNARY(name, c_name)  \
+  SF_UNARY_DOUBLE(name, c_name) \
+  SF_INLINE float name(float x) { return SF_LIBM(c_name##f)(x); }
+#define SF_BINARY(name)                                                      \
+  SF_INLINE double name(double a, double b) { return SF_LIBM(name)(a, b); } \
+  SF_INLINE float name(float a, float b) { return SF_LIBM(name##f)(a, b); }
+#define SF_SAME_NAME(name) SF_UNARY(name, name)
+SF_UNARY(abs, fabs) SF_UNARY(round, rint)
+SF_SAME_NAME(ceil) SF_SAME_NAME(floor) SF_SAME_NAME(trunc) SF_SAME_NAME(sqrt)
+SF_SAME_NAME(exp2) SF_SAME_NAME(expm1) SF_SAME_NAME(erfc) SF_SAME_NAME(lgamma)
+SF_SAME_NAME(log) SF_SAME_NAME(log2) SF_SAME_NAME(log10) SF_SAME_NAME(log1p)
+SF_SAME_NAME(sin) SF_SAME_NAME(cos) SF_SAME_NAME(tan) SF_SAME_NAME(sinh) SF_SAME_NAME(cosh)
+SF_SAME_NAME(asin) SF_SAME_NAME(acos) SF_SAME_NAME(atan)
+SF_SAME_NAME(asinh) SF_SAME_NAME(acosh) SF_SAME_NAME(atanh)
+SF_BINARY(fmod) SF_BINARY(pow) SF_BINARY(atan2)
+SF_UNARY_DOUBLE(exp, exp) SF_UNARY_DOUBLE(tanh, tanh) SF_UNARY_DOUBLE(erf, erf)
+
+// Each back end has its own.
+SF_INLINE float exp(float x);
+SF_INLINE float tanh(float x);
+SF_INLINE float erf(float x);
+
+template <class T> SF_INLINE T reciprocal(T x) { return 1 / x; }
+template <class T> SF_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
+template <class T> SF_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+
+}  // namespace sf

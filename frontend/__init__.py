@@ -1,0 +1,1 @@
+"""Users' programs become a Fusion."""

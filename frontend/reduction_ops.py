@@ -1,0 +1,107 @@
+"""Reductions. A result keeps its reduced axes in its domain, where they can be sharded."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from shardfuse.frontend.recorder import check_dtype
+from shardfuse.frontend.shape_ops import ShapeOps
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import product
+from shardfuse.ir.shapes import Attrs
+from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.values import Scalar
+
+Dims = Sequence[int] | int | None
+
+_ON_BOOLS = {ops.SUM: ops.MAX, ops.PROD: ops.MIN}
+
+
+class _Reduction:
+    """sum, prod, max or min: over `dims`, one `dim`, or with neither, every axis."""
+
+    def __init__(self, recorder: ReductionOps, op: ops.Op) -> None:
+        self._recorder = recorder
+        self._op = op
+
+    def __call__(
+        self,
+        arg: TensorView,
+        dims: Dims = None,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+        *,
+        dim: int | None = None,
+    ) -> TensorView:
+        if dim is not None and dims is not None:
+            raise TypeError(f"{self._op} takes dims or dim, not both")
+        if isinstance(dims, DataType):
+            dims, dtype = None, dims
+        return self._recorder._reduce(self._op, arg, dims if dim is None else dim, keepdim, dtype)
+
+
+def _reduction(op: ops.Op) -> property:
+    return property(lambda self: _Reduction(self, op))
+
+
+class ReductionOps(ShapeOps):
+    sum, prod, max, min = map(_reduction, (ops.SUM, ops.PROD, ops.MAX, ops.MIN))
+
+    def var_mean(
+        self, arg: TensorView, dims: Dims, correction: float = 1, keepdim: bool = False
+    ) -> tuple[TensorView, TensorView]:
+        """Two passes, which keeps the variance accurate however large the mean."""
+        tensor = self._tensor(arg)
+        if tensor.data_type not in (DataType.Float, DataType.Double):
+            raise self._error("var_mean", f"{tensor} must be Float or Double; cast it first")
+        axes = self._reduced_axes("var_mean", tensor, dims)
+        count = Scalar.of_extent(tensor.container, product(tensor.extents[axis] for axis in axes))
+        mean = self.truediv(self._reduce(ops.SUM, tensor, axes), count)
+        deviation = self.sub(tensor, spread := self._kept(mean, axes))
+        squares = self._reduce(ops.SUM, self.mul(deviation, deviation), axes)
+        variance = self.truediv(squares, self.maximum(self.sub(count, correction), 0))
+        return (self._kept(variance, axes), spread) if keepdim else (variance, mean)
+
+    def var(
+        self, arg: TensorView, dims: Dims, correction: float = 1, keepdim: bool = False
+    ) -> TensorView:
+        return self.var_mean(arg, dims, correction, keepdim)[0]
+
+    def _reduce(
+        self,
+        op: ops.Op,
+        arg: TensorView,
+        dims: Dims,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+    ) -> TensorView:
+        tensor = self._tensor(arg)
+        axes = self._reduced_axes(op.name, tensor, dims)
+        if op in (ops.MAX, ops.MIN):
+            if dtype is not DataType.Null:
+                raise self._error(op.name, "it takes no dtype; cast the operand or the result")
+            what = f"a reduced axis of {tensor.name}"
+            self._require_at_least(op.name, what, (tensor.extents[axis] for axis in axes), 1)
+        elif dtype is not DataType.Null or not tensor.data_type.is_floating:
+            dtype = DataType.Int if dtype is DataType.Null else check_dtype(dtype)
+            tensor = self._tensor(self._cast(tensor, dtype))
+            op = _ON_BOOLS[op] if dtype is DataType.Bool else op
+        if not axes:
+            return self.set(tensor)
+        result = self._record_tensor(op, tensor, attrs=Attrs(axes=axes))
+        return self._kept(result, axes) if keepdim else result
+
+    def _reduced_axes(self, op: str, tensor: TensorView, dims: Dims) -> tuple[int, ...]:
+        if dims is None:
+            return tuple(range(tensor.ndim))
+        given = dims if isinstance(dims, Sequence) else [operator.index(dims)]
+        if not given:
+            raise self._error(
+                op, "dims is empty; name the axes, or leave it out to reduce them all"
+            )
+        return tuple(sorted(self._axes(op, given, tensor.ndim)))
+
+    def _kept(self, reduced: TensorView, axes: Sequence[int]) -> TensorView:
+        return self.broadcast(reduced, [axis in axes for axis in range(reduced.ndim + len(axes))])

@@ -1,0 +1,1 @@
+"""Programs as data: values, ops, loop transforms, meshes and layouts."""

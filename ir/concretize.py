@@ -1,0 +1,75 @@
+"""Simplifies a Fusion's extents with what one call's sizes reveal. Sizes stay symbolic."""
+
+import math
+from collections.abc import Iterable
+
+from shardfuse.ir.digits import ways
+from shardfuse.ir.extent import (
+    FUNCTIONS,
+    Extent,
+    Function,
+    Sizes,
+    floor_div,
+    substitute,
+    symbol,
+    symbols_of,
+)
+from shardfuse.ir.fusion import Fusion, Requirement, copy_fusion
+from shardfuse.ir.layout import layout_of
+from shardfuse.ir.tensor_view import tensors
+
+
+def concretize(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, list[Requirement]]:
+    """Returns the simpler Fusion, and the guards under which it serves other sizes too.
+
+    Symbols that must be equal become one, each min and max (a slice's clamp) is settled, and an
+    input's sharded axis shows that it divides evenly. `sizes` must meet the Fusion's requirements.
+    """
+    guards: dict[Requirement, None] = {}
+
+    def settle(smaller: bool) -> Function:
+        def choose(first: Extent, second: Extent) -> Extent:
+            low, high = first, second
+            if not Requirement(low, high, equal=False).holds(sizes):
+                low, high = high, low
+            guards[Requirement(low, high, equal=False)] = None
+            return low if smaller else high
+
+        return choose
+
+    functions = {**FUNCTIONS, "min": settle(smaller=True), "max": settle(smaller=False)}
+    solved: dict[str, Extent] = {}
+    for requirement in fusion.requirements:
+        if requirement.equal:
+            zero = substitute(requirement.left - requirement.right, solved, functions)
+            solved = _eliminate_one_symbol(zero, solved)
+    even = _even_shards(fusion, solved)
+
+    def resize(extent: Extent) -> Extent:
+        return substitute(substitute(extent, solved, functions), even)
+
+    return copy_fusion(fusion, resize), list(guards)
+
+
+def _eliminate_one_symbol(zero: Extent, solved: dict[str, Extent]) -> dict[str, Extent]:
+    for name in _newest_first(symbols_of(zero)):
+        for value in (symbol(name) - zero, symbol(name) + zero):
+            if name not in symbols_of(value):
+                earlier = {key: substitute(old, {name: value}) for key, old in solved.items()}
+                return {**earlier, name: value}
+    return solved
+
+
+def _even_shards(fusion: Fusion, solved: dict[str, Extent]) -> dict[str, Extent]:
+    """Rewrites n as d * (n / d) for each dynamic input axis that d ranks share."""
+    divisors: dict[str, int] = {}
+    for tensor in tensors(fusion.inputs()):
+        if tensor.mesh is not None:
+            for extent, digits in zip(tensor.extents, layout_of(tensor).axes, strict=True):
+                if (name := str(substitute(extent, solved))).isidentifier():
+                    divisors[name] = math.lcm(divisors.get(name, 1), ways(digits))
+    return {name: floor_div(symbol(name), count) * count for name, count in divisors.items()}
+
+
+def _newest_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (len(name), name), reverse=True)

@@ -1,0 +1,25 @@
+"""The owner of a Fusion's names."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+
+class IrContainer:
+    """Numbers the statements of the Fusions that share it, so that names agree in every dump."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        # Rises with every edit, so that a plan can tell that its definition has changed.
+        self.revision = 0
+
+    def next_number(self, kind: str) -> int:
+        self.revision += 1
+        self._counts[kind] += 1
+        return self._counts[kind] - 1
+
+    def fork(self) -> IrContainer:
+        """A container that numbers on from here, leaving this one's next names as they are."""
+        forked = IrContainer()
+        forked._counts = self._counts.copy()
+        return forked

@@ -1,0 +1,200 @@
+"""How one logical axis is dealt out to ranks.
+
+An axis starts as one run of elements, and each digit, outermost first, cuts the runs that the one
+above left. A rank's shard is what it keeps, laid end to end. For 12 elements on 2 ranks:
+
+    MeshDigit(x, 2)                   000000111111   blocks
+    LocalDigit(2), MeshDigit(x, 2)    010101010101   cyclic
+    LocalDigit(4), MeshDigit(x, 2)    001100110011   three fused parts, each in blocks
+    MeshDigit(x, 2, block=4)          000000001111   whole heads of 4
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from shardfuse.ir.extent import (
+    Extent,
+    Shape,
+    Sizes,
+    ceil_div,
+    evaluate,
+    exact_quotient,
+    floor_div,
+    maximum,
+    minimum,
+    never_negative,
+    product,
+)
+from shardfuse.ir.mesh import Coordinates, ParallelType
+
+
+@dataclass(frozen=True)
+class MeshDigit:
+    """Cuts a run as `torch.chunk` does, in whole blocks; a rank keeps the piece at its place."""
+
+    axis: ParallelType
+    ways: int
+    block: Extent = 1
+
+    def piece(self, run: Extent) -> Extent:
+        return ceil_div(ceil_div(run, self.block), self.ways) * self.block
+
+    def kept(self, run: Extent, at: Coordinates) -> tuple[Extent, Extent]:
+        """The start and the length of a rank's piece."""
+        piece = self.piece(run)
+        start = piece * at[self.axis]
+        if piece * self.ways == run:
+            return start, piece
+        return minimum(start, run), maximum(minimum(run - start, piece), 0)
+
+
+@dataclass(frozen=True)
+class LocalDigit:
+    """Cuts a run into pieces of `block` elements, the last perhaps short; a rank keeps them all."""
+
+    block: Extent
+
+    def piece(self, run: Extent) -> Extent:
+        return self.block
+
+
+Digit = MeshDigit | LocalDigit
+Digits = tuple[Digit, ...]
+
+
+def mesh_axes(digits: Iterable[Digit]) -> list[ParallelType]:
+    return [digit.axis for digit in digits if isinstance(digit, MeshDigit)]
+
+
+def ways(digits: Digits) -> int:
+    return math.prod(digit.ways for digit in digits if isinstance(digit, MeshDigit))
+
+
+@lru_cache(maxsize=1 << 12)
+def canonical(digits: Digits, length: Extent) -> Digits:
+    """The one spelling of these digits on an axis of this length, as far as the form shows it."""
+    result: list[Digit] = []
+    longest, all_equal = length, True
+    for digit in _without_idle(digits):
+        if isinstance(digit, LocalDigit) and never_negative(digit.block - longest):
+            continue
+        piece = digit.piece(longest)
+        if isinstance(digit, MeshDigit) and all_equal:
+            if piece == ceil_div(longest, digit.ways):
+                digit = replace(digit, block=1)
+            elif isinstance(piece, int):
+                digit = replace(digit, block=piece)
+        result.append(digit)
+        all_equal = all_equal and exact_quotient(longest, piece) is not None
+        longest = piece
+    return tuple(result)
+
+
+def _without_idle(digits: Digits) -> list[Digit]:
+    """Drops the digits that change no owner: one-way ones, and local ones that cut nothing new."""
+    kept: list[Digit] = []
+    for digit in reversed(digits):
+        if isinstance(digit, MeshDigit):
+            idle = digit.ways == 1
+        else:
+            idle = not kept or (
+                isinstance(kept[-1], LocalDigit)
+                and exact_quotient(digit.block, kept[-1].block) is not None
+            )
+        if not idle:
+            kept.append(digit)
+    return kept[::-1]
+
+
+def local_length(digits: Digits, length: Extent, at: Coordinates) -> Extent:
+    if not digits or length == 0:
+        return length
+    digit, rest = digits[0], digits[1:]
+    if isinstance(digit, MeshDigit):
+        return local_length(rest, digit.kept(length, at)[1], at)
+    whole_runs = floor_div(length, digit.block)
+    last_run = length - whole_runs * digit.block
+    return whole_runs * local_length(rest, digit.block, at) + local_length(rest, last_run, at)
+
+
+def source_position(
+    digits: Digits, applied: int, length: Extent, at: Coordinates, position: Extent
+) -> Extent:
+    """Where an element of the shard lies in the larger one that the first `applied` digits cut."""
+    if len(digits) <= applied or not digits:
+        return position
+    digit, rest = digits[0], digits[1:]
+    if isinstance(digit, MeshDigit):
+        start, kept = digit.kept(length, at)
+        return (0 if applied > 0 else start) + source_position(
+            rest, applied - 1, kept, at, position
+        )
+    per_run = local_length(rest, digit.block, at)
+    run, run_length = floor_div(position, per_run), digit.block
+    if exact_quotient(length, digit.block) is None:
+        # A rank may keep more of the short last run than of a whole one, of which it may keep none.
+        whole_runs = floor_div(length, digit.block)
+        run = minimum(run + (1 - minimum(per_run, 1)) * whole_runs, whole_runs)
+        run_length = minimum(digit.block, length - run * digit.block)
+    run_start = run * local_length(digits[1 : max(applied, 1)], digit.block, at)
+    return run_start + source_position(rest, applied - 1, run_length, at, position - run * per_run)
+
+
+def owned_ranges(digits: Digits, length: int, at: Coordinates, sizes: Sizes) -> list[range]:
+    """The global positions of a rank's shard, in order, with no empty range."""
+    runs = [range(length)] if length else []
+    for digit in digits:
+        block = evaluate(digit.block, sizes)
+        if isinstance(digit, LocalDigit):
+            runs = [
+                run[start : start + block] for run in runs for start in range(0, len(run), block)
+            ]
+        else:
+            pieces = ((run, replace(digit, block=block).kept(len(run), at)) for run in runs)
+            runs = [
+                run[evaluate(start, {}) :][: evaluate(n, {})] for run, (start, n) in pieces if n
+            ]
+    return runs
+
+
+def flatten(axes: Sequence[Digits], shape: Shape) -> Digits:
+    """The digits of several axes seen as one, in row-major order."""
+    if len(axes) == 1:
+        return axes[0]
+    digits: list[Digit] = []
+    for axis, axis_digits in enumerate(axes):
+        stride = product(shape[axis + 1 :])
+        digits += [replace(digit, block=digit.block * stride) for digit in axis_digits]
+        digits.append(LocalDigit(stride))
+    return canonical(tuple(digits), product(shape))
+
+
+def unflatten(digits: Digits, shape: Shape) -> tuple[Digits, ...] | None:
+    """The inverse of `flatten`, or None where a shard is not a box in this shape."""
+    if len(shape) == 1:
+        return (digits,)
+    if not digits:
+        return ((),) * len(shape)
+    if 0 in shape:
+        return None
+    axes: list[list[Digit]] = [[] for _ in shape]
+    axis, run = 0, product(shape)
+    for digit in digits:
+        piece = digit.piece(run)
+        # The digit belongs to the outermost axis that it cuts in whole rows.
+        while True:
+            stride = product(shape[axis + 1 :])
+            block = exact_quotient(digit.block, stride)
+            if block is None:
+                block = exact_quotient(piece, stride)
+            if block is not None:
+                break
+            axis += 1
+        axes[axis].append(replace(digit, block=block))
+        run = piece
+    result = tuple(canonical(tuple(cuts), size) for cuts, size in zip(axes, shape, strict=True))
+    return result if flatten(result, shape) == digits else None

@@ -1,0 +1,157 @@
+"""A tensor's axes, and the transforms that turn its logical axes into loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from shardfuse.errors import ShardingError
+from shardfuse.ir.container import IrContainer
+from shardfuse.ir.extent import Extent, ceil_div
+from shardfuse.ir.mesh import MESH_AXES, ParallelType
+from shardfuse.ir.values import Scalar
+
+
+@dataclass(eq=False, repr=False)
+class IterDomain:
+    container: IrContainer
+    number: int
+    size: Extent
+    reduced: bool = False
+    rfactored: bool = False
+    parallel_type: ParallelType = ParallelType.serial
+
+    def extent(self) -> Scalar:
+        return Scalar.of_extent(self.container, self.size)
+
+    def is_reduction(self) -> bool:
+        return self.reduced
+
+    def parallelize(self, parallel_type: ParallelType) -> None:
+        if not isinstance(parallel_type, ParallelType):
+            raise TypeError(f"parallelize takes a ParallelType, not {parallel_type!r}")
+        if parallel_type not in (*MESH_AXES, ParallelType.stream, ParallelType.serial):
+            raise ShardingError(
+                f"{self}: {parallel_type} schedules one GPU by hand, which shardfuse does not "
+                "offer; use a mesh type such as ParallelType.mesh_x"
+            )
+        self.parallel_type = parallel_type
+        self.container.revision += 1
+
+    def __repr__(self) -> str:
+        kind = "r" if self.reduced else "b" if self.size == 1 else "i"
+        plain = isinstance(self.size, int) or str(self.size).isidentifier()
+        size = self.size if plain else f"( {self.size} )"
+        suffix = "rf" if self.rfactored else ""
+        return f"{kind}{self.parallel_type.value}{self.number}{{{size}}}{suffix}"
+
+
+@dataclass(frozen=True)
+class Split:
+    """`factor` is the inner size of an inner split, or the outer size of an outer one.
+
+    An outer split cuts in whole runs of `block` elements.
+    """
+
+    source: IterDomain
+    outer: IterDomain
+    inner: IterDomain
+    inner_split: bool
+    block: Extent = 1
+
+    def __str__(self) -> str:
+        name, factor = ("Split", self.inner) if self.inner_split else ("Outer split", self.outer)
+        blocks = "" if self.block == 1 else f" in blocks of {self.block}"
+        return (
+            f"{name}: {self.source} by factor {factor.size}{blocks} -> {self.outer}, {self.inner}"
+        )
+
+
+@dataclass(frozen=True)
+class Merge:
+    outer: IterDomain
+    inner: IterDomain
+    result: IterDomain
+
+    def __str__(self) -> str:
+        return f"Merge: {self.outer} and {self.inner} -> {self.result}"
+
+
+def new_axis(
+    container: IrContainer, size: Extent, reduced: bool = False, rfactored: bool = False
+) -> IterDomain:
+    return IterDomain(container, container.next_number("axis"), size, reduced, rfactored)
+
+
+class TensorDomain:
+    """Logical axes, reductions included, and the loops made from them. Positions are of loops."""
+
+    def __init__(self, logical: Iterable[IterDomain]) -> None:
+        self.logical = tuple(logical)
+        self.loop = list(self.logical)
+        self.transforms: list[Split | Merge] = []
+
+    def split(self, position: int, factor: Extent, inner_split: bool, block: Extent = 1) -> None:
+        source = self.loop[position]
+        rest = _rest_of_split(source.size, factor, block)
+        sizes = (rest, factor) if inner_split else (factor, rest)
+        outer, inner = (new_axis(source.container, size, source.reduced) for size in sizes)
+        self.transforms.append(Split(source, outer, inner, inner_split, block))
+        self.loop[position : position + 1] = outer, inner
+
+    def merge(self, outer_position: int, inner_position: int) -> None:
+        outer, inner = self.loop[outer_position], self.loop[inner_position]
+        result = new_axis(outer.container, outer.size * inner.size, outer.reduced)
+        self.transforms.append(Merge(outer, inner, result))
+        self.loop[min(outer_position, inner_position)] = result
+        del self.loop[max(outer_position, inner_position)]
+
+    def reorder(self, old_to_new: Mapping[int, int]) -> None:
+        moved = {new: self.loop[old] for old, new in old_to_new.items()}
+        others = (axis for old, axis in enumerate(self.loop) if old not in old_to_new)
+        self.loop = [moved.get(new) or next(others) for new in range(len(self.loop))]
+
+    def reset(self) -> None:
+        """Forgets every transform and parallel type."""
+        self.loop, self.transforms = list(self.logical), []
+        for axis in self.logical:
+            axis.parallel_type = ParallelType.serial
+
+    def copy(self, container: IrContainer, resize: Callable[[Extent], Extent]) -> TensorDomain:
+        copies: dict[IterDomain, IterDomain] = {}
+
+        def copied(axis: IterDomain) -> IterDomain:
+            if axis not in copies:
+                copies[axis] = replace(axis, container=container, size=resize(axis.size))
+            return copies[axis]
+
+        domain = TensorDomain(map(copied, self.logical))
+        domain.loop = [copied(axis) for axis in self.loop]
+        for step in self.transforms:
+            outer, inner = copied(step.outer), copied(step.inner)
+            domain.transforms.append(
+                Split(copied(step.source), outer, inner, step.inner_split, resize(step.block))
+                if isinstance(step, Split)
+                else Merge(outer, inner, copied(step.result))
+            )
+        return domain
+
+    def at(self, shape: tuple[int, ...]) -> TensorDomain:
+        """A copy in which the logical axes, reductions aside, have these sizes."""
+        domain = self.copy(IrContainer(), lambda size: size)
+        for axis, size in zip((a for a in domain.logical if not a.reduced), shape, strict=True):
+            axis.size = size
+        for step in domain.transforms:
+            if isinstance(step, Split):
+                factor, rest = (
+                    (step.inner, step.outer) if step.inner_split else (step.outer, step.inner)
+                )
+                rest.size = _rest_of_split(step.source.size, factor.size, step.block)
+        return domain
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(map(str, self.loop))}]"
+
+
+def _rest_of_split(size: Extent, factor: Extent, block: Extent) -> Extent:
+    return ceil_div(ceil_div(size, block), factor) * block

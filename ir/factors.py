@@ -1,0 +1,127 @@
+"""Factor rules: which axes of an op's operands and results are the same loop.
+
+`mk,nk->mn` has the factors m, n and k. An op can run on shards of any factor; an axis that is in
+no factor must be whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from shardfuse.ir.extent import Extent, Shape, terms_of
+from shardfuse.ir.shapes import Attrs, reshape_groups
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`axes` has an entry for each tensor operand, then each result: the axes that this factor is.
+
+    Several axes stand for their row-major flattening. With a `period`, the factor is only the
+    position within each run of that many elements. Reduced factors come in the order of the
+    result's reduction axes.
+    """
+
+    axes: tuple[tuple[int, ...], ...]
+    reduced: bool = False
+    period: Extent | None = None
+
+
+# Takes the shapes of the tensor operands, then of the results.
+FactorRule = Callable[[Sequence[Shape], Attrs], list[Factor]]
+
+
+def pointwise(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    result = shapes[-1]
+    return _by_label([_unstretched(shape, result, range(len(result))) for shape in shapes])
+
+
+def whole(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    return []
+
+
+def reduction(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    axes = range(len(shapes[0]))
+    return _by_label([axes, [axis for axis in axes if axis not in attrs.axes]], attrs.axes)
+
+
+def permute(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    return _by_label([range(len(attrs.axes)), attrs.axes])
+
+
+def reshape(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    return [Factor(group) for group in reshape_groups(*shapes) if all(group)]
+
+
+def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    """slice and cat: a resized axis keeps a sharding that repeats with every size and offset."""
+    factors = []
+    for axis in range(len(shapes[0])):
+        everywhere = ((axis,),) * len(shapes)
+        sizes = [shape[axis] for shape in shapes]
+        offset = attrs.offsets[axis] if attrs.offsets else 0
+        if axis not in attrs.axes and offset == 0 and sizes[0] == sizes[-1]:
+            factors.append(Factor(everywhere))
+            continue
+        period = math.gcd(*(scale for size in (*sizes, offset) for _, scale in terms_of(size)))
+        if period > 1:
+            factors.append(Factor(everywhere, period=period))
+    return factors
+
+
+def embedding(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    tokens = range(len(shapes[0]))
+    return _by_label([tokens, [None, "e"], [*tokens, "e"]])
+
+
+def linear(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    rows = range(len(shapes[0]) - 1)
+    stack = "d" * (len(shapes[1]) - 2)
+    bias = [[*stack, "n"]] * (len(shapes) - 3)
+    return _by_label([[*rows, "k"], [*stack, "n", "k"], *bias, [*stack, *rows, "n"]], ["k"])
+
+
+def matmul(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    left, right, result = shapes
+    rows, columns = "m" * (len(left) > 1), "n" * (len(right) > 1)
+    batch = result[: len(result) - len(rows + columns)]
+    labels = range(len(batch))
+    return _by_label(
+        [
+            [*_unstretched(left[:-2], batch, labels), *rows, "k"],
+            [*_unstretched(right[:-2], batch, labels), "k", *columns],
+            [*labels, *rows, *columns],
+        ],
+        ["k"],
+    )
+
+
+def attention(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    query, key, _, *masks, _, _ = shapes
+    heads = range(len(query) - 2)
+    # A causal mask depends on a query's global position.
+    rows = [*heads, None if attrs.causal else "q"]
+    keys = [*heads, None, None]
+    scores = (*query[:-1], key[-2])
+    mask_labels = [_unstretched(mask, scores, [*rows, None]) for mask in masks]
+    return _by_label([[*rows, None], keys, keys, *mask_labels, [*rows, None], rows])
+
+
+def _unstretched(shape: Shape, full: Shape, labels: Sequence[Hashable]) -> list[Hashable]:
+    """The labels of `full` for a shape that broadcasts to it, with None where it stretches."""
+    skipped = len(full) - len(shape)
+    aligned = zip(shape, full[skipped:], labels[skipped:], strict=True)
+    return [None if size == 1 and target != 1 else label for size, target, label in aligned]
+
+
+def _by_label(
+    labels: Sequence[Sequence[Hashable]], reduced: Sequence[Hashable] = ()
+) -> list[Factor]:
+    distinct = dict.fromkeys(label for row in labels for label in row if label is not None)
+    return [
+        Factor(
+            tuple((row.index(label),) if label in row else () for row in labels), label in reduced
+        )
+        for label in distinct
+    ]

@@ -1,0 +1,150 @@
+"""Layouts: the frozen, comparable form of a tensor's mesh and loop transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardfuse.errors import ShardingError
+from shardfuse.ir.digits import Digits, LocalDigit, MeshDigit, canonical, local_length, mesh_axes
+from shardfuse.ir.domain import IterDomain, Merge, Split
+from shardfuse.ir.extent import Extent, Shape
+from shardfuse.ir.fusion import Requirement
+from shardfuse.ir.mesh import MESH_AXES, Coordinates, DeviceMesh, ParallelType
+from shardfuse.ir.tensor_view import TensorView
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Digits for each logical axis but reductions. Along other mesh axes, data is replicated."""
+
+    mesh: DeviceMesh
+    axes: tuple[Digits, ...]
+
+    @staticmethod
+    def replicated(mesh: DeviceMesh, ndim: int) -> Layout:
+        return Layout(mesh, ((),) * ndim)
+
+    @property
+    def mesh_axes(self) -> list[ParallelType]:
+        return mesh_axes(digit for digits in self.axes for digit in digits)
+
+    def coordinates(self, rank: int) -> Coordinates:
+        """As in nvFuser, a rank outside the mesh has the shapes of the first one in it."""
+        return self.mesh.coordinates(rank if rank in self.mesh else self.mesh.ranks[0])
+
+    def local_shape(self, shape: Shape, rank: int) -> Shape:
+        at = self.coordinates(rank)
+        return tuple(local_length(*axis, at) for axis in zip(self.axes, shape, strict=True))
+
+    def contains(self, other: Layout) -> bool:
+        """Whether every rank's shard under `other` is part of what it holds under this one."""
+        if self.mesh != other.mesh:
+            return not any(self.axes) and all(rank in self.mesh for rank in other.mesh.ranks)
+        pairs = zip(self.axes, other.axes, strict=True)
+        return all(theirs[: len(ours)] == ours for ours, theirs in pairs)
+
+    def __str__(self) -> str:
+        def describe(digit: MeshDigit | LocalDigit) -> str:
+            if isinstance(digit, LocalDigit):
+                return f"each {digit.block}"
+            name = self.mesh.axis_name(digit.axis)
+            return name if digit.block == 1 else f"{name} by {digit.block}"
+
+        axes = (" > ".join(map(describe, digits)) or "-" for digits in self.axes)
+        return f"[{', '.join(axes)}]"
+
+
+def layout_of(tensor: TensorView) -> Layout:
+    assert tensor.mesh is not None, f"{tensor} has no mesh"
+    return Layout(tensor.mesh, digits_of(tensor, tensor.axes))
+
+
+def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
+    """The layout at a known shape, which need not say what the extents' symbols are."""
+    sized = TensorView(tensor.container, tensor.data_type, tensor.domain().at(shape), tensor.name)
+    sized.mesh = tensor.mesh
+    return layout_of(sized)
+
+
+def digits_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Digits, ...]:
+    splits = {step.source: step for step in tensor.domain().transforms if isinstance(step, Split)}
+
+    def read(axis: IterDomain, unit: Extent) -> Digits:
+        """`unit` is the number of elements in one step along this axis."""
+        if axis.parallel_type in MESH_AXES:
+            assert tensor.mesh is not None
+            return (MeshDigit(axis.parallel_type, tensor.mesh.axis_size(axis.parallel_type), unit),)
+        if (split := splits.get(axis)) is None:
+            return (LocalDigit(unit),)
+        chunked = not split.inner_split and split.outer.parallel_type in MESH_AXES
+        outer_unit = unit * (split.block if chunked else split.inner.size)
+        return read(split.outer, outer_unit) + read(split.inner, unit)
+
+    return tuple(canonical(read(axis, 1), axis.size) for axis in axes)
+
+
+def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Digits] = ()) -> None:
+    """Writes a layout, and the digits of the reduction axes, as loop transforms."""
+    domain = tensor.domain()
+    domain.reset()
+    tensor.set_device_mesh(layout.mesh)
+    wanted = [
+        *zip(tensor.axes, layout.axes, strict=True),
+        *zip(tensor.reduction_axes, reductions, strict=False),
+    ]
+    for axis, digits in wanted:
+        for position, digit in enumerate(digits, domain.loop.index(axis)):
+            if isinstance(digit, LocalDigit):
+                domain.split(position, digit.block, inner_split=True)
+                continue
+            if digits != (MeshDigit(digit.axis, digit.ways),) or axis.size != digit.ways:
+                domain.split(position, digit.ways, inner_split=False, block=digit.block)
+            domain.loop[position].parallelize(digit.axis)
+
+
+def check_sharding(tensor: TensorView) -> dict[Requirement, str]:
+    """Raises unless the transforms describe a sharding. Returns what only sizes can settle."""
+    domain = tensor.domain()
+    merged: set[IterDomain] = set()
+    for step in domain.transforms:
+        if isinstance(step, Merge):
+            merged.add(step.result)
+        elif step.source in merged:
+            merged.update((step.outer, step.inner))
+        for source in (step.outer, step.inner) if isinstance(step, Merge) else (step.source,):
+            if source.parallel_type in MESH_AXES:
+                raise ShardingError(
+                    f"{tensor}: {source} was parallelized after it was transformed; "
+                    "parallelize one of the current loop axes, from axis()"
+                )
+    requirements = {}
+    taken: set[tuple[ParallelType, bool]] = set()
+    for axis in domain.loop:
+        if (along := axis.parallel_type) not in MESH_AXES:
+            continue
+        if tensor.mesh is None:
+            raise ShardingError(f"{tensor} is sharded but has no mesh; call set_device_mesh on it")
+        if along not in tensor.mesh.axes:
+            names = " or ".join(other.name for other in tensor.mesh.axes)
+            raise ShardingError(
+                f"{tensor}: its mesh has no {along.name}; use {names}, or a mesh of more dimensions"
+            )
+        if axis in merged:
+            raise ShardingError(
+                f"{tensor}: {axis} comes from a merge, so a shard would not be a box; "
+                "reshape the tensor and split the new axis"
+            )
+        if (along, axis.reduced) in taken:
+            raise ShardingError(f"{tensor}: {along.name} shards two axes; drop one of them")
+        taken.add((along, axis.reduced))
+        ranks = tensor.mesh.axis_size(along)
+        if not isinstance(axis.size, int):
+            subject = f"{tensor}: the size of {axis}, which is not split, and of {along.name}"
+            requirements[Requirement(axis.size, ranks, equal=True)] = subject
+        elif axis.size != ranks:
+            raise ShardingError(
+                f"{tensor}: {axis} has {axis.size} steps but {along.name} of the mesh has {ranks} "
+                f"ranks; use outer_split(axis, {ranks}) and parallelize the outer piece"
+            )
+    return requirements

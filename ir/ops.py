@@ -1,0 +1,88 @@
+"""The op table. An op is a row of data; each interpreter keeps a table of its own by these rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from shardfuse.ir import factors, shapes
+
+
+class OpKind(Enum):
+    POINTWISE = auto()
+    REDUCTION = auto()
+    VIEW = auto()  # each element is one of the operand's, found by arithmetic on its index
+    INDEXED = auto()  # reads its own index, or chooses its source by it
+    LIBRARY = auto()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    name: str
+    kind: OpKind
+    # None where the caller states the result's shape.
+    shape: shapes.ShapeFunction | None
+    factors: factors.FactorRule
+    # The reduction that joins partial results, for an op with a reduced factor.
+    combine: str | None = None
+    # The operand that is added once after that reduction.
+    addend: int | None = None
+    # The operands in the order that they claim a sharding; None puts the most sharded first.
+    priority: tuple[int, ...] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _pointwise(names: str) -> list[Op]:
+    return [
+        Op(name, OpKind.POINTWISE, shapes.pointwise, factors.pointwise) for name in names.split()
+    ]
+
+
+def _reduction(name: str) -> Op:
+    return Op(name, OpKind.REDUCTION, shapes.reduction, factors.reduction, combine=name)
+
+
+FLOATING_UNARY = _pointwise(
+    "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal tanh sigmoid erf erfc "
+    "sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma"
+)
+ROUNDING = _pointwise("ceil floor round trunc")
+NEG, ABS, BITWISE_NOT, CAST, BITCAST = _pointwise("neg abs bitwise_not cast bitcast")
+ADD, SUB, MUL, DIV, FMOD, POW, ATAN2 = _pointwise("add sub mul div fmod pow atan2")
+MINIMUM, MAXIMUM, WHERE = _pointwise("minimum maximum where")
+BITWISE_AND, BITWISE_OR, BITWISE_XOR = _pointwise("bitwise_and bitwise_or bitwise_xor")
+EQ, NE, LT, LE, GT, GE = _pointwise("eq ne lt le gt ge")
+
+SUM, PROD, MAX, MIN = map(_reduction, ("sum", "prod", "max", "min"))
+
+SET = Op("set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
+SEGMENT_SET = Op("segment_set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
+BROADCAST = Op("broadcast", OpKind.VIEW, None, factors.reshape)
+SQUEEZE = Op("squeeze", OpKind.VIEW, None, factors.reshape)
+RESHAPE = Op("reshape", OpKind.VIEW, None, factors.reshape)
+EXPAND = Op("expand", OpKind.VIEW, None, factors.pointwise)
+PERMUTE = Op("permute", OpKind.VIEW, shapes.permute, factors.permute)
+SLICE = Op("slice", OpKind.VIEW, None, factors.resize)
+# A rank's part of a tensor that it holds more of. Only localized Fusions have it.
+PICK = Op("pick", OpKind.VIEW, None, factors.whole)
+
+COPY = Op("copy", OpKind.POINTWISE, shapes.pointwise, factors.pointwise)
+FULL = Op("full", OpKind.POINTWISE, None, factors.pointwise)
+IOTA = Op("iota", OpKind.INDEXED, None, factors.whole)
+CAT = Op("cat", OpKind.INDEXED, shapes.cat, factors.resize)
+EMBEDDING = Op("embedding", OpKind.INDEXED, shapes.embedding, factors.embedding)
+
+LINEAR = Op(
+    "linear", OpKind.LIBRARY, shapes.linear, factors.linear, "sum", addend=2, priority=(1, 2, 0)
+)
+MATMUL = Op("matmul", OpKind.LIBRARY, shapes.matmul, factors.matmul, "sum", priority=(1, 0))
+# Operands: query, key, value, and perhaps a mask (Bool, or added to the scores).
+ATTENTION = Op("attention", OpKind.LIBRARY, shapes.attention, factors.attention)
+
+BY_NAME = {
+    op.name: op
+    for op in (*FLOATING_UNARY, *ROUNDING, *globals().values())
+    if isinstance(op, Op)
+}  # fmt: skip

@@ -1,0 +1,148 @@
+"""Shape functions: from an op's tensor operands to its results' logical domains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+from shardfuse.ir.extent import Extent, Shape, product, symbol
+
+
+@dataclass(frozen=True)
+class Attrs:
+    """The arguments of an Expr that are not values. Each op reads those it needs."""
+
+    axes: tuple[int, ...] = ()
+    # slice: where each axis starts. pick: each axis' source index, in terms of POSITION.
+    offsets: Shape = ()
+    causal: bool = False
+    scale: float | None = None
+    # How many leading axes of the result hold one partial result for each rank.
+    partial_axes: int = 0
+
+    def resized(self, resize: Callable[[Extent], Extent]) -> Attrs:
+        return replace(self, offsets=tuple(map(resize, self.offsets))) if self.offsets else self
+
+    def describe(self) -> list[str]:
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return [f"{name} = {value}" for name, value in values if value]
+
+
+POSITION = symbol("position")
+
+
+class Reduced(NamedTuple):
+    """A reduction axis in a result's logical domain."""
+
+    size: Extent
+
+
+Domain = tuple[Extent | Reduced, ...]
+# Demands that two extents be equal; the text says which they are.
+RequireEqual = Callable[[Extent, Extent, str], None]
+ShapeFunction = Callable[[Sequence[Shape], Attrs, RequireEqual], tuple[Domain, ...]]
+
+
+def pointwise(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return (_broadcast(shapes, equal),)
+
+
+def reduction(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return (tuple(Reduced(n) if axis in attrs.axes else n for axis, n in enumerate(shapes[0])),)
+
+
+def permute(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return (tuple(shapes[0][axis] for axis in attrs.axes),)
+
+
+def cat(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    result: list[Extent] = list(shapes[0])
+    for shape in shapes[1:]:
+        for axis, size in enumerate(shape):
+            if axis in attrs.axes:
+                result[axis] += size
+            else:
+                equal(result[axis], size, f"the sizes of axis {axis}")
+    return (tuple(result),)
+
+
+def embedding(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    indices, table = shapes
+    return ((*indices, table[1]),)
+
+
+def linear(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    rows, weight, *bias = shapes
+    equal(rows[-1], weight[-1], "the last axes of the input and the weight")
+    for bias_size, weight_size in zip(bias[0] if bias else (), weight, strict=False):
+        equal(bias_size, weight_size, "the bias' size and the weight's output size")
+    return ((*weight[:-2], *rows[:-1], weight[-2], Reduced(rows[-1])),)
+
+
+def matmul(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    left, right = shapes
+    equal(left[-1], right[-2 if len(right) > 1 else -1], "the contracted axes")
+    columns = right[-1:] if len(right) > 1 else ()
+    batch = _broadcast([left[:-2], right[:-2]], equal)
+    return ((*batch, *left[-2:-1], *columns, Reduced(left[-1])),)
+
+
+def attention(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    query, key, value, *masks = shapes
+    for other in (key, value):
+        for axis in range(len(query) - 2):
+            equal(query[axis], other[axis], f"the sizes of axis {axis}")
+    equal(query[-1], key[-1], "the query's and the key's head sizes")
+    equal(key[-2], value[-2], "the key's and the value's lengths")
+    for mask in masks:
+        for axis, (size, scores) in enumerate(zip(mask, (*query[:-1], key[-2]), strict=True)):
+            if size != 1:
+                equal(size, scores, f"axis {axis} of the mask and of the scores")
+    return (*query[:-1], value[-1]), query[:-1]
+
+
+def reshape_groups(before: Shape, after: Shape) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Pairs the shortest runs of axes that hold the same elements. Axes of size 1 are in none."""
+    # A zero would make every product equal, so it counts as an unknown.
+    old, new = (
+        {
+            axis: symbol("zero") if size == 0 else size
+            for axis, size in enumerate(shape)
+            if size != 1
+        }
+        for shape in (before, after)
+    )
+    groups = []
+    while old and new:
+        old_count, new_count = _shortest_equal_runs(list(old.values()), list(new.values()))
+        old_axes, new_axes = tuple(old)[:old_count], tuple(new)[:new_count]
+        groups.append((old_axes, new_axes))
+        old = {axis: size for axis, size in old.items() if axis not in old_axes}
+        new = {axis: size for axis, size in new.items() if axis not in new_axes}
+    return [*groups, (tuple(old), tuple(new))] if old or new else groups
+
+
+def _shortest_equal_runs(old: list[Extent], new: list[Extent]) -> tuple[int, int]:
+    for old_count in range(1, len(old) + 1):
+        for new_count in range(1, len(new) + 1):
+            if product(old[:old_count]) == product(new[:new_count]):
+                return old_count, new_count
+            rest = product(old[old_count:])
+            # The totals are equal, so equal remainders prove it too, if they cannot be zero.
+            if isinstance(rest, int) and rest == product(new[new_count:]):
+                return old_count, new_count
+    return len(old), len(new)
+
+
+def _broadcast(shapes: Sequence[Shape], equal: RequireEqual) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result: list[Extent] = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
+                equal(result[axis], size, f"the sizes of axis {axis} (only a declared 1 stretches)")
+                result[axis] = size if isinstance(size, int) else result[axis]
+    return tuple(result)

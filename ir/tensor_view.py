@@ -1,0 +1,122 @@
+"""Tensors. Their loop transforms and mesh are the only record of how they are sharded."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+
+from shardfuse.errors import ShardingError
+from shardfuse.ir.container import IrContainer
+from shardfuse.ir.domain import IterDomain, TensorDomain
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Shape
+from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.values import Expr, Scalar, Val
+
+
+class TensorView(Val):
+    def __init__(
+        self, container: IrContainer, dtype: DataType, domain: TensorDomain, name: str | None = None
+    ) -> None:
+        super().__init__(container, name or f"T{container.next_number('tensor')}", dtype)
+        self._domain = domain
+        self.axes = tuple(axis for axis in domain.logical if not axis.reduced)
+        self.reduction_axes = tuple(axis for axis in domain.logical if axis.reduced)
+        self.extents: Shape = tuple(axis.size for axis in self.axes)
+        self.mesh: DeviceMesh | None = None
+        # True while the mesh is only an operand's, copied when the op was recorded.
+        self.mesh_is_inherited = False
+        self.is_global = False
+        # A 0-d input that may be on the CPU when the others are on a GPU.
+        self.is_host_scalar = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    def size(self, dim: int) -> Scalar:
+        return self.axes[self._position(dim, self.ndim)].extent()
+
+    def shape(self) -> list[Scalar]:
+        return [axis.extent() for axis in self.axes]
+
+    def domain(self) -> TensorDomain:
+        return self._domain
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        return list(self._domain.logical)
+
+    def get_loop_domain(self) -> list[IterDomain]:
+        return list(self._domain.loop)
+
+    def axis(self, index: int) -> IterDomain:
+        return self._domain.loop[self._loop_position(index)]
+
+    def set_device_mesh(self, mesh: DeviceMesh) -> None:
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"{self.name}: set_device_mesh takes a DeviceMesh, not {mesh!r}")
+        self.mesh, self.mesh_is_inherited = mesh, False
+        self.container.revision += 1
+
+    def split(self, axis: int, factor: int, inner_split: bool = True) -> TensorView:
+        if operator.index(factor) <= 0:
+            raise ShardingError(f"{self}: cannot split by {factor}; use a positive factor")
+        self._domain.split(self._serial_position(axis), operator.index(factor), inner_split)
+        return self
+
+    def inner_split(self, axis: int, factor: int) -> TensorView:
+        return self.split(axis, factor, inner_split=True)
+
+    def outer_split(self, axis: int, factor: int) -> TensorView:
+        return self.split(axis, factor, inner_split=False)
+
+    def merge(self, axis_o: int, axis_i: int) -> TensorView:
+        outer, inner = self._serial_position(axis_o), self._serial_position(axis_i)
+        if outer == inner or self.axis(outer).reduced != self.axis(inner).reduced:
+            raise ShardingError(
+                f"{self}: cannot merge axes {axis_o} and {axis_i}; pick two different axes that "
+                "are both reductions or both not"
+            )
+        self._domain.merge(outer, inner)
+        return self
+
+    def reorder(self, old2new: Mapping[int, int]) -> TensorView:
+        moves = {self._loop_position(old): self._loop_position(new) for old, new in old2new.items()}
+        if len(set(moves.values())) != len(old2new):
+            raise ShardingError(f"{self}: {old2new} names a position twice; name each one once")
+        self._domain.reorder(moves)
+        return self
+
+    def _position(self, index: int, count: int) -> int:
+        if not -count <= operator.index(index) < count:
+            raise ShardingError(
+                f"{self}: there is no axis {index} among these {count}; use {-count} to {count - 1}"
+            )
+        return operator.index(index) % count
+
+    def _loop_position(self, index: int) -> int:
+        return self._position(index, len(self._domain.loop))
+
+    def _serial_position(self, index: int) -> int:
+        if self.axis(index).parallel_type is not ParallelType.serial:
+            raise ShardingError(
+                f"{self}: axis {index} is already parallel; transform it before parallelize()"
+            )
+        return self._loop_position(index)
+
+    def __repr__(self) -> str:
+        memory = "g" if self.is_global else "l"
+        mesh = "" if self.mesh is None else f" ({self.mesh})"
+        return f"{self.name}_{memory}_{self.data_type.label}{self._domain}{mesh}"
+
+
+def tensors(values: tuple[Val, ...] | list[Val]) -> list[TensorView]:
+    return [value for value in values if isinstance(value, TensorView)]
+
+
+def operands(expr: Expr) -> list[TensorView]:
+    return tensors(expr.inputs)
+
+
+def results(expr: Expr) -> list[TensorView]:
+    return tensors(expr.outputs)

@@ -1,0 +1,58 @@
+"""What a transport is asked to do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Protocol
+
+import torch
+
+
+class Kind(StrEnum):
+    all_reduce = auto()
+    all_gather = auto()
+    reduce_scatter = auto()
+    all_to_all = auto()
+    broadcast = auto()
+    gather = auto()
+    scatter = auto()
+    reduce = auto()
+    send_recv = auto()
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One call that every rank of `team` makes, in the same order as its other calls.
+
+    Buffers are flat and contiguous. One that has a piece for each member has them in the team's
+    order, and of one size, but for all_to_all and send_recv, which give counts. all_reduce and
+    reduce work in place, as does broadcast: they use only the receive buffer. A rank with nothing
+    to send or to receive passes an empty one.
+    """
+
+    kind: Kind
+    team: tuple[int, ...]
+    root: int | None = None
+    reduction: str | None = None  # sum, prod, max or min
+    send_counts: tuple[int, ...] = ()
+    receive_counts: tuple[int, ...] = ()
+
+    @property
+    def root_position(self) -> int:
+        assert self.root is not None
+        return self.team.index(self.root)
+
+
+Wait = Callable[[], object]
+
+
+class Transport(Protocol):
+    name: str
+
+    def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
+        """Starts a collective. The caller keeps both buffers until it has called the result."""
+
+
+def as_bytes(buffer: torch.Tensor) -> torch.Tensor:
+    """Data that is only moved travels as bytes, which every library takes."""
+    return buffer.view(torch.uint8) if buffer.numel() else buffer.new_empty(0, dtype=torch.uint8)

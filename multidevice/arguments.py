@@ -1,0 +1,164 @@
+"""Checks a call's arguments against a Fusion, and reads sizes and strides from them."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+
+from shardfuse.errors import InputError
+from shardfuse.ir.digits import ways
+from shardfuse.ir.extent import Extent, Shape, evaluate_all, substitute, symbol, symbols_of
+from shardfuse.ir.fusion import Fusion
+from shardfuse.ir.layout import Layout, layout_of
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.values import Val
+from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+
+@dataclass(frozen=True)
+class Arguments:
+    sizes: dict[str, int]  # the same on every rank
+    strides: tuple[Shape | None, ...]  # for each tensor; None where it is row-major
+    stride_values: dict[str, int]
+    device: torch.device | None
+    facts: tuple[str, ...]  # what every rank must find too, in words
+
+
+def size_symbols(fusion: Fusion) -> frozenset[str]:
+    """The symbols that a Fusion's shapes depend on. A scalar input's is its name."""
+    extents = [extent for tensor in fusion.tensors() for extent in tensor.extents]
+    extents += [offset for expr in fusion.exprs() for offset in expr.attrs.offsets]
+    extents += [side for demand in fusion.requirements for side in (demand.left, demand.right)]
+    return frozenset().union(*map(symbols_of, extents))
+
+
+def read_arguments(
+    fusion: Fusion, given: Sequence[object], rank: int, wanted: frozenset[str]
+) -> Arguments:
+    """`wanted` is the Fusion's `size_symbols`."""
+    inputs = fusion.inputs()
+    if len(given) != len(inputs):
+        raise InputError(
+            f"the fusion has {len(inputs)} inputs, but {len(given)} were given; pass one for each "
+            f"of {', '.join(value.name for value in inputs)}, in that order"
+        )
+    sizes: dict[str, int] = {}
+    stride_values: dict[str, int] = {}
+    strides, facts = [], []
+    devices: dict[torch.device, str] = {}
+    for position, (value, argument) in enumerate(zip(inputs, given, strict=True)):
+        subject = f"input {position} ({value.name})"
+        if isinstance(value, TensorView):
+            tensor = _checked_tensor(value, argument, subject)
+            shape = _bind_shape(value, tensor.shape, rank, sizes, subject)
+            facts.append(f"{subject} is {tensor.dtype} of global shape {list(shape)}")
+            strides.append(_stride_formulas(value.name, tensor, stride_values))
+            if not (value.is_host_scalar and tensor.is_cpu):
+                devices.setdefault(tensor.device, subject)
+        else:
+            number = _checked_number(value, argument, subject)
+            if value.name in wanted:
+                if number < 0:
+                    raise InputError(
+                        f"{subject} is used as a size, but is {number}; pass 0 or more"
+                    )
+                sizes[value.name] = int(number)
+                facts.append(f"{subject} is {number}")
+    for requirement, subject in fusion.requirements.items():
+        if not requirement.holds(sizes):
+            raise InputError(f"{requirement.complaint(sizes, subject)}; check the inputs' shapes")
+    if len(devices) > 1:
+        places = " and ".join(f"{subject} is on {device}" for device, subject in devices.items())
+        raise InputError(f"{places}; move all inputs to one device")
+    return Arguments(sizes, tuple(strides), stride_values, next(iter(devices), None), tuple(facts))
+
+
+def _checked_tensor(value: TensorView, argument: object, subject: str) -> torch.Tensor:
+    if not isinstance(argument, torch.Tensor):
+        raise InputError(
+            f"{subject} is a tensor, but got {type(argument).__name__}; pass a torch.Tensor"
+        )
+    wraps = type(argument).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or argument.layout is not torch.strided or argument.is_nested or argument.is_neg():
+        raise InputError(
+            f"{subject} does not hold its values plainly in memory; pass an ordinary dense tensor "
+            "(from to_local(), to_dense() or resolve_neg())"
+        )
+    if argument.dtype is not (dtype := TORCH_DTYPES[value.data_type]):
+        raise InputError(
+            f"{subject} is defined as {value.data_type}, but got {argument.dtype}; "
+            f"convert it with .to({dtype}), or change the definition"
+        )
+    if argument.ndim != value.ndim:
+        raise InputError(
+            f"{subject} is defined with {value.ndim} dimensions, but got {argument.ndim} "
+            f"(shape {list(argument.shape)}); reshape it, or change the definition"
+        )
+    return argument
+
+
+def _checked_number(value: Val, argument: object, subject: str) -> float:
+    if value.data_type.is_floating and isinstance(argument, Real):
+        return float(argument)
+    if isinstance(argument, Integral) and -(2**63) <= int(argument) < 2**63:
+        return int(argument)
+    raise InputError(
+        f"{subject} is a {value.data_type} scalar, but got {reprlib.repr(argument)}; "
+        f"pass a Python {'float' if value.data_type.is_floating else 'int of up to 64 bits'}"
+    )
+
+
+def _bind_shape(
+    value: TensorView, local: Sequence[int], rank: int, sizes: dict[str, int], subject: str
+) -> tuple[int, ...]:
+    """A dynamic axis is taken to be sharded evenly; the ranks compare what they make of it."""
+    layout = layout_of(value) if value.mesh else Layout.replicated(DeviceMesh([rank]), value.ndim)
+    for extent, digits, size in zip(value.extents, layout.axes, local, strict=True):
+        if not isinstance(extent, int):
+            sizes[str(extent)] = size * ways(digits)
+    shape = evaluate_all(value.extents, sizes)
+    if tuple(local) == (expected := evaluate_all(layout.local_shape(value.extents, rank), sizes)):
+        return shape
+    if not any(layout.axes):
+        raise InputError(
+            f"{subject} must have the shape {list(expected)}, but has {list(local)}; "
+            "pass that shape, or define the sizes that vary as -1"
+        )
+    shown = layout.mesh.ranks[:16]
+    shards = (list(evaluate_all(layout.local_shape(value.extents, r), sizes)) for r in shown)
+    raise InputError(
+        f"{subject} is {list(shape)} sharded as {layout}, so rank {rank} must pass its shard of "
+        f"shape {list(expected)}, but passed {list(local)}. Ranks {list(shown)} hold "
+        f"{', '.join(map(str, shards))}; cut the whole tensor with shard_tensor(tensor, tv)"
+    )
+
+
+def _stride_formulas(name: str, tensor: torch.Tensor, values: dict[str, int]) -> Shape | None:
+    """Strides as far as they matter to a kernel: 0, 1, a dense step past another axis, or any.
+
+    A dense step is written over a symbol for that other axis' size; see `with_sizes`.
+    """
+    if tensor.is_contiguous():
+        return None
+    formulas: list[Extent] = [0] * tensor.ndim
+    dense: dict[int, Extent] = {0: 0, 1: 1}
+    for axis in sorted(
+        range(tensor.ndim), key=lambda axis: (tensor.stride(axis), tensor.size(axis))
+    ):
+        stride = tensor.stride(axis)
+        if stride not in dense:
+            values[f"{name}_stride{axis}"] = stride
+        formulas[axis] = dense.get(stride, symbol(f"{name}_stride{axis}"))
+        if stride:
+            dense[stride * tensor.size(axis)] = formulas[axis] * symbol(f"size{axis}")
+    return tuple(formulas)
+
+
+def with_sizes(strides: Shape, shape: Shape) -> Shape:
+    sizes = {f"size{axis}": size for axis, size in enumerate(shape)}
+    return tuple(substitute(stride, sizes) for stride in strides)

@@ -1,0 +1,240 @@
+"""Rewrites a Fusion until no Expr both computes and communicates.
+
+What is left to communicate is a `set`, or a reduction of axes that hold one partial result a rank:
+
+    [t, r{h}]  ->  [x{4}, t, rx{4}, r{h/4}]  ->  [rx{4}, t]
+                   one sum for each rank         all-reduce
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardfuse.ir import ops
+from shardfuse.ir.assignment import Assignment
+from shardfuse.ir.digits import MeshDigit
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.ir.fusion import NO_ATTRS, Fusion, copy_value
+from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
+from shardfuse.ir.shapes import Attrs, Reduced
+from shardfuse.ir.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.values import Expr, Scalar, Val
+from shardfuse.multidevice.propagate import operand_assignment, result_assignment
+from shardfuse.multidevice.reshard import after_reduction, elements_received, route
+
+
+def decompose(fusion: Fusion, sizes: Sizes) -> Fusion:
+    """`sizes` only weigh one plan against another; the result is right for any."""
+    return _Decomposer(fusion, sizes).run()
+
+
+class _Decomposer:
+    _origin: Expr  # the one being rewritten
+
+    def __init__(self, original: Fusion, sizes: Sizes) -> None:
+        self._original = original
+        self._sizes = sizes
+        self._layouts = {tensor: layout_of(tensor) for tensor in original.tensors()}
+        self._fusion = Fusion(original.container.fork())
+        self._copies = {
+            value: copy_value(value, self._fusion.container) for value in original.vals()
+        }
+        # For each tensor, the ones with the same values: a resharding is done once and shared.
+        self._twins: dict[TensorView, dict[Layout, TensorView]] = {}
+
+    def run(self) -> Fusion:
+        for value in self._original.inputs():
+            self._fusion.add_input(self._copies[value])
+        for expr in self._original.exprs():
+            self._origin = expr
+            inputs = [self._copies[value] for value in expr.inputs]
+            outputs = [self._copies[value] for value in expr.outputs]
+            if expr.is_scalar:
+                self._append(expr.op, inputs, outputs, expr.attrs)
+            elif expr.op is ops.SET:
+                self._move_into(tensors(inputs)[0], tensors(outputs)[0])
+            else:
+                self._compute(expr, inputs, tensors(outputs))
+        for tensor in tensors([self._copies[output] for output in self._original.outputs()]):
+            self._fusion.add_output(tensor)
+        return self._fusion
+
+    def _compute(self, expr: Expr, inputs: list[Val], outputs: list[TensorView]) -> None:
+        options = [result_assignment(expr, self._layouts)]
+        if operands(expr):
+            options.append(operand_assignment(expr, self._layouts))
+        assignment = min(options, key=lambda option: self._cost(expr, option))
+        if assignment.partial_over:
+            self._compute_in_parts(expr, assignment, tensors(inputs), outputs[0])
+            return
+        slots = iter(range(len(inputs)))
+        placed = [
+            self._moved(value, assignment.layout(next(slots)))
+            if isinstance(value, TensorView)
+            else value
+            for value in inputs
+        ]
+        computed = [
+            self._holder(tensor, assignment.layout(slot))
+            for slot, tensor in enumerate(outputs, len(operands(expr)))
+        ]
+        self._append(expr.op, placed, computed, expr.attrs)
+        for made, wanted in zip(computed, outputs, strict=True):
+            if made is not wanted:
+                self._move_into(made, wanted)
+
+    def _cost(self, expr: Expr, assignment: Assignment) -> float:
+        total = 0.0
+        for slot, tensor in enumerate([*operands(expr), *results(expr)]):
+            held, used = self._layouts[tensor], assignment.layout(slot)
+            shape = evaluate_all(tensor.extents, self._sizes)
+            if tensor.producer is expr:
+                if assignment.partial_over:
+                    used = after_reduction(used, assignment.partial_over, held)
+                total += elements_received(used, held, shape) * tensor.data_type.itemsize
+            else:
+                twins = self._twins_of(tensors([self._copies[tensor]])[0])
+                lacking = min(elements_received(layout, used, shape) for layout in twins)
+                total += lacking * tensor.data_type.itemsize
+        return total
+
+    def _compute_in_parts(
+        self, expr: Expr, assignment: Assignment, inputs: list[TensorView], output: TensorView
+    ) -> None:
+        """Each rank reduces its own share, and one collective joins the shares."""
+        mesh, result = assignment.mesh, assignment.layout(len(inputs))
+        addends = inputs[expr.op.addend :] if expr.op.addend is not None else []
+        placed = [
+            self._moved(tensor, assignment.layout(slot))
+            for slot, tensor in enumerate(inputs[: len(inputs) - len(addends)])
+        ]
+        parts = [(MeshDigit(axis, mesh.axis_size(axis)),) for axis in assignment.partial_over]
+        counts = [digit.ways for (digit,) in parts]
+        logical = (Reduced(a.size) if a.reduced else a.size for a in output.domain().logical)
+        is_library = expr.op.kind is ops.OpKind.LIBRARY
+        dtype = output.data_type if is_library else output.data_type.widened
+        partial = self._fusion.new_tensor(dtype, (*counts, *logical))
+        for axis in partial.axes[: len(parts)]:
+            axis.rfactored = True
+        set_layout(partial, Layout(mesh, (*parts, *result.axes)), assignment.reductions)
+        self._append(expr.op, placed, [partial], replace(expr.attrs, partial_axes=len(parts)))
+
+        assert expr.op.combine is not None
+        combine = ops.BY_NAME[expr.op.combine]
+        # Halves would round at every step of a collective.
+        shares = self._cast(partial, partial.data_type.widened)
+        is_ordered = combine in (ops.MAX, ops.MIN) and shares.data_type.is_floating
+        if is_ordered:
+            shares = self._as_ordered_integers(shares, combine)
+        joined = self._fusion.new_tensor(shares.data_type, (*map(Reduced, counts), *output.extents))
+        layout = after_reduction(result, assignment.partial_over, layout_of(output))
+        set_layout(joined, layout, parts if layout.mesh == mesh else ())
+        self._append(combine, [shares], [joined], Attrs(axes=tuple(range(len(parts)))))
+        if is_ordered:
+            flipped = self._flip_negatives(joined)
+            joined = self._pointwise(ops.BITCAST, partial.data_type.widened, [flipped])
+        for addend in addends:
+            joined = self._add_once(joined, addend, assignment, len(inputs))
+        self._move_into(self._cast(joined, output.data_type), output)
+
+    def _add_once(
+        self, total: TensorView, addend: TensorView, assignment: Assignment, slot: int
+    ) -> TensorView:
+        """Adds the op's last operand to its result, whose slot is `slot`."""
+        factors = assignment.factors
+        axes = [f.axes[slot][0] for f in factors if f.axes[slot - 1]]
+        layout = layout_of(total)
+        placed = self._moved(
+            addend, Layout(layout.mesh, tuple(layout.axes[a] for a in sorted(axes)))
+        )
+        shape = tuple(size if axis in axes else 1 for axis, size in enumerate(total.extents))
+        spread = self._fusion.new_tensor(addend.data_type, shape)
+        kept = tuple(digits if axis in axes else () for axis, digits in enumerate(layout.axes))
+        set_layout(spread, Layout(layout.mesh, kept))
+        self._append(ops.BROADCAST, [placed], [spread])
+        widened = self._cast(spread, total.data_type)
+        return self._pointwise(ops.ADD, total.data_type, [total, widened])
+
+    def _as_ordered_integers(self, floats: TensorView, combine: ops.Op) -> TensorView:
+        """Integers in the floats' order, where NaN wins: MPI and Gloo drop a floating NaN."""
+        dtype = DataType.Int if floats.data_type is DataType.Double else DataType.Int32
+        ordered = self._flip_negatives(self._pointwise(ops.BITCAST, dtype, [floats]))
+        is_nan = self._pointwise(ops.NE, DataType.Bool, [floats, floats])
+        winner = _highest(dtype) if combine is ops.MAX else -_highest(dtype) - 1
+        winning = Scalar(self._fusion.container, dtype, winner)
+        return self._pointwise(ops.WHERE, dtype, [is_nan, winning, ordered])
+
+    def _flip_negatives(self, bits: TensorView) -> TensorView:
+        """Between sign-and-magnitude order and two's complement, either way."""
+        dtype = bits.data_type
+        zero, magnitude = (Scalar(self._fusion.container, dtype, n) for n in (0, _highest(dtype)))
+        negative = self._pointwise(ops.LT, DataType.Bool, [bits, zero])
+        flipped = self._pointwise(ops.BITWISE_XOR, dtype, [bits, magnitude])
+        return self._pointwise(ops.WHERE, dtype, [negative, flipped, bits])
+
+    def _cast(self, tensor: TensorView, dtype: DataType) -> TensorView:
+        return tensor if tensor.data_type is dtype else self._pointwise(ops.CAST, dtype, [tensor])
+
+    def _pointwise(self, op: ops.Op, dtype: DataType, inputs: list[Val]) -> TensorView:
+        first = tensors(inputs)[0]
+        result = self._fusion.new_tensor(dtype, first.extents)
+        set_layout(result, layout_of(first))
+        self._append(op, inputs, [result])
+        return result
+
+    def _holder(self, tensor: TensorView, layout: Layout) -> TensorView:
+        """A tensor for a local result: the user's own, if it is laid out so."""
+        if layout_of(tensor) == layout and not any(digits_of(tensor, tensor.reduction_axes)):
+            return tensor
+        logical = (Reduced(a.size) if a.reduced else a.size for a in tensor.domain().logical)
+        holder = self._fusion.new_tensor(tensor.data_type, tuple(logical))
+        set_layout(holder, layout)
+        return holder
+
+    def _twins_of(self, tensor: TensorView) -> dict[Layout, TensorView]:
+        return self._twins.setdefault(tensor, {layout_of(tensor): tensor})
+
+    def _moved(self, tensor: TensorView, layout: Layout) -> TensorView:
+        """The same values in this layout, from the nearest twin."""
+        twins = self._twins_of(tensor)
+        if layout not in twins:
+            shape = evaluate_all(tensor.extents, self._sizes)
+            nearest = min(
+                twins,
+                key=lambda held: (
+                    not held.contains(layout),
+                    elements_received(held, layout, shape),
+                ),
+            )
+            previous = twins[nearest]
+            for step in route(nearest, layout):
+                if step not in twins:
+                    twins[step] = self._fusion.new_tensor(tensor.data_type, tensor.extents)
+                    set_layout(twins[step], step)
+                    self._append(ops.SET, [previous], [twins[step]])
+                previous = twins[step]
+        return twins[layout]
+
+    def _move_into(self, tensor: TensorView, output: TensorView) -> None:
+        layout, twins = layout_of(output), self._twins_of(tensor)
+        holds_it = next((held for held in reversed(twins) if held.contains(layout)), None)
+        before_last = holds_it or [layout_of(tensor), *route(layout_of(tensor), layout)][-2]
+        # The reduction is done, so its axes no longer say anything.
+        if output.reduction_axes:
+            set_layout(output, layout)
+        self._append(ops.SET, [self._moved(tensor, before_last)], [output])
+        twins.setdefault(layout, output)
+        self._twins[output] = twins
+
+    def _append(
+        self, op: ops.Op, inputs: Sequence[Val], outputs: Sequence[Val], attrs: Attrs = NO_ATTRS
+    ) -> None:
+        origin = self._origin
+        source = origin.source if op is origin.op else f"{origin.source} (for {origin.op})"
+        self._fusion.append(op, inputs, outputs, attrs, source)
+
+
+def _highest(dtype: DataType) -> int:
+    return int(2 ** (8 * dtype.itemsize - 1) - 1)

@@ -1,0 +1,180 @@
+"""Prints a host program as a plain Python function, so that a warm call only launches.
+
+All that depends on sizes is a global of that function, worked out once for each set of sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardfuse.codegen.nest import Pointer
+from shardfuse.dump import Dumper
+from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
+from shardfuse.ir.tensor_view import TensorView, results
+from shardfuse.ir.values import Val
+from shardfuse.launch.transport import Transport
+from shardfuse.multidevice.exchange import Exchange
+from shardfuse.multidevice.host_ir import Free, HostProgram, Post, Step, Wait
+from shardfuse.runtime.kernel import Backend
+from shardfuse.runtime.library import LIBRARY
+from shardfuse.runtime.steps import Alloc, Call, Launch, View
+from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+Run = Callable[..., list[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Binding:
+    sizes: Sizes
+    backend: Backend
+    transport: Callable[[], Transport]
+    dump: Dumper
+
+    def shape(self, tensor: TensorView) -> tuple[int, ...]:
+        return evaluate_all(tensor.extents, self.sizes)
+
+
+class EmittedProgram:
+    """The source holds only names that shardfuse made, never a user's text."""
+
+    def __init__(self, program: HostProgram) -> None:
+        self.program = program
+        self._globals: dict[str, Callable[[Binding], object]] = {}
+        self._launches = 0
+        body = list(filter(None, map(self._conversion, program.inputs)))
+        body += [self._statement(step) for step in program.steps]
+        outputs = (
+            self._view(output) if isinstance(output, View) else self._new(torch.zeros, output)
+            for output in program.outputs
+        )
+        body.append(f"return [{', '.join(outputs)}]")
+        heading = f"def run({', '.join(value.name for value in program.inputs)}):"
+        self.source = "\n    ".join([heading, *body])
+        self._code = compile(self.source, "<shardfuse host program>", "exec")
+
+    def bind(self, binding: Binding) -> Run:
+        """Compiles the kernels that these sizes need. It moves no data."""
+        launchers = binding.backend.bind(self.program.kernels, binding.sizes)
+        namespace: dict[str, Any] = {name: make(binding) for name, make in self._globals.items()}
+        namespace.update({f"launch{n}": launcher for n, launcher in enumerate(launchers)})
+        exec(self._code, namespace)
+        run: Run = namespace["run"]
+        return run
+
+    def _global(self, prefix: str, make: Callable[[Binding], object]) -> str:
+        name = f"{prefix}{len(self._globals)}"
+        self._globals[name] = make
+        return name
+
+    def _conversion(self, value: Val) -> str | None:
+        """Brings an input that the host holds into the form that kernels take."""
+        name = value.name
+        if not isinstance(value, TensorView):
+            return f"{name} = {'float' if value.data_type.is_floating else 'int'}({name})"
+        if value.is_host_scalar:
+            return f"{name} = {name}.to({self._global('device', lambda at: at.backend.device)})"
+        return None
+
+    def _new(self, make: Callable[..., torch.Tensor], tensor: TensorView) -> str:
+        return f"{self._global(make.__name__, partial(_allocator, make, tensor))}()"
+
+    def _statement(self, step: Step) -> str:
+        match step:
+            case Alloc(buffer):
+                return f"{buffer.name} = {self._new(torch.empty, buffer)}"
+            case Launch(kernel):
+                self._launches += 1
+                arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
+                arguments += [parameter.scalar.name for parameter in kernel.nest.parameters]
+                return f"launch{self._launches - 1}({', '.join(arguments)})"
+            case Call(expr, inputs, outputs):
+                call = self._global(expr.op.name, partial(_library_call, step))
+                targets = "".join(f"{view.buffer.name}, " for view in outputs)
+                return f"{targets}= {call}({', '.join(map(self._view, inputs))})"
+            case Post(communication, source):
+                post = self._global(communication.kind, partial(_poster, step))
+                return f"wait{communication.expr.number} = {post}({source and self._view(source)})"
+            case Wait(post):
+                name = f"wait{post.communication.expr.number}"
+                return f"{post.target.name if post.target else '_'} = {name}(); del {name}"
+            case Free(buffers):
+                return f"del {', '.join(buffer.name for buffer in buffers)}"
+
+    def _address(self, pointer: Pointer) -> str:
+        address = f"{pointer.buffer.name}.data_ptr()"
+        if pointer.offset == 0:
+            return address
+        distance = pointer.offset * pointer.buffer.data_type.itemsize
+        return f"{address} + {self._global('offset', lambda at: evaluate(distance, at.sizes))}"
+
+    def _view(self, view: View) -> str:
+        if view.tensor is view.buffer:
+            return view.buffer.name
+        return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
+
+
+def _allocator(make: Callable[..., torch.Tensor], tensor: TensorView, at: Binding) -> object:
+    dtype = TORCH_DTYPES[tensor.data_type]
+    return partial(make, at.shape(tensor), dtype=dtype, device=at.backend.device)
+
+
+def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
+    shape, offset = at.shape(view.tensor), evaluate(view.placement.offset, at.sizes)
+    if 0 in shape:
+        return lambda buffer: buffer.new_empty(shape)
+    strides = evaluate_all(view.placement.strides, at.sizes)
+    return lambda buffer: buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
+
+
+def _library_call(step: Call, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
+    function, attrs = LIBRARY[step.expr.op], step.expr.attrs
+    planned = [evaluate_all(view.placement.strides, at.sizes) for view in step.outputs]
+
+    def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return list(map(_with_strides, function(inputs, attrs, len(planned)), planned))
+
+    return call
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """A library chooses its result's memory order, and later kernels count on the planned one."""
+    actual = tensor.stride()
+    if actual == strides or all(
+        n == 1 or a == b for n, a, b in zip(tensor.shape, actual, strides, strict=True)
+    ):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _poster(step: Post, at: Binding) -> Callable[[torch.Tensor | None], object]:
+    communication, transport = step.communication, at.transport()
+    transfer = communication.transfer(at.sizes)
+    result = results(communication.expr)[0]
+    exchange = Exchange(
+        transfer,
+        step.local_shapes(at.sizes),
+        TORCH_DTYPES[result.data_type],
+        at.backend.device,
+        transport,
+        step.may_overwrite,
+    )
+    if "communication" not in at.dump.names:
+        return exchange.post
+    sent, received = (
+        sum(side.slots) * result.data_type.itemsize for side in (transfer.sent, transfer.received)
+    )
+    line = (
+        f"{step}\n  backend={transport.name}, {sent} bytes in, {received} bytes out\n"
+        f"  {communication.cause}"
+    )
+
+    def post_aloud(source: torch.Tensor | None) -> object:
+        at.dump("communication", lambda: line)
+        return exchange.post(source)
+
+    return post_aloud

@@ -1,0 +1,103 @@
+"""Runs one collective on torch tensors, packing and unpacking only where memory order needs it."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from shardfuse.launch.transport import Kind, Transport
+from shardfuse.multidevice.communication import Pieces, Transfer
+
+_IN_PLACE = (Kind.all_reduce, Kind.reduce, Kind.broadcast)
+
+
+def is_direct(pieces: Pieces, shape: Sequence[int] | None) -> bool:
+    """Whether the buffer is simply the row-major local tensor."""
+    if shape is None or sum(pieces.slots) != torch.Size(shape).numel():
+        return not sum(pieces.slots)
+    starts = itertools.accumulate(pieces.slots, initial=0)
+    return all(
+        not slot
+        or (region is not None and region.count == slot and region.start_in(shape) == start)
+        for region, slot, start in zip(pieces.regions, pieces.slots, starts, strict=False)
+    )
+
+
+class _Staging:
+    """Copies between a local tensor and a flat buffer."""
+
+    def __init__(self, pieces: Pieces, shape: Sequence[int] | None, device: torch.device) -> None:
+        self.count = sum(pieces.slots)
+        self.is_direct = is_direct(pieces, shape) and self.count > 0
+        self._shape = shape
+        starts = itertools.accumulate(pieces.slots, initial=0)
+        self._copies = [
+            (region.index(device), slice(start, start + region.count), region.shape)
+            for region, start in zip(pieces.regions, starts, strict=False)
+            if region is not None and region.count and not self.is_direct
+        ]
+
+    def pack(self, tensor: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+        for index, span, shape in self._copies:
+            buffer[span].view(shape).copy_(tensor.reshape(self._shape or ())[index])
+        return buffer
+
+    def unpack(self, buffer: torch.Tensor, tensor: torch.Tensor) -> None:
+        for index, span, shape in self._copies:
+            tensor[index] = buffer[span].view(shape)
+
+
+class Exchange:
+    """A Transfer with its buffers worked out. A shape of None is a side that the rank is not on."""
+
+    def __init__(
+        self,
+        transfer: Transfer,
+        shapes: tuple[Sequence[int] | None, Sequence[int] | None],
+        dtype: torch.dtype,
+        device: torch.device,
+        transport: Transport,
+        may_overwrite: bool,
+    ) -> None:
+        self._transfer = transfer
+        self._shape = shapes[1]
+        self._sent = _Staging(transfer.sent, shapes[0], device)
+        self._received = _Staging(transfer.received, shapes[1], device)
+        self._nothing = torch.empty(0, dtype=dtype, device=device)
+        self._transport = transport
+        self._may_overwrite = may_overwrite
+
+    def post(self, source: torch.Tensor | None) -> Callable[[], torch.Tensor | None]:
+        """Starts the collective. The result waits for it, and returns this rank's new shard."""
+        collective, new = self._transfer.collective, self._nothing.new_empty
+        if self._transfer.is_empty:
+            return lambda: None if self._shape is None else new(self._shape)
+        if source is not None and self._sent.is_direct:
+            send = source.contiguous().view(-1)
+        else:
+            send = self._nothing.new_zeros(self._sent.count)
+            if source is not None:
+                self._sent.pack(source, send)
+        if collective.kind in _IN_PLACE:
+            is_ours = source is None or self._may_overwrite or not source.is_contiguous()
+            send, receive = self._nothing, send if is_ours else send.clone()
+        else:
+            receive = new(self._received.count)
+        wait = self._transport.post(collective, _reducible(send), _reducible(receive))
+
+        def finish(held_until_now: torch.Tensor = send) -> torch.Tensor | None:
+            wait()
+            if self._shape is None:
+                return None
+            if self._received.is_direct:
+                return receive.view(self._shape)
+            shard = new(self._shape)
+            self._received.unpack(receive, shard)
+            return shard
+
+        return finish
+
+
+def _reducible(buffer: torch.Tensor) -> torch.Tensor:
+    """The libraries disagree on bools, and agree on min and max of bytes."""
+    return buffer.view(torch.uint8) if buffer.dtype is torch.bool else buffer

@@ -1,0 +1,148 @@
+"""What `explain` returns: all that a call will do on this rank, and why."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardfuse.codegen.cpu import schedule_cpu
+from shardfuse.codegen.cuda_schedule import Gpu, schedule_cuda
+from shardfuse.codegen.nest import Load, Store
+from shardfuse.ir.extent import Sizes, evaluate, product
+from shardfuse.ir.ops import OpKind
+from shardfuse.ir.tensor_view import results
+from shardfuse.multidevice.exchange import is_direct
+from shardfuse.multidevice.host_ir import HostProgram, Post
+from shardfuse.runtime.kernel import Kernel
+from shardfuse.runtime.steps import Call, Launch
+
+Row = tuple[str, str, str, str]
+
+
+@dataclass(frozen=True)
+class CollectiveReport:
+    kind: str
+    mesh_axes: tuple[str, ...]
+    nbytes: int
+    cause: str
+    # Whether torch copies the data into or out of the order that the collective needs.
+    is_staged: bool
+
+    def _row(self) -> Row:
+        over = f" over {', '.join(self.mesh_axes)}" if self.mesh_axes else ""
+        staged = " (staged by torch copies)" if self.is_staged else ""
+        return "collective", self.kind + over, _bytes(self.nbytes), self.cause + staged
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    scheduler: str
+    bytes_moved: int
+    ops: tuple[str, ...]
+    cpu_source: str = field(repr=False)
+    cuda_source: str = field(repr=False)
+
+    def _row(self) -> Row:
+        return "kernel", self.scheduler, _bytes(self.bytes_moved), " ".join(dict.fromkeys(self.ops))
+
+
+@dataclass(frozen=True)
+class LibraryCallReport:
+    op: str
+    source: str
+
+    def _row(self) -> Row:
+        return "library", self.op, "", f"at {self.source}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    rank: int
+    steps: tuple[CollectiveReport | KernelReport | LibraryCallReport, ...]
+
+    @property
+    def collectives(self) -> list[CollectiveReport]:
+        return [step for step in self.steps if isinstance(step, CollectiveReport)]
+
+    @property
+    def kernels(self) -> list[KernelReport]:
+        return [step for step in self.steps if isinstance(step, KernelReport)]
+
+    @property
+    def library_calls(self) -> list[LibraryCallReport]:
+        return [step for step in self.steps if isinstance(step, LibraryCallReport)]
+
+    def __str__(self) -> str:
+        moved = _bytes(sum(collective.nbytes for collective in self.collectives))
+        heading = (
+            f"Plan for rank {self.rank}: {len(self.kernels)} kernels, "
+            f"{len(self.library_calls)} library calls, "
+            f"{len(self.collectives)} collectives ({moved})"
+        )
+        rows = [step._row() for step in self.steps]
+        what, size = (max((len(row[n]) for row in rows), default=0) for n in (1, 2))
+        lines = (f"  {a:<10}  {b:<{what}}  {c:>{size}}  {d}" for a, b, c, d in rows)
+        return "\n".join([heading, *lines])
+
+
+def describe(program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
+    steps: list[CollectiveReport | KernelReport | LibraryCallReport] = []
+    for step in program.steps:
+        if isinstance(step, Launch):
+            steps.append(_describe_kernel(step.kernel, sizes, gpu))
+        elif isinstance(step, Call):
+            steps.append(LibraryCallReport(step.expr.op.name, step.expr.source))
+        elif isinstance(step, Post):
+            steps.append(_describe_collective(step, sizes))
+    return Plan(rank, tuple(steps))
+
+
+def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
+    nest = kernel.nest
+    accesses: Sequence[Load | Store] = [*nest.loads, *nest.stores]
+    touched = dict.fromkeys((access.pointer.buffer for access in accesses), 0)
+    for access in accesses:
+        varies = nest.variables[access.position]
+        steps = product(
+            loop.size for loop in (*nest.rows, *nest.reduced) if loop.variable in varies
+        )
+        touched[access.pointer.buffer] += evaluate(steps, sizes)
+    moved = sum(
+        min(count, evaluate(product(buffer.extents), sizes)) * buffer.data_type.itemsize
+        for buffer, count in touched.items()
+    )
+    computing = [expr for expr in kernel.exprs if expr.op.kind is not OpKind.VIEW]
+    return KernelReport(
+        nest.scheduler,
+        moved,
+        tuple(expr.op.name for expr in computing or kernel.exprs),
+        kernel.cpu_source(schedule_cpu(nest, sizes).splits > 1).text,
+        kernel.cuda_source(schedule_cuda(nest, sizes, gpu).variant).text,
+    )
+
+
+def _describe_collective(post: Post, sizes: Sizes) -> CollectiveReport:
+    communication, shapes = post.communication, post.local_shapes(sizes)
+    transfer = communication.transfer(sizes)
+    elements = max(math.prod(shape) for shape in shapes if shape is not None)
+    is_dense = post.source is None or post.source.placement.is_row_major(post.source.tensor.extents)
+    sides = zip((transfer.sent, transfer.received), shapes, strict=True)
+    return CollectiveReport(
+        str(communication.kind),
+        communication.mesh_axes,
+        elements * results(communication.expr)[0].data_type.itemsize,
+        communication.cause,
+        not (
+            is_dense
+            and all(is_direct(pieces, shape) for pieces, shape in sides if shape is not None)
+        ),
+    )
+
+
+def _bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"

@@ -1,0 +1,132 @@
+"""Gives every tensor a mesh and a sharding, from the few that the user set.
+
+Forward, each open result follows its op's operands, and the first claim on a mesh axis wins.
+Backward, open operands take on the mesh and the sharding that their consumers compute in.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from shardfuse.ir.assignment import Assignment
+from shardfuse.ir.digits import mesh_axes
+from shardfuse.ir.fusion import Fusion, copy_fusion
+from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
+from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
+from shardfuse.ir.tensor_view import TensorView, operands, results
+from shardfuse.ir.values import Expr
+
+Layouts = dict[TensorView, Layout]
+
+
+def propagate(original: Fusion) -> Fusion:
+    fusion = copy_fusion(original)
+    meshed = {tensor: layout_of(tensor) for tensor in fusion.tensors() if tensor.mesh is not None}
+    fixed = {tensor: layout for tensor, layout in meshed.items() if _is_chosen(tensor)}
+    default = next(iter(meshed.values())).mesh if meshed else DeviceMesh([0])
+    layouts = _spread(fusion, meshed, default)
+    if len(fixed) < len(meshed):
+        # In nvFuser an inherited mesh means "replicated". Only the outputs can show that.
+        pinned = {**fixed, **{tensor: layouts[tensor] for tensor in fusion.outputs()}}
+        layouts = _spread(fusion, pinned, default)
+    reductions = {}
+    for expr in fusion.exprs():
+        if expr.op.combine:
+            assignment, result = operand_assignment(expr, layouts), results(expr)[0]
+            if assignment.mesh == layouts[result].mesh:
+                reductions[result] = assignment.reductions
+    for tensor, layout in layouts.items():
+        if tensor not in fixed:
+            set_layout(tensor, layout, reductions.get(tensor, ()))
+    return fusion
+
+
+def operand_assignment(
+    expr: Expr, layouts: Mapping[TensorView, Layout], share_reduced: bool = False
+) -> Assignment:
+    """How the operands that have a layout would have the Expr run, after the user's own choice."""
+    claims = by_priority(expr, layouts)
+    result = results(expr)[0]
+    chosen = digits_of(result, result.reduction_axes) if _is_chosen(result) else ()
+    mesh = layouts[result].mesh if any(chosen) or not claims else claims[0][1].mesh
+    assignment = Assignment.unsharded(expr, mesh).reducing(chosen)
+    for slot, layout in claims:
+        assignment = assignment.following(slot, layout, share_reduced)
+    return assignment
+
+
+def by_priority(expr: Expr, layouts: Mapping[TensorView, Layout]) -> list[tuple[int, Layout]]:
+    """The slots and layouts of the operands that have one, in the order that they claim."""
+    claims = [(slot, layouts[x]) for slot, x in enumerate(operands(expr)) if x in layouts]
+    if (priority := expr.op.priority) is not None:
+        return sorted(claims, key=lambda claim: priority.index(claim[0]))
+    return sorted(claims, key=lambda claim: (-len(claim[1].mesh_axes), -len(claim[1].mesh.shape)))
+
+
+def _is_chosen(tensor: TensorView) -> bool:
+    is_sharded = any(axis.parallel_type in MESH_AXES for axis in tensor.domain().loop)
+    return tensor.mesh is not None and (is_sharded or not tensor.mesh_is_inherited)
+
+
+def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
+    layouts = dict(fixed)
+    exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
+    for expr in exprs:
+        if any(tensor in layouts for tensor in operands(expr)):
+            assignment = operand_assignment(expr, layouts, share_reduced=True)
+            for slot, tensor in enumerate(results(expr), len(operands(expr))):
+                layouts.setdefault(tensor, assignment.layout(slot))
+
+    outputs = set(fusion.outputs())
+    wishes: dict[TensorView, list[Layout]] = {}
+
+    def settle(tensor: TensorView) -> None:
+        offers = wishes.get(tensor, [])
+        layouts.setdefault(
+            tensor, Layout.replicated(offers[0].mesh if offers else default, tensor.ndim)
+        )
+        if tensor not in fixed and tensor.producer is not None:
+            layouts[tensor] = _refined(layouts[tensor], offers, unanimous=tensor not in outputs)
+
+    for expr in reversed(exprs):
+        known = [tensor for tensor in results(expr) if tensor in layouts or tensor in wishes]
+        for tensor in known or results(expr):
+            settle(tensor)
+        mesh = layouts[(known or results(expr))[0]].mesh
+        for tensor in results(expr):
+            layouts.setdefault(tensor, Layout.replicated(mesh, tensor.ndim))
+        assignment = result_assignment(expr, layouts)
+        for slot, tensor in enumerate(operands(expr)):
+            wishes.setdefault(tensor, []).append(assignment.layout(slot))
+    for tensor in fusion.tensors():
+        if tensor.producer is None:
+            settle(tensor)
+    return layouts
+
+
+def result_assignment(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Assignment:
+    """How the results would have the Expr run. A sharded reduction stays where its operands are."""
+    outputs = [(slot, layouts[y]) for slot, y in enumerate(results(expr), len(operands(expr)))]
+    outputs.sort(key=lambda claim: -len(claim[1].mesh_axes))
+    assignment = Assignment.unsharded(expr, outputs[0][1].mesh)
+    inputs = by_priority(expr, layouts)
+    if expr.op.combine and (theirs := operand_assignment(expr, layouts)).partial_over:
+        assignment = Assignment.unsharded(expr, theirs.mesh).reducing(theirs.reductions)
+    for slot, layout in [*outputs, *inputs]:
+        if layout.mesh == assignment.mesh:
+            assignment = assignment.following(slot, layout)
+    return assignment
+
+
+def _refined(layout: Layout, offers: Sequence[Layout], unanimous: bool) -> Layout:
+    """Adds the offers' shardings. If one consumer wants an axis whole, sharding it only costs."""
+    axes = list(layout.axes)
+    for offer in offers:
+        for axis, digits in enumerate(offer.axes if offer.mesh == layout.mesh else ()):
+            held = len(axes[axis])
+            taken = Layout(layout.mesh, tuple(axes)).mesh_axes
+            agreed = all((o.mesh, o.axes[axis]) == (offer.mesh, digits) for o in offers)
+            is_free = digits[:held] == axes[axis] and set(taken).isdisjoint(
+                mesh_axes(digits[held:])
+            )
+            if is_free and (agreed or not unanimous):
+                axes[axis] = digits
+    return Layout(layout.mesh, tuple(axes))

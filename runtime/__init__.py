@@ -1,0 +1,1 @@
+"""Runs a mesh-free Fusion on one device."""

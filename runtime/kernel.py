@@ -1,0 +1,45 @@
+"""A generated kernel, and the back ends that run one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from shardfuse.codegen.cpu import print_cpu
+from shardfuse.codegen.cuda import print_cuda
+from shardfuse.codegen.cuda_schedule import CudaVariant
+from shardfuse.codegen.nest import LoopNest
+from shardfuse.codegen.printer import Source
+from shardfuse.ir.extent import Sizes
+from shardfuse.ir.values import Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    nest: LoopNest
+    exprs: tuple[Expr, ...]
+    _printed: dict[bool | CudaVariant, Source] = field(default_factory=dict)
+
+    def cpu_source(self, split: bool) -> Source:
+        if split not in self._printed:
+            self._printed[split] = print_cpu(self.nest, split)
+        return self._printed[split]
+
+    def cuda_source(self, variant: CudaVariant) -> Source:
+        if variant not in self._printed:
+            self._printed[variant] = print_cuda(self.nest, variant)
+        return self._printed[variant]
+
+
+# Takes the address for each of the nest's pointers, then its scalar parameters.
+Launcher = Callable[..., None]
+
+
+class Backend(Protocol):
+    device: torch.device
+
+    def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
+        """Compiles what these sizes need and is not yet compiled."""

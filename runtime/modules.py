@@ -1,0 +1,31 @@
+"""Loaded kernels, one for each distinct source."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from shardfuse.codegen.printer import Source
+
+Function = TypeVar("Function")
+
+
+class Modules(Generic[Function]):
+    def __init__(self, build: Callable[[str], Path], load: Callable[[Path, str], Function]) -> None:
+        self._build = build
+        self._load = load
+        self._loaded: dict[str, Function] = {}
+
+    def functions(self, sources: Iterable[Source]) -> list[Function]:
+        """The entry of each source. New ones compile side by side."""
+        sources = list(sources)
+        missing = {
+            source.text: source.entry for source in sources if source.text not in self._loaded
+        }
+        if missing:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                paths = list(pool.map(self._build, missing))
+            for (text, entry), path in zip(missing.items(), paths, strict=True):
+                self._loaded[text] = self._load(path, entry)
+        return [self._loaded[source.text] for source in sources]

@@ -1,0 +1,97 @@
+"""Evaluates a Fusion op by op with torch, on whole tensors. It is the oracle, never a fallback."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from shardfuse.ir import ops
+from shardfuse.ir.extent import Sizes, Symbolic, evaluate, evaluate_all
+from shardfuse.ir.fusion import Fusion
+from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.values import Expr, Scalar, Val
+from shardfuse.runtime.library import LIBRARY
+from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+
+def _divide(dividend: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
+    return torch.div(
+        dividend, divisor, rounding_mode=None if dividend.is_floating_point() else "trunc"
+    )
+
+
+def _product(tensor: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    for axis in sorted(axes, reverse=True):
+        tensor = tensor.prod(axis)
+    return tensor
+
+
+_POINTWISE: dict[ops.Op, Callable[..., torch.Tensor]] = {
+    op: getattr(torch, op.name)
+    for op in ops.BY_NAME.values()
+    if op.kind is ops.OpKind.POINTWISE and op not in (ops.CAST, ops.BITCAST, ops.COPY, ops.FULL)
+} | {ops.DIV: _divide}
+_REDUCTIONS: dict[ops.Op, Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]] = {
+    ops.SUM: torch.sum,
+    ops.PROD: _product,
+    ops.MAX: torch.amax,
+    ops.MIN: torch.amin,
+}
+
+
+def evaluate_reference(
+    fusion: Fusion, inputs: Sequence[torch.Tensor | float]
+) -> list[torch.Tensor]:
+    device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), torch.device("cpu"))
+    values: dict[Val, torch.Tensor] = {}
+    sizes: dict[str, int] = {}
+    for value, given in zip(fusion.inputs(), inputs, strict=True):
+        values[value] = torch.as_tensor(given, dtype=TORCH_DTYPES[value.data_type], device=device)
+        if isinstance(value, TensorView):
+            sizes.update(zip(map(str, value.extents), values[value].shape, strict=True))
+        elif isinstance(given, int):
+            sizes[value.name] = given
+
+    def read(value: Val) -> torch.Tensor:
+        if value in values:
+            return values[value]
+        assert isinstance(value, Scalar)
+        number = evaluate(value.value, sizes) if isinstance(value.value, Symbolic) else value.value
+        return torch.tensor(number, dtype=TORCH_DTYPES[value.data_type], device=device)
+
+    for expr in fusion.exprs():
+        computed = _evaluate(expr, [read(value) for value in expr.inputs], sizes, device)
+        for value, result in zip(expr.outputs, computed, strict=True):
+            values[value] = result.to(TORCH_DTYPES[value.data_type])
+    return [values[tensor] for tensor in fusion.outputs()]
+
+
+def _evaluate(
+    expr: Expr, inputs: Sequence[torch.Tensor], sizes: Sizes, device: torch.device
+) -> Sequence[torch.Tensor]:
+    op, attrs, result = expr.op, expr.attrs, expr.outputs[0]
+    shape = evaluate_all(result.extents, sizes) if isinstance(result, TensorView) else ()
+    if op in LIBRARY:
+        return LIBRARY[op](inputs, attrs, len(expr.outputs))
+    if op in _POINTWISE:
+        return [_POINTWISE[op](*inputs)]
+    if op in _REDUCTIONS:
+        return [_REDUCTIONS[op](inputs[0], attrs.axes)]
+    match op:
+        case ops.BITCAST:
+            return [inputs[0].view(TORCH_DTYPES[result.data_type])]
+        case ops.CAST | ops.COPY | ops.SET | ops.SEGMENT_SET | ops.FULL | ops.EXPAND:
+            return [inputs[0].expand(shape)]
+        case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE:
+            return [inputs[0].reshape(shape)]
+        case ops.PERMUTE:
+            return [inputs[0].permute(attrs.axes)]
+        case ops.SLICE:
+            spans = zip(evaluate_all(attrs.offsets, sizes), shape, strict=True)
+            return [inputs[0][tuple(slice(start, start + size) for start, size in spans)]]
+        case ops.IOTA:
+            return [torch.arange(shape[0], device=device)]
+        case ops.CAT:
+            return [torch.cat(list(inputs), attrs.axes[0])]
+        case ops.EMBEDDING:
+            return [torch.nn.functional.embedding(inputs[0], inputs[1])]
+    raise AssertionError(f"{op} is not an op of a user's Fusion")

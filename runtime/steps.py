@@ -1,0 +1,75 @@
+"""The steps of a host program that stay on one device. Their tensors are local."""
+
+from dataclasses import dataclass
+
+from shardfuse.codegen.indexing import Placement
+from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.values import Expr
+from shardfuse.runtime.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor, as strides over a buffer. Making one costs no pass over memory."""
+
+    tensor: TensorView
+    placement: Placement
+
+    @property
+    def buffer(self) -> TensorView:
+        return self.placement.buffer
+
+    def __str__(self) -> str:
+        if self.tensor is self.buffer:
+            return self.tensor.name
+        return (
+            f"view({self.buffer.name}, shape={list(self.tensor.extents)}, "
+            f"strides={list(self.placement.strides)}, offset={self.placement.offset})"
+        )
+
+
+@dataclass(frozen=True)
+class Alloc:
+    buffer: TensorView
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [self.buffer]
+
+    def __str__(self) -> str:
+        buffer = self.buffer
+        return f"{buffer.name} = Allocate({buffer.data_type.label}{list(buffer.extents)})"
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return list(dict.fromkeys(pointer.buffer for pointer in self.kernel.nest.pointers))
+
+    def __str__(self) -> str:
+        written = [store.pointer.buffer for store in self.kernel.nest.stores]
+        inputs = ", ".join(buffer.name for buffer in self.buffers if buffer not in written)
+        return (
+            f"LaunchKernel(scheduler={self.kernel.nest.scheduler}, inputs=({inputs}), "
+            f"outputs=({', '.join(buffer.name for buffer in written)}))"
+        )
+
+
+@dataclass(frozen=True)
+class Call:
+    """A library call. It allocates its results, of which it computes the leading `outputs`."""
+
+    expr: Expr
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [view.buffer for view in (*self.inputs, *self.outputs)]
+
+    def __str__(self) -> str:
+        arguments = ", ".join([*map(str, self.inputs), *self.expr.attrs.describe()])
+        return f"{', '.join(map(str, self.outputs))} = {self.expr.op}({arguments})"

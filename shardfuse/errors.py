@@ -1,0 +1,29 @@
+"""The errors that shardfuse raises. All are RuntimeErrors, as nvFuser's are."""
+
+
+class ShardfuseError(RuntimeError):
+    """The base of every error below."""
+
+
+class DefinitionError(ShardfuseError):
+    """An op was given operands or arguments that it cannot take."""
+
+
+class ShardingError(ShardfuseError):
+    """A mesh or a loop transform does not describe a sharding of its tensor."""
+
+
+class InputError(ShardfuseError):
+    """The inputs of a call do not fit the definition, on this rank or another."""
+
+
+class OptionError(ShardfuseError):
+    """A flag has a value that shardfuse does not know."""
+
+
+class CompileError(ShardfuseError):
+    """A kernel could not be built or loaded."""
+
+
+class CommunicationError(ShardfuseError):
+    """Ranks could not find each other, disagree, or waited too long."""

@@ -1,0 +1,99 @@
+"""The only reader of shardfuse's flags. Everything else is handed an `Options`."""
+
+import difflib
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardfuse.errors import OptionError
+
+DUMPS = (
+    "fusion_ir_original",
+    "fusion_ir",
+    "segmented_fusion",
+    "host_ir",
+    "communication",
+    "cuda_kernel",
+    "cpu_kernel",
+)
+TRANSPORTS = ("nccl", "mpi", "gloo")
+
+# nvFuser's switches choose among its own internals. They are accepted, and change nothing here.
+ENABLES = (
+    "host_ir_lowering",
+    "insert_resharding_after",
+    "host_ir_jit",
+    "p2p_protocol",
+    "p2p_transport",
+    "multicast_protocol",
+    "fuse_matmul",
+    "fast_math",
+    "id_model_extra_validation",
+)
+DISABLES = (
+    "infer_contiguity",
+    "resize_scheduler",
+    "multidevice",
+    "matmul_expr_eval",
+    "kernel_reuse",
+    "parallel_compile",
+    "fma",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    dumps: frozenset[str]
+    transport: str | None
+    timeout: float
+    cache_dir: Path
+    compiler: tuple[str, ...] | None
+
+
+def read_options(environ: Mapping[str, str] = os.environ) -> Options:
+    def listed(flag: str, valid: Sequence[str]) -> frozenset[str]:
+        without_arguments = re.sub(r"\([^()]*\)", "", environ.get(flag, ""))
+        return check_names(flag, re.split(r"[,\s]+", without_arguments), valid)
+
+    listed("NVFUSER_ENABLE", ENABLES)
+    listed("NVFUSER_DISABLE", DISABLES)
+    transport = [environ.get("SHARDFUSE_TRANSPORT", "")]
+    return Options(
+        dumps=listed("NVFUSER_DUMP", DUMPS),
+        transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
+        timeout=_seconds(environ.get("SHARDFUSE_TIMEOUT", "").strip() or "600"),
+        cache_dir=_cache_dir(environ),
+        compiler=tuple(shlex.split(environ.get("CXX", ""))) or None,
+    )
+
+
+def check_names(flag: str, names: Iterable[str], valid: Sequence[str]) -> frozenset[str]:
+    """Returns the names in lower case, without blanks; raises on one that is not valid."""
+    given = frozenset(name.strip().lower() for name in names) - {""}
+    for name in sorted(given.difference(valid)):
+        near = difflib.get_close_matches(name, valid, n=1)
+        guess = f" Did you mean {near[0]!r}?" if near else ""
+        raise OptionError(f"{flag}: unknown name {name!r}.{guess} Use one of: {', '.join(valid)}")
+    return given
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise OptionError(
+            f"SHARDFUSE_TIMEOUT: {text!r} is not a time; give seconds, above 0 and up to 1000000"
+        )
+    return seconds
+
+
+def _cache_dir(environ: Mapping[str, str]) -> Path:
+    if chosen := environ.get("SHARDFUSE_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "shardfuse"
