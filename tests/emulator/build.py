@@ -17,7 +17,8 @@ _LIBRARY_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", 
 _RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition", "-Wl,-Bsymbolic")
 _KERNEL_FLAGS = (
     # Higher levels split vector accesses, and merge or copy the calls that identify barriers.
-    *("-Og", "-g1", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+    *("-Og", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+    *("-gdwarf-4", "-g1"),  # for a finding's lines; addr2line misreads DWARF 5's file names
     # The runtime defines the sanitizers' hooks; -nostdlib keeps their own libraries out.
     "-fsanitize=thread,alignment,bounds-strict,signed-integer-overflow,integer-divide-by-zero",
     *("-fsanitize-coverage=trace-pc", "--param=tsan-instrument-func-entry-exit=0", "-nostdlib"),

@@ -1,5 +1,6 @@
 // Checks and counts each access before it happens. -fsanitize=thread makes the calls.
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 #include "history.h"
@@ -34,15 +35,14 @@ struct {
   int thread;
 } unwritten_read;
 
-const char* const kVerbs[] = {"reads", "writes", "atomically updates"};
+const char* const kAccessNames[] = {"a read", "a write", "an atomic update"};
 
 [[noreturn]] void fail_access(const void* site, const char* kind, const Region& region,
                               uintptr_t address, size_t bytes, Access access,
-                              const char* rival = nullptr, Access rival_access = Access::read) {
-  fail(site, kind, "thread %d %s %zu bytes at offset %ld of %s of %zu bytes%s%s%s%s", running_thread,
-       kVerbs[(int)access], bytes, (long)(address - region.base), region.name, region.bytes,
-       rival ? ", with no barrier since " : "", rival ?: "", rival ? " " : "",
-       rival ? kVerbs[(int)rival_access] : "");
+                              const char* remark = "") {
+  fail(site, kind, "%s of %zu bytes by thread %d, at offset %ld of %s of %zu bytes%s",
+       kAccessNames[(int)access], bytes, running_thread, (long)(address - region.base),
+       region.name, region.bytes, remark);
 }
 
 Region& region_of(const void* site, uintptr_t address, size_t bytes, Access access) {
@@ -67,7 +67,10 @@ void check_nonlocal(const void* site, uintptr_t address, int log_bytes, Access a
       if (earlier == access && access != Access::write) continue;
       if (const char* rival = cell[earlier].rival(region.is_global)) {
         const char* kind = region.is_global ? "race in global memory" : "race in shared memory";
-        fail_access(site, kind, region, address, bytes, access, rival, earlier);
+        char remark[100];
+        snprintf(remark, sizeof remark, "; no barrier parts it from %s by %s",
+                 kAccessNames[(int)earlier], rival);
+        fail_access(site, kind, region, address, bytes, access, remark);
       }
     }
     const bool is_set = region.is_global || cell[Access::write].in_this_block();

@@ -42,8 +42,8 @@ jmp_buf scheduler, abandoned;
 constexpr size_t kStackStride = kStackBytes + 576;
 char* const stacks = [] {
   const size_t bytes = kMaxThreads * kStackStride;
-  void* const memory =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* const memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   madvise(memory, bytes, MADV_NOHUGEPAGE);
   return (char*)memory;
 }();
@@ -137,7 +137,8 @@ void run_warp(int first) {
     }
     released = false;
     for (int lane = 0; lane < lanes; ++lane) {
-      const unsigned arrived = waits_in_warp(warp[lane]) ? arrived_lanes(warp, lanes, warp[lane]) : 0;
+      if (!waits_in_warp(warp[lane])) continue;
+      const unsigned arrived = arrived_lanes(warp, lanes, warp[lane]);
       if (!(arrived >> lane & 1)) continue;
       (warp[lane].state == State::at_shuffle ? exchange : order_lanes)(first, arrived);
       for (unsigned rest = arrived; rest; rest &= rest - 1) {
