@@ -23,28 +23,25 @@ template <class... Rest> SF_INLINE float polynomial(float x, float first, Rest..
   return multiply_add(polynomial(x, rest...), x, first);
 }
 
-// Lets a NaN through.
-SF_INLINE float clamp(float x, float low, float high) {
-  x = low > x ? low : x;
-  return high < x ? high : x;
-}
-
-SF_INLINE float exp(float x) {
+SF_INLINE float exp(float given) {
+  // Clamping the bits takes two instructions; GCC spends nine on the same with floats.
+  const unsigned floored = min(bit_cast<unsigned>(given), bit_cast<unsigned>(-176.0f));
+  const float x = bit_cast<float>(min((int)floored, bit_cast<int>(89.0f)));
   // x = n ln 2 + r. Adding 1.5 * 2^23 leaves n, rounded, in the low bits.
-  x = clamp(x, -176.0f, 89.0f);
   const float shifted = multiply_add(x, 1.442695041f, 0x1.8p23f), n = shifted - 0x1.8p23f;
   const float r = multiply_add(n, -1.428606820e-06f, multiply_add(n, -0x1.62e4p-1f, x));
   const float mantissa = polynomial(r, 1.0f, 1.0f, 0.5f, 1.666657936e-01f, 4.166676449e-02f,
                                     8.362947454e-03f, 1.390549544e-03f);
   // 2^n in two factors, so that overflow and subnormals come out right. At -176 both are 0.
   const unsigned biased = bit_cast<unsigned>(shifted) - (0x4b400000u - 254u), half = biased >> 1;
-  return mantissa * bit_cast<float>(half << 23) * bit_cast<float>((biased - half) << 23);
+  const float result = mantissa * bit_cast<float>(half << 23) * bit_cast<float>((biased - half) << 23);
+  return given != given ? given : result;
 }
 
 // x p(x^2) / q(x^2), for a function that has reached 1 by `limit`.
 SF_INLINE float saturating(float x, float p, float q, float limit) {
-  const float ratio = clamp(x * p / q, -1.0f, 1.0f);
-  return abs(x) >= limit ? __builtin_copysignf(1.0f, x) : ratio;
+  const float ratio = abs(x) * p / q;
+  return __builtin_copysignf((abs(x) >= limit) | (ratio > 1.0f) ? 1.0f : ratio, x);
 }
 
 SF_INLINE float tanh(float x) {
@@ -63,6 +60,13 @@ SF_INLINE float erf(float x) {
   const float q = polynomial(s, 1.0f, 5.016094446e-01f, 1.138914556e-01f, 1.492402151e-02f,
                              1.156933580e-03f, 3.810228783e-05f);
   return saturating(x, p, q, 3.92f);
+}
+
+// Asks for the cache lines of `Count` elements. The address need not be valid.
+template <int Count, class T> SF_INLINE void prefetch(const T* base, i64 position) {
+  for (unsigned byte = 0; byte < Count * sizeof(T); byte += 64) {
+    __builtin_prefetch((const void*)((u64)base + position * sizeof(T) + byte), 0, 2);
+  }
 }
 
 template <class Reducer, int Lanes, class T> SF_INLINE T fold(T* lanes) {

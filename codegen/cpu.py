@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+from shardfuse.codegen.indexing import stride_along
 from shardfuse.codegen.nest import (
     Apply,
     Lookup,
@@ -27,7 +28,7 @@ from shardfuse.codegen.printer import Printer, Source, translation_unit
 from shardfuse.codegen.spelling import C_TYPES, REDUCERS
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.extent import Extent, Sizes, ceil_div, evaluate, product
+from shardfuse.ir.extent import Extent, Sizes, ceil_div, evaluate, product, substitute, symbol
 
 LANES = 32  # accumulators along a row: enough vectors to hide an addition's latency
 TILE = 2048  # elements between two flushes of the lanes into a wider total
@@ -234,6 +235,8 @@ class _RowPrinter(_CpuPrinter):
                 self.line(f"for (auto& lane : {name}) lane = {reducers[reduction]}::identity();")
             self.line("i64 at = begin;")
             with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
+                if len(self.nest.passes) > 2 and step is self.nest.passes[-2]:
+                    self._prefetch()
                 self._elements("at", str(LANES), step, kept, lanes)
             with self.block("if (at < end)"):
                 self._elements("at", "end - at", step, kept, lanes)
@@ -241,6 +244,20 @@ class _RowPrinter(_CpuPrinter):
                 folded = f"sf::fold<{reducers[reduction]}, {LANES}>({lanes[reduction]})"
                 combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
                 self.line(f"{total} = {combine}({total}, {folded});")
+
+    def _prefetch(self) -> None:
+        """A middle pass works from the cache, so it fetches what the next passes will touch."""
+        nest, row = self.nest, self.nest.rows[-1:]
+        ahead = {loop.variable: symbol(loop.variable) + 1 for loop in row}
+        wanted = [(store.pointer, store.position, {}) for store in nest.passes[-1].stores]
+        wanted += [(load.pointer, load.position, ahead) for load in nest.loads]
+        with self.block(""):
+            self.line(f"const i64 {self.loop_names[nest.vector.variable]} = at;")
+            for pointer, position, shift in wanted:
+                is_streamed = not position.operands and nest.varies_with_every_loop(position)
+                if is_streamed and stride_along(position.formula, nest.vector.variable) == 1:
+                    start = self.formula(substitute(position.formula, shift), (position, "ahead"))
+                    self.line(f"sf::prefetch<{LANES}>({self.pointer(pointer)}, {start});")
 
     def _elements(
         self, start: str, count: str, step: Pass, kept: Sequence[Value], lanes: dict[Reduce, str]

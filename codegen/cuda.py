@@ -256,12 +256,7 @@ class _RowPrinter(_CudaPrinter):
 
     def _prefetch(self, step: Pass) -> None:
         """Starts all of the row's loads before anything waits for one."""
-        every_loop = {loop.variable for loop in (*self.nest.rows, *self.nest.reduced)}
-        loads = [
-            load
-            for load in self.packed_loads(step.roots)
-            if self.nest.variables[load] == every_loop and self.nest.varies_by_lane(load)
-        ]
+        loads = list(filter(self.nest.varies_with_every_loop, self.packed_loads(step.roots)))
         packs = {load: self.fresh("row") for load in loads}
         for load, name in packs.items():
             self.line(f"{self.pack_type(load)} {name}[{self.variant.unroll}];")

@@ -207,6 +207,9 @@ class LoopNest:
     def is_per_row(self, value: Value) -> bool:
         return all(loop.variable not in self.variables[value] for loop in self.reduced)
 
+    def varies_with_every_loop(self, value: Value) -> bool:
+        return len(self.variables[value]) == len(self.rows) + len(self.reduced)
+
     def varies_by_lane(self, value: Value) -> bool:
         return self.vector.variable in self.variables[value]
 
@@ -240,7 +243,7 @@ class LoopNest:
         kept: list[dict[Value, None]] = [{} for _ in self.passes]
 
         def is_reused(value: Value) -> bool:
-            return value in made_in and worth_keeping(value)
+            return value in made_in and self.varies_by_lane(value) and worth_keeping(value)
 
         for number, step in enumerate(self.passes):
             used = reachable(step.roots, lambda value: self.is_per_row(value) or is_reused(value))

@@ -170,7 +170,7 @@ class Printer:
             case Apply():
                 return spell(value.op, value.dtype, operands)
             case Position():
-                return self._formula(value.formula, value)
+                return self.formula(value.formula, value)
             case InRange():
                 return f"sf::in_range({operands[0]}, {self.size(value.size, value)})"
             case Lookup():
@@ -182,7 +182,7 @@ class Printer:
                 return read if len(operands) == 1 else f"{operands[1]} ? {read} : 0"
         raise AssertionError(f"{value} is used before the pass that computes it")
 
-    def _formula(self, formula: Extent, role: Hashable) -> str:
+    def formula(self, formula: Extent, role: Hashable) -> str:
         terms = []
         for part, scale in by_variable_part(formula, [*self.loop_names, *self._lookups]).items():
             factors = [self._atom(atom, role) for atom in part]
@@ -197,5 +197,5 @@ class Printer:
         first, second = atom.arguments
         if atom.function.endswith("Div"):
             second = maximum(second, 1)
-        arguments = ", ".join(self._formula(argument, role) for argument in (first, second))
+        arguments = ", ".join(self.formula(argument, role) for argument in (first, second))
         return f"sf::{atom.function}<index_t>({arguments})"

@@ -176,7 +176,8 @@ def flatten(axes: Sequence[Digits], shape: Shape) -> Digits:
 def unflatten(digits: Digits, shape: Shape) -> tuple[Digits, ...] | None:
     """The inverse of `flatten`, or None where a shard is not a box in this shape."""
     if len(shape) == 1:
-        return (digits,)
+        # The two sides of a factor may spell one size differently, and so its digits too.
+        return (digits,) if canonical(digits, shape[0]) == digits else None
     if not digits:
         return ((),) * len(shape)
     if 0 in shape:

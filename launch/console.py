@@ -25,7 +25,9 @@ class Console:
         self._timeout = timeout
         self._writer: threading.Thread | None = None
         if rank == 0:
-            self._writer = threading.Thread(target=self._serve, args=[store.clone()], daemon=True)
+            # A connection of its own, as the thread blocks in it. torch's stubs lack the method.
+            own = store.clone()  # type: ignore[attr-defined]
+            self._writer = threading.Thread(target=self._serve, args=[own], daemon=True)
             self._writer.start()
 
     def write(self, text: str) -> None:

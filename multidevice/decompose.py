@@ -146,15 +146,18 @@ class _Decomposer:
         factors = assignment.factors
         axes = [f.axes[slot][0] for f in factors if f.axes[slot - 1]]
         layout = layout_of(total)
-        placed = self._moved(
-            addend, Layout(layout.mesh, tuple(layout.axes[a] for a in sorted(axes)))
-        )
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(total.extents))
+        # An axis of size 1 cannot stay sharded through a broadcast, so it is cut afterwards.
+        kept = [
+            () if size == 1 else digits for size, digits in zip(shape, layout.axes, strict=True)
+        ]
+        placed = self._moved(addend, Layout(layout.mesh, tuple(kept[a] for a in sorted(axes))))
         spread = self._fusion.new_tensor(addend.data_type, shape)
-        kept = tuple(digits if axis in axes else () for axis, digits in enumerate(layout.axes))
-        set_layout(spread, Layout(layout.mesh, kept))
+        set_layout(spread, Layout(layout.mesh, tuple(kept)))
         self._append(ops.BROADCAST, [placed], [spread])
-        widened = self._cast(spread, total.data_type)
+        matching = zip(shape, total.extents, layout.axes, strict=True)
+        cut = tuple(digits if size == whole else () for size, whole, digits in matching)
+        widened = self._cast(self._moved(spread, Layout(layout.mesh, cut)), total.data_type)
         return self._pointwise(ops.ADD, total.data_type, [total, widened])
 
     def _as_ordered_integers(self, floats: TensorView, combine: ops.Op) -> TensorView:

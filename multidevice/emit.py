@@ -49,7 +49,7 @@ class EmittedProgram:
         body = list(filter(None, map(self._conversion, program.inputs)))
         body += [self._statement(step) for step in program.steps]
         outputs = (
-            self._view(output) if isinstance(output, View) else self._new(torch.zeros, output)
+            self._view(output) if isinstance(output, View) else f"{self._empty(output)}.zero_()"
             for output in program.outputs
         )
         body.append(f"return [{', '.join(outputs)}]")
@@ -80,13 +80,13 @@ class EmittedProgram:
             return f"{name} = {name}.to({self._global('device', lambda at: at.backend.device)})"
         return None
 
-    def _new(self, make: Callable[..., torch.Tensor], tensor: TensorView) -> str:
-        return f"{self._global(make.__name__, partial(_allocator, make, tensor))}()"
+    def _empty(self, tensor: TensorView) -> str:
+        return f"{self._global('empty', partial(_allocator, tensor))}()"
 
     def _statement(self, step: Step) -> str:
         match step:
             case Alloc(buffer):
-                return f"{buffer.name} = {self._new(torch.empty, buffer)}"
+                return f"{buffer.name} = {self._empty(buffer)}"
             case Launch(kernel):
                 self._launches += 1
                 arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
@@ -118,9 +118,8 @@ class EmittedProgram:
         return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
 
 
-def _allocator(make: Callable[..., torch.Tensor], tensor: TensorView, at: Binding) -> object:
-    dtype = TORCH_DTYPES[tensor.data_type]
-    return partial(make, at.shape(tensor), dtype=dtype, device=at.backend.device)
+def _allocator(tensor: TensorView, at: Binding) -> Callable[[], torch.Tensor]:
+    return at.backend.allocator(at.shape(tensor), TORCH_DTYPES[tensor.data_type])
 
 
 def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:

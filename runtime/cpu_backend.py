@@ -5,7 +5,7 @@ import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from shardfuse.codegen.cpu import CpuLaunch, schedule_cpu
 from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.runtime.cpu_memory import cpu_allocator
 from shardfuse.runtime.disk_cache import cached_file
 from shardfuse.runtime.kernel import Kernel, Launcher
 from shardfuse.runtime.modules import Modules
@@ -40,6 +41,9 @@ class CpuBackend:
         self._compiler = compiler
         self._cache_dir = cache_dir
         self._modules = Modules(self._build, self._load)
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        return cpu_allocator(shape, dtype)
 
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         launches = [schedule_cpu(kernel.nest, sizes) for kernel in kernels]

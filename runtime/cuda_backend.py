@@ -1,7 +1,7 @@
 """Launches CUDA kernels through CuPy, on torch's memory and current stream."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,9 @@ class CudaBackend:
         self._cache_dir = cache_dir
         self._cupy = import_cupy()
         self._modules: Modules[Any] = Modules(self._build, self._load)
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        return partial(torch.empty, shape, dtype=dtype, device=self.device)
 
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         launches = [schedule_cuda(kernel.nest, sizes, self._gpu) for kernel in kernels]

@@ -41,5 +41,8 @@ Launcher = Callable[..., None]
 class Backend(Protocol):
     device: torch.device
 
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """Makes row-major tensors for kernels to write."""
+
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         """Compiles what these sizes need and is not yet compiled."""

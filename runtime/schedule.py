@@ -14,7 +14,7 @@ from shardfuse.runtime.kernel import Kernel
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
 from shardfuse.segmenter import SegmentCandidateFinder, SegmentedFusion
 
-LIBRARY, VIEWS = "expr_eval", "no_op"
+LIBRARY, NOTHING_TO_RUN = "expr_eval", "no_op"
 
 
 def schedule(
@@ -25,8 +25,9 @@ def schedule(
     def scheduler_for(exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str | None:
         if any(expr.op.kind is OpKind.LIBRARY for expr in exprs):
             return LIBRARY if len(exprs) == 1 else None
-        if not (stored := stored_tensors(exprs, outputs, placements)):
-            return VIEWS
+        stored = [t for t in stored_tensors(exprs, outputs, placements) if 0 not in t.extents]
+        if not stored:
+            return NOTHING_TO_RUN
         if (key := tuple(exprs)) not in nests:
             nests[key] = lower(exprs, stored, placements)
         if (nest := nests[key]) is None and len(exprs) == 1:
@@ -46,7 +47,8 @@ def schedule(
             (expr,) = group.exprs
             wanted = results(expr)[: results(expr).index(group.outputs[-1]) + 1]
             steps.append(Call(expr, views(operands(expr)), views(wanted)))
-        elif nest := nests.get(group.exprs):
-            steps += [Alloc(store.pointer.buffer) for store in nest.stores]
+            continue
+        steps += map(Alloc, stored_tensors(group.exprs, group.outputs, placements))
+        if nest := nests.get(group.exprs):
             steps.append(Launch(Kernel(nest, group.exprs)))
     return segmented, steps

@@ -67,7 +67,7 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
         transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
         timeout=_seconds(environ.get("SHARDFUSE_TIMEOUT", "").strip() or "600"),
         cache_dir=_cache_dir(environ),
-        compiler=tuple(shlex.split(environ.get("CXX", ""))) or None,
+        compiler=_command(environ.get("CXX", "")),
     )
 
 
@@ -91,6 +91,13 @@ def _seconds(text: str) -> float:
             f"SHARDFUSE_TIMEOUT: {text!r} is not a time; give seconds, above 0 and up to 1000000"
         )
     return seconds
+
+
+def _command(text: str) -> tuple[str, ...] | None:
+    try:
+        return tuple(shlex.split(text)) or None
+    except ValueError as error:
+        raise OptionError(f"CXX: cannot read {text!r} ({error}); close the quote") from error
 
 
 def _cache_dir(environ: Mapping[str, str]) -> Path:

@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, TensorView
@@ -42,16 +43,27 @@ def shard(tensor, mesh, *axes):
     return tensor
 
 
-def run_on_rank(program, communicator, **executor_options):
-    """Runs this rank's part, checks it against one device, and returns the plan."""
+def seeds(quick, exhaustive):
+    rest = (pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(quick, exhaustive))
+    return [*range(quick), *rest]
+
+
+def run_on_rank(program, communicator, spaced=False, exact=False, **executor_options):
+    """Runs this rank's part, checks it against one device, and returns the plan.
+
+    With `spaced`, each shard is every second element of a larger buffer.
+    """
     fusion, rank = program.fd.fusion, communicator.rank()
     shards = [
         shard_for_rank(given, value, rank) if getattr(value, "mesh", None) else given
         for value, given in zip(fusion.inputs(), program.inputs, strict=True)
     ]
+    if spaced:
+        shards = [torch.stack([x, torch.ones_like(x)], -1)[..., 0] for x in shards]
     executor = Executor(fusion, communicator, **executor_options)
     outputs = executor.run(shards)
     expected = evaluate_reference(fusion, program.inputs)
+    tolerances = {"rtol": 0, "atol": 0} if exact else {}
     layouts = executor.output_layouts() or [None] * len(expected)
     sizes = read_arguments(fusion, shards, rank, size_symbols(fusion)).sizes
     for tensor, output, whole, layout in zip(
@@ -63,7 +75,7 @@ def run_on_rank(program, communicator, **executor_options):
         if layout is not None:
             whole = whole[Region.held(layout, whole.shape, rank, sizes).index(whole.device)]
         if layout is None or rank in layout.mesh:
-            torch.testing.assert_close(output, whole, equal_nan=True)
+            torch.testing.assert_close(output, whole, equal_nan=True, **tolerances)
         assert output.shape == whole.shape
     return executor.explain(shards)
 
@@ -131,7 +143,9 @@ class _Builder:
         stored = [shape[axis] * (1 + gap * self.rng.randint(0, 1)) + gap for axis in order]
         data = (torch.randint(-8, 9, stored, generator=self.generator) / 4).to(dtype)
         data = data.permute([order.index(axis) for axis in range(len(shape))])
-        steps = (2 if gap and n > 2 * size else 1 for n, size in zip(data.shape, shape, strict=True))
+        steps = (
+            2 if gap and n > 2 * size else 1 for n, size in zip(data.shape, shape, strict=True)
+        )
         data = data[tuple(slice(gap, None, step) for step in steps)]
         return data[:1].expand(shape) if style > 0.95 and shape and shape[0] else data
 
@@ -265,7 +279,9 @@ class _Builder:
         rng = self.rng
         tensor.set_device_mesh(mesh)
         # An input's dynamic axis must be even, so it is cut in plain blocks, and only if it can be.
-        even = {a: n for a, n in zip(tensor.axes, shape, strict=True) if not isinstance(a.size, int)}
+        even = {
+            a: n for a, n in zip(tensor.axes, shape, strict=True) if not isinstance(a.size, int)
+        }
         even = even if is_input else {}
         for along, ways in zip(mesh.axes, mesh.shape, strict=True):
             loops = tensor.get_loop_domain()

@@ -1,0 +1,27 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+# tests/launch/test_real_ranks.py starts these under each launcher.
+collect_ignore = ["on_ranks"]
+
+
+def pytest_configure(config):
+    """Kernels are compiled afresh in each run, unless SHARDFUSE_CACHE_DIR is set."""
+    if "SHARDFUSE_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="shardfuse-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["SHARDFUSE_CACHE_DIR"] = folder.name
+    os.environ.setdefault("SHARDFUSE_TIMEOUT", "120")
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """No test here needs a GPU or anything optional, so a skip is a hole in the run."""
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report

@@ -1,0 +1,86 @@
+import pytest
+
+from shardfuse import DeviceMesh, FusionDefinition
+from shardfuse.ir.assignment import is_resharding
+from shardfuse.multidevice.propagate import propagate
+from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
+from tests.programs import random_program, shard
+
+RESHARDING = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
+
+
+def op_names(segmented):
+    return [[expr.op.name for expr in group.exprs] for group in segmented.groups]
+
+
+def residual_around_a_gather():
+    mesh = DeviceMesh([0, 1])
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([4])
+        before = fd.ops.exp(fd.ops.neg(x))
+        gathered = fd.ops.set(before)
+        cut = fd.ops.set(whole := fd.ops.tanh(gathered))
+        fd.add_output(fd.ops.add(cut, before))
+        shard(x, mesh, 0)
+        shard(gathered, mesh)
+        shard(whole, mesh)
+        shard(cut, mesh, 0)
+    return propagate(fd.fusion)
+
+
+def test_a_resharding_is_alone_and_all_else_merges():
+    segmented = SegmentCandidateFinder.segment(residual_around_a_gather(), options=RESHARDING)
+    assert op_names(segmented) == [["neg", "exp"], ["set"], ["tanh", "set", "add"]]
+    assert [group.scheduler for group in segmented.groups] == [
+        "compute",
+        "communication",
+        "compute",
+    ]
+    assert sorted((e.producer.id, e.consumer.id) for e in segmented.edges) == [
+        (0, 1),
+        (0, 2),
+        (1, 2),
+    ]
+
+
+def test_only_resharding_asks_no_scheduler():
+    fusion = residual_around_a_gather()
+
+    def single(exprs, outputs):
+        return "single" if len(exprs) == 1 else None
+
+    assert len(SegmentCandidateFinder.segment(fusion, can_merge=single).groups) == 6
+    assert (
+        len(SegmentCandidateFinder.segment(fusion, None, RESHARDING, can_merge=single).groups) == 3
+    )
+
+
+def test_segment_set_forces_a_boundary():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.exp(fd.ops.segment_set(fd.ops.neg(fd.define_tensor([4])))))
+    assert op_names(SegmentCandidateFinder.segment(fd.fusion)) == [["neg", "segment_set"], ["exp"]]
+
+
+def test_a_deep_graph_needs_no_recursion():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([4])
+        for _ in range(3000):
+            x = fd.ops.neg(x)
+        fd.add_output(x)
+    assert len(SegmentCandidateFinder.segment(fd.fusion, options=RESHARDING).groups) == 1
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_groups_cover_the_graph_in_order_and_cannot_merge_further(seed):
+    fusion = propagate(random_program(seed, 4).fd.fusion)
+    segmented = SegmentCandidateFinder.segment(fusion, options=RESHARDING)
+    grouped = [expr for group in segmented.groups for expr in group.exprs]
+    assert sorted(grouped, key=lambda e: e.number) == [e for e in fusion.exprs() if not e.is_scalar]
+    assert all(len(g.exprs) == 1 for g in segmented.groups if any(map(is_resharding, g.exprs)))
+    assert all(edge.producer.id < edge.consumer.id for edge in segmented.edges)
+    descendants = {group: set() for group in segmented.groups}
+    for edge in sorted(segmented.edges, key=lambda edge: -edge.producer.id):
+        descendants[edge.producer] |= {edge.consumer} | descendants[edge.consumer]
+    for edge in segmented.edges:
+        if edge.producer.scheduler == edge.consumer.scheduler == "compute":
+            assert any(edge.consumer in descendants[other] for other in descendants[edge.producer])

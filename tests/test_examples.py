@@ -1,0 +1,113 @@
+"""The demo, GPT-2 and the README's example, as users run them."""
+
+import itertools
+import re
+
+import pytest
+import torch
+import transformers
+
+from examples.gpt2_fusion import MODEL, define_gpt2, load_gpt2
+from shardfuse import DeviceMesh, demo
+from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.sharding import shard_for_rank
+from shardfuse.multidevice.simulator import simulate
+from shardfuse.runtime.nvrtc import compile_cuda
+from tests.launchers import LAUNCHERS, ROOT, launch, succeeded
+
+JOBS = [("python", 1), *((launcher, ranks) for launcher in LAUNCHERS for ranks in (1, 2, 4))]
+QUICK_JOBS = [("python", 1), ("mpirun", 2), ("torchrun", 4)]
+BLOCK_MEBIBYTES = {1: 324, 2: 162, 4: 81}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [
+        job if job in QUICK_JOBS else pytest.param(*job, marks=pytest.mark.exhaustive)
+        for job in JOBS
+    ],
+)
+def test_gpt2(launcher, ranks):
+    output = succeeded(launch(launcher, ranks, "examples/gpt2_fusion.py"))
+    assert "computers would one day be able to" in output
+    assert f"holds {BLOCK_MEBIBYTES[ranks]} MiB" in output
+    collectives = 0 if ranks == 1 else 24
+    assert f"{collectives} collectives ({collectives} all-reduces)" in output
+
+
+def test_demo():
+    output = succeeded(launch("mpirun", 2, "-m", "shardfuse", "demo"))
+    assert output.count("all_reduce over tp") == 2
+    assert float(re.search(r"one-process PyTorch: (\S+)", output)[1]) < demo.TOLERANCE
+    assert "ms a call" in output
+
+
+def test_readme_example(tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    assert "all_reduce" in succeeded(launch("mpirun", 2, script))
+
+
+def plans(fd, inputs, whole, ranks):
+    def explain(communicator):
+        rank, pairs = communicator.rank(), zip(whole, inputs, strict=True)
+        shards = [shard_for_rank(x, tv, rank) if tv.mesh else x for x, tv in pairs]
+        return Executor(fd.fusion, communicator).explain(shards)
+
+    return simulate(ranks, explain)
+
+
+@pytest.fixture(scope="module")
+def gpt2_shapes():
+    _, weights = load_gpt2(DeviceMesh([0]), "meta")
+    return {name: weight.shape for name, weight in weights.items()}
+
+
+def gpt2_plans(shapes, ranks, length):
+    config = transformers.AutoConfig.from_pretrained(MODEL)
+    fd, weights = define_gpt2(config, shapes, DeviceMesh(range(ranks)))
+    tokens = torch.zeros(1, length, dtype=torch.int64, device="meta")
+    whole = [tokens, *(torch.empty(shapes[name], device="meta") for name in weights)]
+    return plans(fd, fd.fusion.inputs(), whole, ranks)
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_gpt2_plan(gpt2_shapes, ranks):
+    """On 5 ranks, the 12 heads are 3, 3, 3, 3 and none."""
+    for plan in gpt2_plans(gpt2_shapes, ranks, 9):
+        assert [(c.kind, c.nbytes) for c in plan.collectives] == [("all_reduce", 9 * 768 * 4)] * 24
+        assert not any(collective.is_staged for collective in plan.collectives)
+        assert {call.op for call in plan.library_calls} == {"matmul", "linear", "attention"}
+        assert len(plan.kernels) <= 4 * 12 + 1
+        assert len({kernel.cpu_source for kernel in plan.kernels}) <= 6
+
+
+def test_gpt2_kernels_do_not_depend_on_the_prompt_or_the_rank(gpt2_shapes):
+    sources = {
+        frozenset(source for k in plan.kernels for source in (k.cpu_source, k.cuda_source))
+        for length in (1, 12, 768)
+        for plan in gpt2_plans(gpt2_shapes, 2, length)
+    }
+    assert len(sources) == 1
+
+
+def test_a_new_prompt_length_compiles_and_plans_nothing(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("SHARDFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NVFUSER_DUMP", "host_ir")
+    fd, weights = load_gpt2(DeviceMesh([0]), "cpu")
+    compiled = []
+    for length in (7, 1, 12, 65):
+        fd.execute([torch.zeros(1, length, dtype=torch.int64), *weights.values()])
+        compiled.append(set(tmp_path.iterdir()))
+    assert compiled[0] and all(files == compiled[0] for files in compiled)
+    assert capsys.readouterr().out.count("===== host_ir") == 1
+
+
+def test_every_cuda_kernel_compiles(gpt2_shapes):
+    found = gpt2_plans(gpt2_shapes, 1, 9) + gpt2_plans(gpt2_shapes, 2, 9)
+    for ranks in (1, 2):
+        found += plans(*demo.define_block(DeviceMesh(range(ranks))), demo.seeded_inputs(), ranks)
+    sources = {kernel.cuda_source for plan in found for kernel in plan.kernels}
+    assert len(sources) >= 8
+    for source, architecture in itertools.product(sources, ["sm_80", "sm_90", "sm_100"]):
+        assert compile_cuda(source, architecture).cubin.startswith(b"\x7fELF")
