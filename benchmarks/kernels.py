@@ -10,9 +10,13 @@ import argparse
 import statistics
 import sys
 import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
-from programs import PROGRAMS, define
+
+from benchmarks.programs import PROGRAMS, define
 
 SHOWN = ("softmax", "layer_norm", "rms_norm", "bias_gelu", "bias_gelu_tanh")
 

@@ -23,6 +23,7 @@ class Program:
     operands: str
     fused: Callable
     eager: Callable
+    normalizes: int | None = None  # the axis
 
     def inputs(self, rows, columns, dtype, device):
         generator = torch.Generator().manual_seed(0)
@@ -30,6 +31,10 @@ class Program:
         noise = (torch.randn(shape, generator=generator) for shape in shapes)
         pairs = zip(self.operands, noise, strict=True)
         return [(x.softmax(-1) if kind == "p" else x).to(device, dtype) for kind, x in pairs]
+
+    def takes(self, inputs):
+        """A normalization over no elements has no result in torch to compare with."""
+        return self.normalizes is None or inputs[0].shape[self.normalizes] > 0
 
     def check(self, outputs, inputs):
         """Against eager in double. An error may be a few roundings of the largest result."""
@@ -149,7 +154,7 @@ def eager_adamw(weight, grad, mean, square):
 
 
 PROGRAMS = {
-    "softmax": Program("m", softmax, lambda x: x.softmax(-1)),
+    "softmax": Program("m", softmax, lambda x: x.softmax(-1), -1),
     "layer_norm": Program(
         "mcc", layer_norm, lambda x, w, b: F.layer_norm(x, x.shape[-1:], w, b, EPSILON)
     ),
@@ -159,7 +164,7 @@ PROGRAMS = {
     "softmax_backward": Program(
         "mp", softmax_backward, lambda grad, y: torch._softmax_backward_data(grad, y, -1, y.dtype)
     ),
-    "layer_norm_backward": Program("mmc", layer_norm_backward, eager_layer_norm_backward),
+    "layer_norm_backward": Program("mmc", layer_norm_backward, eager_layer_norm_backward, -1),
     "rms_norm_backward": Program("mmc", rms_norm_backward, eager_rms_norm_backward),
     "adamw": Program("mmmp", adamw, eager_adamw),
 }

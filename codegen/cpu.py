@@ -14,7 +14,6 @@ from functools import partial
 
 from shardfuse.codegen.indexing import stride_along
 from shardfuse.codegen.nest import (
-    Apply,
     Lookup,
     Loop,
     LoopNest,
@@ -22,6 +21,7 @@ from shardfuse.codegen.nest import (
     Reduce,
     Store,
     Value,
+    is_costly,
     roots_of,
 )
 from shardfuse.codegen.printer import Printer, Source, translation_unit
@@ -36,12 +36,10 @@ COLUMNS = 512  # rows that reduce side by side when the reduced loops are the ou
 ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not repay waking a thread
 TASKS_WANTED = 64
 
-_COSTLY = {*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD, ops.DIV}
-
 
 @dataclass(frozen=True)
 class CpuLaunch:
-    """Each task is one of `splits` shares of a unit: a row, or a tile of rows along memory."""
+    """Each task is one of `splits` shares of a unit: a row, or a run or a tile of rows."""
 
     tasks: int
     splits: int
@@ -52,7 +50,7 @@ def schedule_cpu(nest: LoopNest, sizes: Sizes) -> CpuLaunch:
     units = evaluate(_unit_count(nest), sizes)
     grains = evaluate(nest.row_count * nest.row_length, sizes) // ELEMENTS_PER_THREAD
     splits = 1
-    if nest.reduced and 0 < units < TASKS_WANTED // 4:
+    if nest.reduced and not nest.sums and 0 < units < TASKS_WANTED // 4:
         splits = max(1, min(TASKS_WANTED, grains // 2) // units)
     return CpuLaunch(units * splits, splits, max(1, min(units * splits, grains)))
 
@@ -73,7 +71,7 @@ def _tiles(nest: LoopNest) -> Loop:
 
 def _unit_count(nest: LoopNest) -> Extent:
     if nest.reduces_along_memory:
-        return nest.row_count
+        return nest.row_count if nest.parts is None else nest.parts
     return product(loop.size for loop in (*nest.rows[:-1], _tiles(nest)))
 
 
@@ -163,7 +161,14 @@ class _CpuPrinter(Printer):
     def store(self, stores: Sequence[Store]) -> None:
         for store in stores:
             position, value = self.value(store.position), self.value(store.value)
-            self.line(f"{self.pointer(store.pointer)}[{position}] = {value};")
+            if store.is_sum:
+                self.line(f"{self.own_sums(store)}[{position}] += {value};")
+            else:
+                self.line(f"{self.pointer(store.pointer)}[{position}] = {value};")
+
+    def own_sums(self, store: Store) -> str:
+        length = self.size(self.nest.row_length, "row length")
+        return f"({self.pointer(store.pointer)} + task * {length})"
 
     @contextmanager
     def stage(self, number: int, totals: dict[Reduce, str], each_result: str) -> Iterator[None]:
@@ -191,7 +196,7 @@ class _RowPrinter(_CpuPrinter):
     """The reduced loops run along memory. A task is a row, which stays in the cache."""
 
     def set_up(self) -> None:
-        self._kept = self.nest.carried(lambda value: not self.split and _is_costly(value))
+        self._kept = self.nest.carried(lambda value: not self.split and is_costly(value))
         self._caches = {value: self.fresh("cache") for values in self._kept for value in values}
         for value, cache in self._caches.items():
             length = self.size(self.nest.row_length, "row length")
@@ -199,7 +204,19 @@ class _RowPrinter(_CpuPrinter):
             self.line(f"if ({cache}.missing()) return sf::kOutOfMemory;")
 
     def task(self, unit: str) -> None:
-        self.decode(unit, self.nest.rows)
+        if not self.nest.sums:
+            self._row(unit)
+            return
+        rows = self.size(self.nest.row_count, "rows")
+        length = self.size(self.nest.row_length, "row length")
+        for store in self.nest.sums:
+            self.line(f"for (i64 e = 0; e < {length}; ++e) {self.own_sums(store)}[e] = 0;")
+        first, last = f"{rows} * task / tasks", f"{rows} * (task + 1) / tasks"
+        with self.block(f"for (i64 row = {first}, rows_end = {last}; row < rows_end; ++row)"):
+            self._row("row")
+
+    def _row(self, row: str) -> None:
+        self.decode(row, self.nest.rows)
         for number, step in enumerate(self.nest.passes):
             self.hoist(step.roots, self.nest.is_per_row)
             totals = {reduction: self.fresh("total") for reduction in step.reductions}
@@ -249,8 +266,8 @@ class _RowPrinter(_CpuPrinter):
         """A middle pass works from the cache, so it fetches what the next passes will touch."""
         nest, row = self.nest, self.nest.rows[-1:]
         ahead = {loop.variable: symbol(loop.variable) + 1 for loop in row}
-        wanted = [(store.pointer, store.position, {}) for store in nest.passes[-1].stores]
-        wanted += [(load.pointer, load.position, ahead) for load in nest.loads]
+        wanted = [(load.pointer, load.position, ahead) for load in nest.loads]
+        wanted += [(store.pointer, store.position, {}) for store in nest.passes[-1].stores]
         with self.block(""):
             self.line(f"const i64 {self.loop_names[nest.vector.variable]} = at;")
             for pointer, position, shift in wanted:
@@ -306,7 +323,3 @@ class _ColumnPrinter(_CpuPrinter):
                 for reduction, total in totals.items():
                     combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
                     self.line(f"{total} = {combine}({total}, {self.value(reduction.operands[0])});")
-
-
-def _is_costly(value: Value) -> bool:
-    return isinstance(value, Apply) and value.op in _COSTLY

@@ -44,10 +44,65 @@ template <class T, int Count> struct Pack {
   }
 };
 
-template <class T> SF_INLINE T from_lane_xor(T value, int bit) {
-  return __shfl_xor_sync(0xffffffffu, value, bit);
+// The sum of exp(x - max), for the max so far.
+struct SumOfExps {
+  float max, scaled;
+  static SF_INLINE SumOfExps identity() { return {-infinity(), 0.0f}; }
+  static SF_INLINE SumOfExps of(float x) { return {x, 1.0f}; }
+  static SF_INLINE SumOfExps combine(SumOfExps a, SumOfExps b) {
+    const float shrink = a.max == b.max ? 1.0f : exp(-abs(a.max - b.max));
+    const bool first = a.max > b.max;
+    const float scaled = first ? a.scaled + b.scaled * shrink : a.scaled * shrink + b.scaled;
+    return {maximum(a.max, b.max), scaled};
+  }
+  // With an infinite max, two passes would have met inf - inf.
+  SF_INLINE float sum() const { return scaled + (max - max); }
+};
+
+// The sum of (x - mean)^2, for the mean so far: Welford's update, in Chan's form for two sets.
+struct SumOfSquares {
+  float count, mean, squares;
+  static SF_INLINE SumOfSquares identity() { return {0.0f, 0.0f, 0.0f}; }
+  static SF_INLINE SumOfSquares of(float x) { return {1.0f, x, x - x}; }
+  static SF_INLINE SumOfSquares combine(SumOfSquares a, SumOfSquares b) {
+    const float count = a.count + b.count, gap = b.mean - a.mean;
+    const float shift = gap * (b.count / sf::max(count, 1.0f));
+    return {count, a.mean + shift, a.squares + b.squares + gap * a.count * shift};
+  }
+  SF_INLINE float sum() const { return squares; }
+};
+
+// Hides a value from the optimiser, which would otherwise hold every address and broadcast operand
+// that follows from it in registers, from one pass and one row to the next.
+SF_INLINE int opaque(int value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
 }
-SF_INLINE u8 from_lane_xor(u8 value, int bit) { return (u8)from_lane_xor((int)value, bit); }
+
+// Room for any reducer's state.
+struct Slot { u64 words[2]; };
+
+template <class Reducer> SF_INLINE decltype(Reducer::identity())* states(Slot* slots) {
+  return (decltype(Reducer::identity())*)slots;
+}
+
+// Takes a row of dynamic shared memory for each y, and returns this thread's.
+template <class T> SF_INLINE T* take_row(u8*& unused, int length) {
+  T* const rows = (T*)unused;
+  unused += (length * blockDim.y * sizeof(T) + 15) / 16 * 16;
+  return rows + length * threadIdx.y;
+}
+
+template <class T> SF_INLINE T from_lane_xor(T value, int bit) {
+  unsigned words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (unsigned& word : words) word = __shfl_xor_sync(0xffffffffu, word, bit);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
 
 template <class Reducer, class T> SF_INLINE T reduce_in_warp(T value, int lanes) {
   for (int bit = lanes / 2; bit > 0; bit /= 2) {
@@ -58,7 +113,7 @@ template <class Reducer, class T> SF_INLINE T reduce_in_warp(T value, int lanes)
 
 // Combines the threads along x, and gives each the result. Every thread of the block must call it.
 // blockDim.x is a power of two up to 32, or else a multiple of 32 with blockDim.y == 1.
-template <class Reducer, class T> SF_INLINE T reduce_along_x(T value, u64* shared) {
+template <class Reducer, class T> SF_INLINE T reduce_along_x(T value, Slot* shared) {
   const int lanes = blockDim.x, lane = threadIdx.x % 32;
   value = reduce_in_warp<Reducer>(value, min(lanes, 32));
   if (lanes <= 32) return value;
@@ -68,14 +123,16 @@ template <class Reducer, class T> SF_INLINE T reduce_along_x(T value, u64* share
 }
 
 // The same along y, whose size is a power of two. `shared` has a slot for each thread.
-template <class Reducer, class T> SF_INLINE T reduce_along_y(T value, u64* shared) {
+template <class Reducer, class T> SF_INLINE T reduce_along_y(T value, Slot* shared) {
   T* const column = (T*)shared + threadIdx.x;
   const int stride = blockDim.x, own = threadIdx.y * stride;
   __syncthreads();
   column[own] = value;
   for (int half = blockDim.y / 2; half > 0; half /= 2) {
     __syncthreads();
-    if ((int)threadIdx.y < half) column[own] = Reducer::combine(column[own], column[own + half * stride]);
+    if ((int)threadIdx.y < half) {
+      column[own] = Reducer::combine(column[own], column[own + half * stride]);
+    }
   }
   __syncthreads();
   return column[0];

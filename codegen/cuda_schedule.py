@@ -3,35 +3,44 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
 
 from shardfuse.codegen.indexing import by_variable_part, stride_along
 from shardfuse.codegen.nest import (
     InRange,
     Load,
     Lookup,
+    Loop,
     LoopNest,
     Position,
     Store,
     Value,
     frontier,
+    is_costly,
 )
-from shardfuse.ir.extent import Atom, Extent, Sizes, evaluate
+from shardfuse.codegen.online import online
+from shardfuse.ir.extent import Atom, Extent, Sizes, ceil_div, evaluate, product
 
 WARP = 32
 BLOCK = 256
 MAX_BLOCK = 512  # leaves each thread 128 registers
-CARRIED_REGISTERS = 64  # of those, for the row
+KEPT_REGISTERS = 64  # of those, for the row
 WIDEST_ACCESS = 16
+TILE = 64
+SLOT_BYTES = 16  # sf::Slot
+STATIC_SHARED_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """What the schedulers need to know of a device. The defaults are an H100's."""
+    """What the schedulers need to know of a device. The defaults are an A100's."""
 
-    architecture: str = "sm_90"
-    multiprocessors: int = 132
+    architecture: str = "sm_80"
+    multiprocessors: int = 108
     threads_per_multiprocessor: int = 2048
+    shared_bytes_per_block: int = 163 * 1024
 
     @property
     def threads(self) -> int:
@@ -44,8 +53,15 @@ class CudaVariant:
 
     width: int  # elements that a thread handles at once, along memory
     wide_index: bool
-    unroll: int = 0  # if not 0, each thread holds this many vectors of its row in registers
-    split: bool = False  # rows are shared between blocks, and the kernel runs once for each stage
+    unroll: int = 0  # if not 0, each thread keeps this many vectors of its row in registers
+    shared_row: bool = False  # the row is kept in shared memory
+    shared_sums: bool = False  # so are the running sums over rows
+    split: bool = False  # blocks share a row, and the kernel runs once for each stage
+    tiled: bool = False
+
+    @property
+    def keeps_row(self) -> bool:
+        return bool(self.unroll) or self.shared_row
 
 
 @dataclass(frozen=True)
@@ -53,28 +69,77 @@ class CudaLaunch:
     variant: CudaVariant
     blocks: int
     block: tuple[int, int]
+    shared_bytes: int = 0
     splits: int = 1
+    stages: int = 1
 
 
 def schedule_cuda(nest: LoopNest, sizes: Sizes, gpu: Gpu, aligned: bool = True) -> CudaLaunch:
     """`aligned` says that every buffer starts on a multiple of 16 bytes."""
-    width = _vector_width(nest, sizes) if aligned else 1
-    wide_index = _largest_index(nest, sizes) >= 2**31
+    sides = [loop for loop in (nest.across, nest.vector) if loop is not None]
+    tiled = bool(tiled_loads(nest)) and all(evaluate(n.size, sizes) >= TILE // 4 for n in sides)
+    width = _vector_width(nest, sizes, tiled) if aligned else 1
+    variant = CudaVariant(width, _largest_index(nest, sizes) >= 2**31, tiled=tiled)
     rows, length = evaluate(nest.row_count, sizes), evaluate(nest.row_length, sizes)
+    if tiled:
+        counts = (ceil_div(loop.size, TILE) if loop in sides else loop.size for loop in nest.rows)
+        return CudaLaunch(variant, evaluate(product(counts), sizes), (BLOCK, 1))
     if nest.reduces_along_memory:
-        vectors = length // width
-        unroll, lanes = _register_tiling(nest, vectors, width)
-        block = (lanes, BLOCK // 2 // lanes if lanes <= WARP else 1)
-        blocks, steps = math.ceil(rows / block[1]), 0 if unroll else vectors // lanes
+        workers = rows if nest.parts is None else evaluate(nest.parts, sizes)
+        launch = _along_rows(nest, variant, workers, length, gpu)
+        steps = length // width // launch.block[0]
     else:
-        unroll, columns = 0, rows // width
-        across = min(_power_of_two(columns), WARP)
+        across = min(_power_of_two(rows // width), WARP)
         down = min(BLOCK // across, _power_of_two(math.ceil(length / 4)))
-        block = (BLOCK // down, down)
-        blocks, steps = math.ceil(columns / block[0]), length // down
+        launch = CudaLaunch(
+            variant, math.ceil(rows / width / (BLOCK // down)), (BLOCK // down, down)
+        )
+        steps = length // down
     # Split the rows until the device is full, but leave each thread enough to load.
-    splits = max(1, min(gpu.threads // 2 // max(1, blocks * math.prod(block)), steps // 8))
-    return CudaLaunch(CudaVariant(width, wide_index, unroll, splits > 1), blocks, block, splits)
+    splits = min(gpu.threads // 2 // max(1, launch.blocks * math.prod(launch.block)), steps // 8)
+    if splits < 2 or launch.variant.keeps_row or nest.sums:
+        return launch
+    variant = replace(variant, split=True)
+    return replace(launch, variant=variant, splits=splits, stages=online(nest).stages)
+
+
+def _along_rows(
+    nest: LoopNest, variant: CudaVariant, workers: int, length: int, gpu: Gpu
+) -> CudaLaunch:
+    """Keeps the row in registers if it fits, else in shared memory, else nowhere."""
+    vectors = length // variant.width
+    unroll, lanes = _register_tiling(nest, vectors, variant.width)
+    block = (lanes, BLOCK // 2 // lanes if lanes <= WARP else 1)
+    room = gpu.shared_bytes_per_block - len(nest.reductions) * MAX_BLOCK // WARP * SLOT_BYTES
+
+    def bytes_for(values: Iterable[Value]) -> int:
+        return sum(math.ceil(length * block[1] * v.dtype.itemsize / 16) * 16 for v in values)
+
+    in_shared = replace(variant, shared_row=True)
+    row_bytes = 0 if unroll else bytes_for(chain(*kept_values(nest, in_shared)))
+    row_bytes *= row_bytes <= room
+    sum_bytes = bytes_for(store.value for store in nest.sums)
+    sum_bytes *= row_bytes + sum_bytes <= room
+    variant = replace(variant, unroll=unroll, shared_row=row_bytes > 0, shared_sums=sum_bytes > 0)
+    return CudaLaunch(variant, math.ceil(workers / block[1]), block, row_bytes + sum_bytes)
+
+
+def required_alignments(nest: LoopNest, variant: CudaVariant) -> dict[int, int]:
+    """The multiple that an address must be of, by the pointer's position."""
+    return {
+        nest.pointers.index(access.pointer): min(variant.width * _itemsize(access), WIDEST_ACCESS)
+        for access, _ in _vectorised(nest, variant.tiled)
+    }
+
+
+def tiled_loads(nest: LoopNest) -> list[Load]:
+    """As many of a transpose's sources as have room for a tile."""
+    tile_bytes = accumulate(TILE * (TILE + 1) * _itemsize(load) for load in nest.transposed)
+    return [
+        load
+        for load, n in zip(nest.transposed, tile_bytes, strict=True)
+        if n <= STATIC_SHARED_BYTES
+    ]
 
 
 def packed_accesses(nest: LoopNest) -> list[Load | Store]:
@@ -95,14 +160,27 @@ def packed_accesses(nest: LoopNest) -> list[Load | Store]:
     return list(filter(is_packed, accesses))
 
 
-def carried_in_registers(nest: LoopNest) -> list[list[Value]]:
-    """Whatever a later pass could only get by reading memory again."""
-    from_memory: set[Value] = set()
-    for value in nest.values:
-        reads = isinstance(value, Load) or not from_memory.isdisjoint(value.operands)
-        if reads and not nest.is_per_row(value) and not isinstance(value, Position | Lookup):
-            from_memory.add(value)
-    return nest.carried(from_memory.__contains__)
+def kept_values(nest: LoopNest, variant: CudaVariant) -> list[list[Value]]:
+    """What each pass leaves for later ones: the row as read, and in registers, costly results."""
+
+    def worth_keeping(value: Value) -> bool:
+        if isinstance(value, Load):
+            return variant.keeps_row and nest.varies_with_every_loop(value)
+        return bool(variant.unroll) and is_costly(value)
+
+    return nest.carried(worth_keeping)
+
+
+def _itemsize(access: Load | Store) -> int:
+    return access.pointer.buffer.data_type.itemsize
+
+
+def _vectorised(nest: LoopNest, tiled: bool) -> list[tuple[Load | Store, Loop]]:
+    """Each access that moves packs, with the loop that its lanes lie along."""
+    accesses = [(access, nest.vector) for access in packed_accesses(nest)]
+    if tiled and nest.across is not None:
+        accesses += [(load, nest.across) for load in tiled_loads(nest)]
+    return accesses
 
 
 def _lane_bounds(nest: LoopNest, access: Load | Store) -> list[InRange]:
@@ -111,31 +189,36 @@ def _lane_bounds(nest: LoopNest, access: Load | Store) -> list[InRange]:
     return [test for test in tests if isinstance(test, InRange) and nest.varies_by_lane(test)]
 
 
-def _vector_width(nest: LoopNest, sizes: Sizes) -> int:
+def _vector_width(nest: LoopNest, sizes: Sizes, tiled: bool) -> int:
     """The most lanes for which every pack is aligned and no bound falls inside one."""
-    accesses = packed_accesses(nest)
+    accesses = _vectorised(nest, tiled)
     multiples: list[Extent] = [nest.vector.size]
-    for access in accesses:
+    for access, loop in accesses:
         bounds = _lane_bounds(nest, access)
-        multiples += [access.pointer.offset, *(bound.size for bound in bounds)]
+        multiples += [loop.size, access.pointer.offset, *(bound.size for bound in bounds)]
         for position in (access.position, *(bound.operands[0] for bound in bounds)):
             assert isinstance(position, Position)
             terms = by_variable_part(position.formula, _ranges(nest))
-            multiples += [n for part, n in terms.items() if part != (Atom(nest.vector.variable),)]
-    narrowest = min((access.pointer.buffer.data_type.itemsize for access in accesses), default=16)
+            multiples += [n for part, n in terms.items() if part != (Atom(loop.variable),)]
+    narrowest = min((_itemsize(access) for access, _ in accesses), default=WIDEST_ACCESS)
     return math.gcd(WIDEST_ACCESS // narrowest, *(evaluate(n, sizes) for n in multiples))
 
 
 def _register_tiling(nest: LoopNest, vectors: int, width: int) -> tuple[int, int]:
     """Vectors for each thread, and threads for each row; 0 vectors if the row is not kept."""
-    carried = (value for values in carried_in_registers(nest) for value in values)
-    registers = sum(math.ceil(value.dtype.itemsize / 4) for value in carried) * width
+    kept = list(chain(*kept_values(nest, CudaVariant(width, wide_index=False, unroll=1))))
+    # A costly result usually takes the place of the load that it came from.
+    loads, results = (
+        sum(math.ceil(v.dtype.itemsize / 4) for v in kept if isinstance(v, Load) is is_load)
+        for is_load in (True, False)
+    )
+    registers = max(loads, results) * width
     # Small blocks keep more rows in flight, until a thread's share crowds its registers.
     for lanes, elements in ((BLOCK // 2, 16), (BLOCK, 16), (MAX_BLOCK, 32)):
         unroll = _power_of_two(math.ceil(vectors / lanes))
-        if registers and unroll * width <= elements and unroll * registers <= CARRIED_REGISTERS:
+        if registers and unroll * width <= elements and unroll * registers <= KEPT_REGISTERS:
             return unroll, _whole_warps(math.ceil(vectors / unroll))
-    return 0, min(BLOCK, _whole_warps(math.ceil(vectors / 4)))
+    return 0, min(MAX_BLOCK if kept else BLOCK, _whole_warps(math.ceil(vectors / 4)))
 
 
 def _ranges(nest: LoopNest) -> dict[str, Extent]:

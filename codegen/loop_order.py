@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 
 from shardfuse.codegen.indexing import stride_along
-from shardfuse.codegen.nest import Load, Loop, LoopNest, Position, Store, reachable, roots_of
+from shardfuse.codegen.nest import (
+    Load,
+    Loop,
+    LoopNest,
+    Parameter,
+    Position,
+    Store,
+    reachable,
+    roots_of,
+)
 from shardfuse.ir.extent import Extent, substitute, symbol, symbols_of
 
 
@@ -20,13 +29,18 @@ def arrange_loops(
         key=lambda position: sum(loop.variable in symbols_of(position.formula) for loop in loops),
     )
     chain = _memory_order(guide.formula, loops)
-    along_rows = not reduced or (bool(chain) and chain[-1] in rows)
+    has_sums = any(store.is_sum for store in stores)
+    along_rows = not reduced or (bool(chain) and chain[-1] in rows and not has_sums)
     ordered = [loop for loop in loops if loop not in chain] + chain
     kept = _joined([loop for loop in ordered if loop in rows], positions)
     combined = _joined([loop for loop in ordered if loop in reduced], positions)
     if along_rows and not kept:
         kept = (Loop("j", 1),)
-    return LoopNest(kept, combined, (kept if along_rows else combined)[-1], tuple(stores))
+    read = (value.pointer for value in values if isinstance(value, Load))
+    pointers = dict.fromkeys([*read, *(store.pointer for store in stores)])
+    parameters = (value for value in values if isinstance(value, Parameter))
+    vector = (kept if along_rows else combined)[-1]
+    return LoopNest(kept, combined, vector, tuple(stores), tuple(pointers), tuple(parameters))
 
 
 def _memory_order(offset: Extent, loops: Sequence[Loop]) -> list[Loop]:

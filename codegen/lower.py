@@ -86,9 +86,7 @@ def lower(
 ) -> LoopNest | None:
     if len(exprs) > MAX_EXPRS:
         return None
-    reduction = next((expr for expr in exprs if expr.op.kind is ops.OpKind.REDUCTION), None)
-    shape = stored[0].extents if reduction is None else operands(reduction)[0].extents
-    reduced_axes = () if reduction is None else reduction.attrs.axes
+    shape, reduced_axes = _iteration_space(exprs, stored)
     loop_sizes: list[list[Extent]] = [[] if size == 1 else [size] for size in shape]
     while True:
         lowering = _Lowering(exprs, placements, _Domain(shape, reduced_axes, loop_sizes))
@@ -103,6 +101,19 @@ def lower(
             loop_sizes[axis][level : level + 1] = outer_size, request.inner_size
         else:
             return nest if len(nest.pointers) <= MAX_POINTERS or len(exprs) == 1 else None
+
+
+def _iteration_space(
+    exprs: Sequence[Expr], stored: Sequence[TensorView]
+) -> tuple[Shape, tuple[int, ...]]:
+    """The shape to loop over, and which of its axes are reduced."""
+    for expr in exprs:
+        if expr.op.kind is ops.OpKind.REDUCTION:
+            return operands(expr)[0].extents, expr.attrs.axes
+        if expr.op is ops.SUM_IN_PARTS:
+            shape = operands(expr)[0].extents
+            return shape, tuple(range(len(expr.attrs.axes), len(shape)))
+    return stored[0].extents, ()
 
 
 class _Domain:
@@ -145,6 +156,8 @@ class _Lowering:
         return arrange_loops(self.domain.rows, self.domain.reduced, stores)
 
     def _store(self, tensor: TensorView) -> Store:
+        if tensor.producer is not None and tensor.producer.op is ops.SUM_IN_PARTS:
+            return self._store_sum(tensor, operands(tensor.producer)[0])
         domain, count = self.domain, product(tensor.extents)
         per_row = count == product(domain.row_shape)
         if not per_row and count != product(domain.shape):
@@ -153,6 +166,18 @@ class _Lowering:
         index = self._indexer.reshaped(*whole, tensor.extents)
         pointer, position = self._address(tensor, index)
         return Store(pointer, position, self._compute(tensor, index, None), per_row)
+
+    def _store_sum(self, parts: TensorView, source: TensorView) -> Store:
+        domain = self.domain
+        is_by_rows = domain.index == (*domain.row_index, *domain.element_index)
+        if not is_by_rows or (source.extents, parts.extents[1:]) != (
+            domain.shape,
+            domain.element_shape,
+        ):
+            raise _NotOneKernel
+        pointer, position = self._address(parts, (0, *domain.element_index))
+        value = self._cast(self._element(source, domain.index, None), parts.data_type)
+        return Store(pointer, position, value, per_row=False, is_sum=True)
 
     def _element(self, value: Val, index: Index, mask: Value | None) -> Value:
         """The value at an index. Where `mask` is false, the index may be out of range."""
@@ -191,6 +216,8 @@ class _Lowering:
         if expr.op.kind is ops.OpKind.REDUCTION:
             return self._reduce(expr, index)
         match expr.op:
+            case ops.SUM_IN_PARTS:
+                raise _NotOneKernel  # no part is complete until the kernel ends
             case ops.IOTA:
                 return self._index_as_data(index[0], tensor.data_type)
             case ops.CAT:

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from shardfuse.codegen.indexing import stride_along
+from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Number
 from shardfuse.ir.extent import Extent, product, symbols_of
 from shardfuse.ir.ops import Op
@@ -106,6 +108,8 @@ class Store:
     position: Position
     value: Value
     per_row: bool
+    # The value is added, over a worker's rows, into that worker's own row of the buffer.
+    is_sum: bool = False
 
 
 @dataclass
@@ -118,6 +122,12 @@ class Pass:
     @property
     def roots(self) -> list[Value]:
         return [*(reduction.operands[0] for reduction in self.reductions), *roots_of(self.stores)]
+
+
+def is_costly(value: Value) -> bool:
+    """Whether it is better kept than computed again."""
+    costly = (*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD)
+    return isinstance(value, Apply) and value.op in costly
 
 
 def roots_of(stores: Iterable[Store]) -> list[Value]:
@@ -152,11 +162,14 @@ class LoopNest:
     reduced: tuple[Loop, ...]
     vector: Loop
     stores: tuple[Store, ...]
+    # The kernel's arguments, in order.
+    pointers: tuple[Pointer, ...]
+    parameters: tuple[Parameter, ...]
 
     @property
     def scheduler(self) -> str:
         if not self.reduced:
-            return "pointwise"
+            return "transpose" if self.transposed else "pointwise"
         return "normalization" if len(self.passes) > 1 else "reduction"
 
     @property
@@ -182,15 +195,6 @@ class LoopNest:
     @cached_property
     def reductions(self) -> list[Reduce]:
         return [value for value in self.values if isinstance(value, Reduce)]
-
-    @cached_property
-    def pointers(self) -> list[Pointer]:
-        accesses: list[Load | Store] = [*self.loads, *self.stores]
-        return list(dict.fromkeys(access.pointer for access in accesses))
-
-    @cached_property
-    def parameters(self) -> list[Parameter]:
-        return [value for value in self.values if isinstance(value, Parameter)]
 
     @cached_property
     def variables(self) -> dict[Value, frozenset[str]]:
@@ -227,6 +231,35 @@ class LoopNest:
             if not store.per_row:
                 passes.setdefault(needs[store.value], Pass()).stores.append(store)
         return [passes[number] for number in sorted(passes)]
+
+    @property
+    def sums(self) -> list[Store]:
+        return [store for store in self.stores if store.is_sum]
+
+    @property
+    def parts(self) -> Extent | None:
+        """If there are sums over rows, how many workers share the rows."""
+        return self.sums[0].pointer.buffer.extents[0] if self.sums else None
+
+    @cached_property
+    def across(self) -> Loop | None:
+        """In a pointwise nest, another loop than `vector` that some source lies along."""
+        others = () if self.reduced else self.rows[:-1]
+        return next((loop for loop in others if self._lying_along(loop)), None)
+
+    @property
+    def transposed(self) -> list[Load]:
+        return [] if self.across is None else self._lying_along(self.across)
+
+    def _lying_along(self, loop: Loop) -> list[Load]:
+        return [
+            load
+            for load in self.loads
+            if len(load.operands) == 1
+            and not load.position.operands
+            and stride_along(load.position.formula, loop.variable) == 1
+            and stride_along(load.position.formula, self.vector.variable) not in (0, 1)
+        ]
 
     @property
     def row_stores(self) -> list[Store]:

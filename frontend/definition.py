@@ -42,13 +42,16 @@ class FusionExecutorCache:
         return self._fusion
 
     def execute(self, inputs: Iterable[object], *, device: Device = None) -> list[torch.Tensor]:
-        return self._current().run(_flattened(inputs), None if device is None else _device(device))
+        return self._run(inputs, device, graph=False)
 
     def explain(self, inputs: Iterable[object]) -> Plan:
         return self._current().explain(_flattened(inputs))
 
     def get_output_shardings(self) -> list[Sharding]:
         return list(map(Sharding, self._current().output_layouts()))
+
+    def _run(self, inputs: Iterable[object], device: Device, graph: bool) -> list[torch.Tensor]:
+        return self._current().run(_flattened(inputs), _device(device), graph)
 
     def _current(self) -> Executor:
         if self._revision != self._fusion.container.revision:
@@ -159,10 +162,11 @@ class FusionDefinition:
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Takes and returns this rank's shards. Every rank of the job makes the same calls."""
+        graph = False
         if _enable_options or _disable_options:
-            check_names("_enable_options", _enable_options, ENABLES)
+            graph = "cuda_graph" in check_names("_enable_options", _enable_options, ENABLES)
             check_names("_disable_options", _disable_options, DISABLES)
-        return self.fec.execute(inputs, device=device)
+        return self.fec._run(inputs, device, graph)
 
     def explain(self, inputs: Iterable[object]) -> Plan:
         """What `execute` would do on this rank. Meta tensors will do as inputs."""
@@ -195,5 +199,7 @@ def _flattened(inputs: Iterable[object]) -> list[object]:
     return flat
 
 
-def _device(device: int | str | torch.device) -> torch.device:
+def _device(device: Device) -> torch.device | None:
+    if device is None:
+        return None
     return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

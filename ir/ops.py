@@ -48,6 +48,7 @@ FLOATING_UNARY = _pointwise(
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal tanh sigmoid erf erfc "
     "sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma"
 )
+EXP = FLOATING_UNARY[0]
 ROUNDING = _pointwise("ceil floor round trunc")
 NEG, ABS, BITWISE_NOT, CAST, BITCAST = _pointwise("neg abs bitwise_not cast bitcast")
 ADD, SUB, MUL, DIV, FMOD, POW, ATAN2 = _pointwise("add sub mul div fmod pow atan2")
@@ -73,6 +74,9 @@ FULL = Op("full", OpKind.POINTWISE, None, factors.pointwise)
 IOTA = Op("iota", OpKind.INDEXED, None, factors.whole)
 CAT = Op("cat", OpKind.INDEXED, shapes.cat, factors.resize)
 EMBEDDING = Op("embedding", OpKind.INDEXED, shapes.embedding, factors.embedding)
+# Sums over leading axes into a new first axis, whose entries add up to the whole sum. How the rows
+# are dealt to those entries is the kernel's choice. Only localized Fusions have it.
+SUM_IN_PARTS = Op("sum_in_parts", OpKind.INDEXED, None, factors.whole)
 
 LINEAR = Op(
     "linear", OpKind.LIBRARY, shapes.linear, factors.linear, "sum", addend=2, priority=(1, 2, 0)

@@ -17,6 +17,7 @@ from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Val
+from shardfuse.runtime.column_sums import PROCESSORS
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 
@@ -27,6 +28,10 @@ class Arguments:
     stride_values: dict[str, int]
     device: torch.device | None
     facts: tuple[str, ...]  # what every rank must find too, in words
+
+    def local_sizes(self, processors: int) -> dict[str, int]:
+        """A value for every symbol of a host program."""
+        return self.sizes | self.stride_values | {str(PROCESSORS): processors}
 
 
 def size_symbols(fusion: Fusion) -> frozenset[str]:

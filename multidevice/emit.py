@@ -20,12 +20,10 @@ from shardfuse.ir.values import Val
 from shardfuse.launch.transport import Transport
 from shardfuse.multidevice.exchange import Exchange
 from shardfuse.multidevice.host_ir import Free, HostProgram, Post, Step, Wait
-from shardfuse.runtime.kernel import Backend
+from shardfuse.runtime.kernel import Backend, Run
 from shardfuse.runtime.library import LIBRARY
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
 from shardfuse.runtime.torch_types import TORCH_DTYPES
-
-Run = Callable[..., list[torch.Tensor]]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -22,15 +22,15 @@ from shardfuse.ir.printer import print_fusion
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.agreement import agree, announce_failure
 from shardfuse.multidevice.arguments import Arguments, read_arguments, size_symbols
-from shardfuse.multidevice.emit import Binding, EmittedProgram, Run
+from shardfuse.multidevice.emit import Binding, EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.host_ir import project
 from shardfuse.multidevice.plan import Plan, describe
 from shardfuse.multidevice.sharding import check_ranks
 from shardfuse.options import Options, read_options
-from shardfuse.runtime.cpu_backend import cpu_backend
+from shardfuse.runtime.cpu_backend import CpuBackend, cpu_backend
 from shardfuse.runtime.cuda_backend import cuda_backend, gpu_of
-from shardfuse.runtime.kernel import Backend
+from shardfuse.runtime.kernel import Backend, Run
 
 # Sets of global sizes that stay bound. The oldest goes first, so that all ranks forget alike.
 MAX_BOUND_SIZES = 256
@@ -75,14 +75,14 @@ class Executor:
         self._agreed: dict[Hashable, list[Hashable]] = {}
 
     def run(
-        self, inputs: Sequence[object], device: torch.device | None = None
+        self, inputs: Sequence[object], device: torch.device | None = None, graph: bool = False
     ) -> list[torch.Tensor]:
         try:
-            key: Hashable = (device, *map(_signature, inputs, self._is_size), len(inputs))
+            key: Hashable = (device, graph, *map(_signature, inputs, self._is_size), len(inputs))
             run = self._bound.get(key)
         except (RuntimeError, TypeError):  # an input that _prepare will name
             key, run = None, None
-        return (run or self._prepare(inputs, device, key))(*inputs)
+        return (run or self._prepare(inputs, device, graph, key))(*inputs)
 
     def explain(self, inputs: Sequence[object]) -> Plan:
         """Plans without compiling, running, or waiting for another rank."""
@@ -96,8 +96,10 @@ class Executor:
         program = (
             emitted.program if emitted else project(planned.plan.segmented, rank, arguments.strides)
         )
-        sizes = arguments.sizes | arguments.stride_values
-        return describe(program, rank, sizes, gpu_of(arguments.device or torch.device("cpu")))
+        device = arguments.device or torch.device("cpu")
+        gpu = gpu_of(device)
+        processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
+        return describe(program, rank, arguments.local_sizes(processors), gpu)
 
     def output_layouts(self) -> list[Layout]:
         """Those of the newest plan; none if there is none yet, or the Fusion has no mesh."""
@@ -115,21 +117,23 @@ class Executor:
     def _find(self, sizes: Sizes) -> _Planned | None:
         return next((planned for planned in self._planned if planned.plan.serves(sizes)), None)
 
-    def _prepare(self, inputs: Sequence[object], device: torch.device | None, key: Hashable) -> Run:
+    def _prepare(
+        self, inputs: Sequence[object], device: torch.device | None, graph: bool, key: Hashable
+    ) -> Run:
         try:
-            arguments = self._read(inputs)
-            planned = self._find(arguments.sizes)
+            options, arguments = read_options(), self._read(inputs)
+            options = replace(options, cuda_graph=graph or options.cuda_graph)
             device = self._device(arguments.device, device)
-            planned, run = self._bind(planned, arguments, device)
+            planned, run = self._bind(self._find(arguments.sizes), arguments, device, options)
         except Exception as error:
             if self._is_shared:
                 announce_failure(self._communicator, error)
             raise
-        sizes = (device.type, *arguments.sizes.values())
+        mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
+        sizes = (mode, *arguments.sizes.values())
         if sizes not in self._agreed:
             if self._is_shared:
-                facts = [*arguments.facts, f"the inputs are on the {device.type} device"]
-                agree(self._communicator, facts, planned.plan.fingerprint)
+                agree(self._communicator, [*arguments.facts, mode], planned.plan.fingerprint)
             if len(self._agreed) == MAX_BOUND_SIZES:
                 for forgotten in self._agreed.pop(next(iter(self._agreed))):
                     del self._bound[forgotten]
@@ -142,10 +146,11 @@ class Executor:
         return run
 
     def _bind(
-        self, planned: _Planned | None, arguments: Arguments, device: torch.device
+        self, planned: _Planned | None, arguments: Arguments, device: torch.device, options: Options
     ) -> tuple[_Planned, Run]:
-        options, communicator = read_options(), self._communicator
-        rank, sizes = communicator.rank(), arguments.sizes | arguments.stride_values
+        communicator = self._communicator
+        backend = self._choose_backend(device, options)
+        rank, sizes = communicator.rank(), arguments.local_sizes(backend.processors)
         dump = Dumper(options.dumps, rank, communicator.write)
         if planned is None:
             planned = _Planned(GlobalPlan.make(self._fusion, arguments.sizes))
@@ -163,10 +168,10 @@ class Executor:
                 dump(
                     "cuda_kernel", lambda: "\n".join(dict.fromkeys(k.cuda_source for k in kernels))
                 )
-        backend = self._choose_backend(device, options)
         binding = Binding(sizes, backend, partial(communicator.transport, device), dump)
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            return planned, _isolated(planned.programs[arguments.strides].bind(binding), device)
+            run = planned.programs[arguments.strides].bind(binding)
+        return planned, _isolated(backend.graphed(run) if options.cuda_graph else run, device)
 
     def _device(self, found: torch.device | None, asked: torch.device | None) -> torch.device:
         if asked is not None and asked.type == "cuda" and asked.index is None:

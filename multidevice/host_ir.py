@@ -13,6 +13,7 @@ from shardfuse.ir.values import Val
 from shardfuse.multidevice.arguments import with_sizes
 from shardfuse.multidevice.communication import Communication
 from shardfuse.multidevice.localize import Localizer
+from shardfuse.runtime.column_sums import split_column_sums
 from shardfuse.runtime.kernel import Kernel
 from shardfuse.runtime.schedule import schedule
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
@@ -115,7 +116,7 @@ def project(segmented: SegmentedFusion, rank: int, strides: Sequence[Shape | Non
     segments = []
     for group in segmented.groups:
         if group.scheduler != "communication":
-            local = localizer.localize(group)
+            local = split_column_sums(localizer.localize(group))
             place(local, placements)
             kernels, local_steps = schedule(local, placements)
             segments.append(kernels)

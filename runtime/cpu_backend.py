@@ -18,7 +18,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.runtime.cpu_memory import cpu_allocator
 from shardfuse.runtime.disk_cache import cached_file
-from shardfuse.runtime.kernel import Kernel, Launcher
+from shardfuse.runtime.kernel import Kernel, Launcher, Run
 from shardfuse.runtime.modules import Modules
 
 # Contraction is off: a product that is rounded in one pass and not in the next breaks x - max(x).
@@ -36,6 +36,7 @@ _INSTALL = "install g++ (apt install g++), or set CXX to a C++17 compiler with O
 
 class CpuBackend:
     device = torch.device("cpu")
+    processors = 16  # fixed, so that a result does not depend on the machine
 
     def __init__(self, compiler: tuple[str, ...] | None, cache_dir: Path) -> None:
         self._compiler = compiler
@@ -55,6 +56,9 @@ class CpuBackend:
             _launcher(kernel, launch, evaluate_all(source.sizes, sizes), address)
             for kernel, launch, source, address in bound
         ]
+
+    def graphed(self, run: Run) -> Run:
+        return run
 
     @cached_property
     def _command(self) -> tuple[str, ...]:

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 
 from shardfuse.codegen.cuda_schedule import (
-    WIDEST_ACCESS,
+    SLOT_BYTES,
     CudaLaunch,
     Gpu,
-    packed_accesses,
+    required_alignments,
     schedule_cuda,
 )
 from shardfuse.errors import CompileError
 from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
+from shardfuse.runtime.cuda_graph import GraphedProgram, capture_with_torch
 from shardfuse.runtime.disk_cache import cached_file
-from shardfuse.runtime.kernel import Kernel, Launcher
+from shardfuse.runtime.kernel import Kernel, Launcher, Run
 from shardfuse.runtime.modules import Modules
 from shardfuse.runtime.nvrtc import FLAGS, compile_cuda, import_cupy, install_advice, nvrtc_version
 
@@ -30,6 +31,7 @@ class CudaBackend:
         self, device: torch.device, gpu: Gpu, current_stream: Callable[[], Any], cache_dir: Path
     ) -> None:
         self.device = device
+        self.processors = gpu.multiprocessors
         self._gpu = gpu
         self._current_stream = current_stream
         self._cache_dir = cache_dir
@@ -45,18 +47,15 @@ class CudaBackend:
         self._modules.functions(kernel.cuda_source(launch.variant) for kernel, launch in pairs)
         return [self._checking_alignment(kernel, launch, sizes) for kernel, launch in pairs]
 
+    def graphed(self, run: Run) -> Run:
+        return GraphedProgram(run, self.device, capture_with_torch)
+
     def _checking_alignment(self, kernel: Kernel, launch: CudaLaunch, sizes: Sizes) -> Launcher:
         """A view may start anywhere, so the addresses of each call choose the variant."""
-        nest, width = kernel.nest, launch.variant.width
-        fast = self._launcher(kernel, launch, sizes)
-        if width == 1:
+        nest, fast = kernel.nest, self._launcher(kernel, launch, sizes)
+        if launch.variant.width == 1:
             return fast
-        alignments = {
-            nest.pointers.index(pointer): min(
-                width * pointer.buffer.data_type.itemsize, WIDEST_ACCESS
-            )
-            for pointer in (access.pointer for access in packed_accesses(nest))
-        }.items()
+        alignments = list(required_alignments(nest, launch.variant).items())
 
         @cache
         def safe() -> Launcher:
@@ -81,11 +80,14 @@ class CudaBackend:
         packed = np.array(
             [(evaluate_all(source.sizes, sizes),)], [("n", index, (len(source.sizes),))]
         )
-        grid, block = (launch.blocks, launch.splits), launch.block
+        grid, block, shared = (launch.blocks, launch.splits), launch.block, launch.shared_bytes
+        if shared and shared > function.max_dynamic_shared_size_bytes:
+            function.max_dynamic_shared_size_bytes = shared
         borrow_stream, current_stream = self._cupy.cuda.Stream.from_external, self._current_stream
 
         def run(*arguments: object) -> None:
-            function(grid, block, (packed, *arguments), stream=borrow_stream(current_stream()))
+            stream = borrow_stream(current_stream())
+            function(grid, block, (packed, *arguments), shared_mem=shared, stream=stream)
 
         if not launch.variant.split:
             return run
@@ -93,8 +95,8 @@ class CudaBackend:
 
         def run_stages(*arguments: float) -> None:
             # torch reuses this memory only for later work on the same stream.
-            partials = torch.empty(slots, dtype=torch.int64, device=self.device)
-            for stage in range(nest.stages):
+            partials = torch.empty(slots * SLOT_BYTES, dtype=torch.uint8, device=self.device)
+            for stage in range(launch.stages):
                 run(*arguments, partials.data_ptr(), np.int32(launch.splits), np.int32(stage))
 
         return run_stages
@@ -126,9 +128,10 @@ def gpu_of(device: torch.device) -> Gpu:
     """The device's properties; for the CPU, those that CUDA source is shown for."""
     if device.type != "cuda":
         return Gpu()
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Gpu(
         f"sm_{found.major}{found.minor}",
         found.multi_processor_count,
         found.max_threads_per_multi_processor,
+        found.shared_memory_per_block_optin,
     )

@@ -36,13 +36,19 @@ class Kernel:
 
 # Takes the address for each of the nest's pointers, then its scalar parameters.
 Launcher = Callable[..., None]
+# Takes a Fusion's inputs, and returns its outputs.
+Run = Callable[..., list[torch.Tensor]]
 
 
 class Backend(Protocol):
     device: torch.device
+    processors: int  # how many parts keep the device busy
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         """Makes row-major tensors for kernels to write."""
 
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         """Compiles what these sizes need and is not yet compiled."""
+
+    def graphed(self, run: Run) -> Run:
+        """The same program, replayed as one graph if the device has them."""

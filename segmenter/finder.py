@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.tensor_view import TensorView, operands
 from shardfuse.ir.values import Expr
 from shardfuse.segmenter.graph import GroupGraph, Node, in_order
 from shardfuse.segmenter.segmented_fusion import Boundaries, SegmentedFusion
 
 # Given a group's Exprs and outputs: the name of the scheduler that takes it, or None.
 CanMerge = Callable[[Sequence[Expr], Sequence[TensorView]], str | None]
+
+# Keeps the search linear for a tensor with very many readers.
+_SIBLINGS_TRIED = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +66,7 @@ class SegmentCandidateFinder:
             return test(group, boundaries.outputs(group)) is not None
 
         graph = GroupGraph(exprs)
-        while _merge_round(graph, exprs, allowed):
+        while _merge_round(graph, exprs, allowed) or _merge_siblings(graph, exprs, allowed):
             pass
         return SegmentedFusion(fusion, graph.sorted_groups(), scheduler_of)
 
@@ -79,6 +83,29 @@ def _merge_round(
                 if producer is not consumer and allowed(producer, consumer):
                     graph.merge(producer, consumer)
                     merged = True
+    return merged
+
+
+def _merge_siblings(
+    graph: GroupGraph, exprs: Sequence[Expr], allowed: Callable[[Node, Node], bool]
+) -> bool:
+    """Merges groups that read the same tensor, or results of the same group."""
+    merged = False
+    readers: dict[Node | TensorView, list[Expr]] = {}
+    for expr in exprs:
+        for tensor in operands(expr):
+            source = (tensor.producer and graph.node_of.get(tensor.producer)) or tensor
+            if source is graph.node_of[expr]:
+                continue
+            earlier = readers.setdefault(source, [])
+            for sibling in earlier[-_SIBLINGS_TRIED:]:
+                pair = sorted(
+                    {graph.node_of[sibling], graph.node_of[expr]}, key=attrgetter("position")
+                )
+                if len(pair) == 2 and allowed(*pair):
+                    graph.merge(*pair)
+                    merged = True
+            earlier.append(expr)
     return merged
 
 

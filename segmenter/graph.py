@@ -35,13 +35,15 @@ class GroupGraph:
                     node.producers[producer] = producer.consumers[node] = None
 
     def joined_only_directly(self, producer: Node, consumer: Node) -> bool:
-        """Merging two neighbours makes a cycle exactly when another path joins them."""
+        """Merging two nodes makes a cycle exactly when a path through a third joins them."""
         return not any(consumer in node.consumers for node in _descendants(producer, consumer))
 
     def merge(self, producer: Node, consumer: Node) -> None:
+        """`producer` is the earlier of the two. They need not be neighbours."""
         position = self._make_room(producer, consumer)
         kept, gone = sorted((producer, consumer), key=lambda node: -len(node.exprs))
-        del producer.consumers[consumer], consumer.producers[producer]
+        if consumer in producer.consumers:
+            del producer.consumers[consumer], consumer.producers[producer]
         for neighbour in gone.producers:
             del neighbour.consumers[gone]
             neighbour.consumers[kept] = kept.producers[neighbour] = None

@@ -22,8 +22,9 @@ DUMPS = (
 )
 TRANSPORTS = ("nccl", "mpi", "gloo")
 
-# nvFuser's switches choose among its own internals. They are accepted, and change nothing here.
+# All but cuda_graph choose among nvFuser's internals. They are accepted, and change nothing here.
 ENABLES = (
+    "cuda_graph",
     "host_ir_lowering",
     "insert_resharding_after",
     "host_ir_jit",
@@ -48,6 +49,7 @@ DISABLES = (
 @dataclass(frozen=True)
 class Options:
     dumps: frozenset[str]
+    cuda_graph: bool
     transport: str | None
     timeout: float
     cache_dir: Path
@@ -59,11 +61,11 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
         without_arguments = re.sub(r"\([^()]*\)", "", environ.get(flag, ""))
         return check_names(flag, re.split(r"[,\s]+", without_arguments), valid)
 
-    listed("NVFUSER_ENABLE", ENABLES)
     listed("NVFUSER_DISABLE", DISABLES)
     transport = [environ.get("SHARDFUSE_TRANSPORT", "")]
     return Options(
         dumps=listed("NVFUSER_DUMP", DUMPS),
+        cuda_graph="cuda_graph" in listed("NVFUSER_ENABLE", ENABLES),
         transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
         timeout=_seconds(environ.get("SHARDFUSE_TIMEOUT", "").strip() or "600"),
         cache_dir=_cache_dir(environ),

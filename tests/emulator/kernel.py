@@ -75,8 +75,9 @@ class EmulatedKernel:
         traffic, printed = library.run(
             grid, block, packed, buffers_behind(pointers), shared_bytes, self._emulator.step_limit
         )
+        shape, widths = (grid, block, shared_bytes), tuple(map(len, packed))
         self._emulator.launches.append(
-            Launch(self.name, library.source, grid, block, shared_bytes, stream, traffic, printed)
+            Launch(self.name, library.source, *shape, stream, traffic, printed, widths)
         )
 
 

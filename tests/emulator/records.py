@@ -39,6 +39,7 @@ class Launch:
     stream: int
     traffic: tuple[Traffic, ...]  # in the order of the pointer arguments, each buffer once
     printed: str
+    argument_bytes: tuple[int, ...]
 
     def traffic_of(self, tensor):
         base = tensor.untyped_storage().data_ptr()

@@ -42,7 +42,7 @@ def test_mesh():
 
 @pytest.mark.parametrize("devices", [[], [0, 0], [-1], [[0, 1], [2]], [[[[[0]]]]]])
 def test_bad_mesh(devices):
-    with pytest.raises(ShardingError, match="mesh|Mesh"):
+    with pytest.raises(ShardingError, match=r"[mM]esh"):
         DeviceMesh(devices)
 
 

@@ -10,7 +10,13 @@ PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
 
 @pytest.mark.parametrize(
     ("launcher", "ranks", "transport"),
-    [("mpirun", 2, ""), ("mpirun", 4, ""), ("torchrun", 2, ""), ("torchrun", 4, "")],
+    [
+        ("mpirun", 2, ""),
+        ("mpirun", 4, ""),
+        ("mpirun", 4, "gloo"),
+        ("torchrun", 2, ""),
+        ("torchrun", 4, ""),
+    ],
 )
 def test_suite_on_ranks(launcher, ranks, transport):
     arguments = (*PYTEST, "--with-mpi", "tests/on_ranks")

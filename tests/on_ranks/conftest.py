@@ -14,8 +14,10 @@ import time
 import pytest
 import torch
 
+from shardfuse.launch.distributed import gloo_backends
 from shardfuse.launch.job import detect_job
 from shardfuse.multidevice import Communicator
+from tests.nccl_rules import checked
 
 
 def end_job(config, reason):
@@ -45,9 +47,24 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session")
+def rule_checkers():
+    """Puts Gloo behind NCCL's rules. The list has this rank's checker once Gloo is in use."""
+    checkers = []
+
+    def checked_gloo(job, timeout):
+        checkers.append(checked(gloo_backends(job, timeout)))
+        return checkers[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardfuse.launch.communicator.gloo_backends", checked_gloo)
+        yield checkers
+
+
 @pytest.fixture(autouse=True)
-def communicator():
+def communicator(rule_checkers):
     """No rank passes a test until all have."""
     torch.set_num_threads(1)
     yield Communicator.instance()
+    assert not any(checker.rank.unfinished for checker in rule_checkers)
     Communicator.instance().barrier()

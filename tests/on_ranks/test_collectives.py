@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from shardfuse import DeviceMesh, FusionDefinition, ParallelType
+from shardfuse.launch.job import detect_job
 from shardfuse.launch.transport import Kind
 from shardfuse.multidevice import shard_tensor
+from shardfuse.options import read_options
 from tests.collectives import SHAPES, collective_program, numbered, program
 from tests.programs import random_program, run_on_rank, shard
 
@@ -30,6 +32,13 @@ def test_other_reductions_keep_nan(communicator, op):
     data = numbered((len(ranks), len(ranks) + 3)) - 4.5
     data.fill_diagonal_(math.nan)
     run_on_rank(program(data, (ranks, 0), (ranks,), op), communicator)
+
+
+def test_gloo_runs_behind_the_rules_of_nccl(communicator, rule_checkers):
+    run_on_rank(collective_program("gather", communicator.size(), numbered((8, 2))), communicator)
+    is_gloo = communicator.transport(torch.device("cpu")).name == "gloo"
+    assert is_gloo == (detect_job().launcher == "torchrun" or read_options().transport == "gloo")
+    assert [checker.rank.calls > 0 for checker in rule_checkers] == [True] * is_gloo
 
 
 def test_any_of_bools(communicator):

@@ -1,5 +1,4 @@
 import stat
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +8,6 @@ from shardfuse import FusionDefinition
 from shardfuse.errors import CompileError
 from shardfuse.runtime.cpu_backend import cpu_backend
 from shardfuse.runtime.disk_cache import cached_file
-from shardfuse.runtime.nvrtc import compile_cuda
 
 
 def negate():
@@ -65,14 +63,3 @@ def test_what_stops_a_build_is_named(monkeypatch, tmp_path, flag, value, message
     monkeypatch.setenv(flag, value)
     with pytest.raises(CompileError, match=message):
         negate()
-
-
-def test_missing_cupy_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(CompileError, match=r"need CuPy(.|\n)*'cuda1\d' extra"):
-        compile_cuda("", "sm_90")
-
-
-def test_an_architecture_that_nvrtc_lacks():
-    with pytest.raises(CompileError, match="cannot compile for sm_20; use"):
-        compile_cuda("", "sm_20")

@@ -1,0 +1,71 @@
+"""The logic around a graph. The stand-in freezes the arguments, as a real capture does."""
+
+import pytest
+import torch
+
+from shardfuse.runtime.cuda_graph import GraphedProgram
+
+
+class Recorder:
+    def __init__(self):
+        self.captures = self.replays = 0
+
+    def capture(self, work):
+        self.captures += 1
+        outputs = [torch.full_like(output, torch.nan) for output in work()]
+
+        def replay():
+            self.replays += 1
+            for output, result in zip(outputs, work(), strict=True):
+                output.copy_(result)
+
+        return replay, outputs
+
+
+@pytest.fixture
+def recorder():
+    return Recorder()
+
+
+@pytest.fixture
+def program(recorder):
+    def run(x, weight, scale):
+        return [x * weight * scale, x]
+
+    return GraphedProgram(run, torch.device("cpu"), recorder.capture)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.randn(2, 3),
+        lambda: torch.randn(7, 5)[1::2, 2:4].t(),
+        lambda: torch.randn(3).expand(2, 3),
+        lambda: torch.randn(0, 3),
+    ],
+)
+def test_changing_inputs_are_copied_and_results_are_the_callers_own(program, recorder, make):
+    weight, batches = torch.randn(3), [make() for _ in range(5)]
+    originals = [batch.clone() for batch in batches]
+    results = [program(batch, weight, 2.0) for batch in batches]
+    torch.testing.assert_close(results, [[x * weight * 2, x] for x in originals])
+    torch.testing.assert_close(batches, originals)
+    assert (recorder.captures, recorder.replays) == (1, 3)
+
+
+def test_a_weight_is_read_in_place_until_it_is_replaced(program, recorder):
+    x, weight = torch.ones(1), torch.ones(1)
+    for step in range(2, 6):
+        assert program(x, weight.fill_(step), 1.0)[0].item() == step
+    assert recorder.captures == 1
+    for step in range(6, 9):
+        assert program(x, torch.full([1], float(step)), 1.0)[0].item() == step
+    assert (recorder.captures, weight.item()) == (2, 5)
+
+
+def test_a_changing_scalar_ends_replay_with_a_warning(program, recorder):
+    x = torch.ones(1)
+    assert [program(x, x, 2.0)[0].item() for _ in range(3)] == [2, 2, 2]
+    with pytest.warns(UserWarning, match="scalar input 2.*0-d tensor"):
+        assert program(x, x, 3.0)[0].item() == 3
+    assert (program(x, x, 4.0)[0].item(), recorder.replays) == (4, 1)
