@@ -36,16 +36,16 @@ class Program:
         """A normalization over no elements has no result in torch to compare with."""
         return self.normalizes is None or inputs[0].shape[self.normalizes] > 0
 
-    def check(self, outputs, inputs):
-        """Against eager in double. An error may be a few roundings of the largest result."""
-        expected = as_list(self.eager(*(x.double() for x in inputs)))
+    def check(self, outputs, inputs, expected=None):
+        """Against eager in double, by default, to a few roundings of the largest result."""
+        expected = expected or as_list(self.eager(*(x.double() for x in inputs)))
         for output, exact in zip(outputs, expected, strict=True):
             assert output.dtype is inputs[0].dtype
             rounding = torch.finfo(output.dtype)
             largest = exact.abs().max().item() if exact.numel() else 0
             torch.testing.assert_close(
                 output.double(),
-                exact,
+                exact.double(),
                 rtol=rounding.eps,
                 atol=8 * torch.finfo(torch.float32).eps * largest + rounding.tiny * rounding.eps,
             )

@@ -31,7 +31,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SMALL_GPU = Gpu(multiprocessors=4)
 # Empty, one, odd, and just past a warp, a tile, a block, the registers and shared memory.
 SHAPES = [(0, 8), (3, 0), (1, 1), (5, 33), (65, 72), (9, 1025), (3, 2056), (2, 16392), (2, 90000)]
-SHAPES += [(9000, 8)]
+SHAPES += [(1, 7), (9000, 8)]
 
 
 def sampled(cases, share):
@@ -72,7 +72,10 @@ def emulate(program, inputs, gpu=SMALL_GPU, declared=None):
     emulator = new_emulator(gpu)
     fd = define(program, declared or inputs)
     outputs = Executor(fd.fusion, choose_backend=emulator.backend).run(inputs)
-    program.check(outputs, inputs)
+    # With one column, a norm's backward cancels to nothing but its float32 rounding, so only the
+    # same ops in float32 can say what it should be.
+    is_degenerate = inputs[0].shape[1] == 1
+    program.check(outputs, inputs, evaluate_reference(fd.fusion, inputs) if is_degenerate else None)
     return emulator, outputs
 
 
