@@ -21,6 +21,15 @@ def gather_rows(ops, x):
     return ops.add(ops.embedding_fwd(reversed_rows, x), x)
 
 
+def sum_row_pairs(ops, x):
+    """Two terms add up alike in either order."""
+    return ops.segment_sum(x, ops.div(ops.iota(x.size(0)), 2), x.size(0))
+
+
+def eager_sum_row_pairs(x):
+    return torch.zeros_like(x).index_add(0, torch.arange(len(x), device=x.device) // 2, x)
+
+
 def column_softmax(ops, x):
     exp = ops.exp(ops.sub(x, ops.max(x, [0], True)))
     return ops.div(exp, ops.sum(exp, [0], True))
@@ -34,6 +43,13 @@ SCHEDULER_PROGRAMS = PROGRAMS | {
     ),
     "column_softmax": Program("m", column_softmax, lambda x: x.softmax(0), 0),
     "transpose": Program("m", lambda ops, x: ops.neg(ops.permute(x, [1, 0])), lambda x: -x.t()),
+    "welford": Program(
+        "m",
+        lambda ops, x: ops.div(ops.welford(x, [1])[1], 64),
+        lambda x: (x - x.mean(1, True)).square().sum(1) / 64,
+        1,
+    ),
+    "segment_sum": Program("m", sum_row_pairs, eager_sum_row_pairs),
     "rotate_halves": Program("m", rotate_halves, eager_rotate_halves),
     "gather_rows": Program("m", gather_rows, lambda x: x.flip(0) + x),
 }

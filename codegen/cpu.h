@@ -91,7 +91,7 @@ template <class T> struct Scratch {
 
 // Deals the tasks to threads, once for each stage. Returns the Failures, or 0.
 template <class Work> int run(i64 tasks, int stages, i64 slots, int threads, Work work) {
-  const Scratch<u64> partials(slots);
+  const Scratch<Slot> partials(slots);
   int failed = partials.missing() ? kOutOfMemory : 0;
   for (int stage = 0; stage < stages && !failed; ++stage) {
     if (threads == 1) {

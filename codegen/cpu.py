@@ -17,6 +17,7 @@ from shardfuse.codegen.nest import (
     Lookup,
     Loop,
     LoopNest,
+    Mode,
     Pass,
     Reduce,
     Store,
@@ -25,7 +26,7 @@ from shardfuse.codegen.nest import (
     roots_of,
 )
 from shardfuse.codegen.printer import Printer, Source, translation_unit
-from shardfuse.codegen.spelling import C_TYPES, REDUCERS
+from shardfuse.codegen.spelling import C_TYPES, spell_reducer, spell_result, spell_step
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Sizes, ceil_div, evaluate, product, substitute, symbol
@@ -52,7 +53,8 @@ def schedule_cpu(nest: LoopNest, sizes: Sizes) -> CpuLaunch:
     splits = 1
     if nest.reduced and not nest.sums and 0 < units < TASKS_WANTED // 4:
         splits = max(1, min(TASKS_WANTED, grains // 2) // units)
-    return CpuLaunch(units * splits, splits, max(1, min(units * splits, grains)))
+    threads = 1 if nest.scatters else max(1, min(units * splits, grains))
+    return CpuLaunch(units * splits, splits, threads)
 
 
 def print_cpu(nest: LoopNest, split: bool) -> Source:
@@ -81,8 +83,8 @@ def _total_type(reduction: Reduce) -> str:
     return "double" if is_float_sum else C_TYPES[reduction.dtype]
 
 
-def _reducer(reduction: Reduce, kind: str) -> str:
-    return f"{REDUCERS[reduction.op]}<{kind}>"
+def _totalling(reduction: Reduce) -> str:
+    return spell_reducer(reduction, _total_type(reduction))
 
 
 class _CpuPrinter(Printer):
@@ -109,7 +111,8 @@ class _CpuPrinter(Printer):
             slots = f"sizes[0] * {len(self.nest.reductions) * self.results_per_task}"
         kernel = [
             "static int run_tasks(",
-            f"    const i64* sizes, i64 first, i64 last, int stage, u64* partials{parameters}) {{",
+            "    const i64* sizes, i64 first, i64 last, int stage,",
+            f"    sf::Slot* partials{parameters}) {{",
             "  const i64 tasks = sizes[0], splits = sizes[1];",
             *(f"  const i64 n{n} = sizes[{n + 2}];" for n in range(len(self.sizes))),
             "  int failed = 0;",
@@ -118,7 +121,7 @@ class _CpuPrinter(Printer):
             "}",
             "",
             f'extern "C" int {self.entry}(const i64* sizes, int threads{parameters}) {{',
-            "  const auto work = [=](i64 first, i64 last, int stage, u64* partials) {",
+            "  const auto work = [=](i64 first, i64 last, int stage, sf::Slot* partials) {",
             f"    return run_tasks(sizes, first, last, stage, partials{passed});",
             "  };",
             f"  return sf::run(sizes[0], {stages}, {slots}, threads, work);",
@@ -152,19 +155,21 @@ class _CpuPrinter(Printer):
         """Opens a vector loop with lane `e`, and ends it with the stores."""
         self.hoist(roots, lambda value: not self.nest.varies_by_lane(value))
         can_fail = any(isinstance(value, Lookup) for value in self.nest.values)
-        self.line("#pragma omp simd" + (" reduction(| : failed)" if can_fail else ""))
+        if not self.nest.scatters:  # whose lanes may meet
+            self.line("#pragma omp simd" + (" reduction(| : failed)" if can_fail else ""))
         with self.block(f"for (i64 e = 0; e < {count}; ++e)"):
             self.line(f"const i64 {self.loop_names[self.nest.vector.variable]} = {start} + e;")
             yield
             self.store(stores)
 
     def store(self, stores: Sequence[Store]) -> None:
-        for store in stores:
-            position, value = self.value(store.position), self.value(store.value)
-            if store.is_sum:
-                self.line(f"{self.own_sums(store)}[{position}] += {value};")
-            else:
-                self.line(f"{self.pointer(store.pointer)}[{position}] = {value};")
+        for store, value in self.stored_values(stores):
+            start = self.own_sums(store) if store.is_sum else self.pointer(store.pointer)
+            target = f"{start}[{self.value(store.position)}]"
+            if store.mode in (Mode.SUM, Mode.SCATTER):
+                value = f"sf::add({target}, {value})"
+            condition = "" if store.mask is None else f"if ({self.value(store.mask)}) "
+            self.line(f"{condition}{target} = {value};")
 
     def own_sums(self, store: Store) -> str:
         length = self.size(self.nest.row_length, "row length")
@@ -178,7 +183,7 @@ class _CpuPrinter(Printer):
             width = self.results_per_task
             start = f"partials + tasks * {self.nest.reductions.index(reduction) * width}"
             index = task if width == 1 else f"({task}) * {width} + e"
-            return f"(({_total_type(reduction)}*)({start}))[{index}]"
+            return f"sf::states<{_totalling(reduction)}>({start})[{index}]"
 
         with self.block(f"if (stage == {number})"):
             yield
@@ -187,7 +192,7 @@ class _CpuPrinter(Printer):
             self.line("continue;")
         with self.block("for (i64 other = 0; other < splits; ++other)"):
             for reduction, total in totals.items():
-                combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
+                combine = f"{_totalling(reduction)}::combine"
                 share = slot(reduction, "unit * splits + other")
                 self.line(f"{each_result}{total} = {combine}({total}, {share});")
 
@@ -221,13 +226,12 @@ class _RowPrinter(_CpuPrinter):
             self.hoist(step.roots, self.nest.is_per_row)
             totals = {reduction: self.fresh("total") for reduction in step.reductions}
             for reduction, total in totals.items():
-                kind = _total_type(reduction)
-                self.line(f"{kind} {total} = {_reducer(reduction, kind)}::identity();")
+                self.line(f"auto {total} = {_totalling(reduction)}::identity();")
             with self.stage(number, totals, "") if self.split and totals else nullcontext():
                 self._sweep(step, self._kept[number], totals)
             for reduction, total in totals.items():
                 self.names[reduction] = self.fresh("v")
-                self.line(f"const {C_TYPES[reduction.dtype]} {self.names[reduction]} = {total};")
+                self.line(f"const auto {self.names[reduction]} = {spell_result(reduction, total)};")
             self.names.update({value: self._cached(value) for value in self._kept[number]})
         with self.block("if (share == 0)") if self.split else nullcontext():
             self.store(self.nest.row_stores)
@@ -245,10 +249,11 @@ class _RowPrinter(_CpuPrinter):
                 return
             lanes = {reduction: self.fresh("lanes") for reduction in totals}
             reducers = {
-                reduction: _reducer(reduction, C_TYPES[reduction.dtype]) for reduction in totals
+                reduction: spell_reducer(reduction, C_TYPES[reduction.dtype])
+                for reduction in totals
             }
             for reduction, name in lanes.items():
-                self.line(f"{C_TYPES[reduction.dtype]} {name}[{LANES}];")
+                self.line(f"sf::state<{reducers[reduction]}> {name}[{LANES}];")
                 self.line(f"for (auto& lane : {name}) lane = {reducers[reduction]}::identity();")
             self.line("i64 at = begin;")
             with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
@@ -259,7 +264,7 @@ class _RowPrinter(_CpuPrinter):
                 self._elements("at", "end - at", step, kept, lanes)
             for reduction, total in totals.items():
                 folded = f"sf::fold<{reducers[reduction]}, {LANES}>({lanes[reduction]})"
-                combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
+                combine = f"{_totalling(reduction)}::combine"
                 self.line(f"{total} = {combine}({total}, {folded});")
 
     def _prefetch(self) -> None:
@@ -281,8 +286,8 @@ class _RowPrinter(_CpuPrinter):
     ) -> None:
         with self.lanes(start, count, step.roots, step.stores):
             for reduction, name in lanes.items():
-                combine = f"{_reducer(reduction, C_TYPES[reduction.dtype])}::combine"
-                self.line(f"{name}[e] = {combine}({name}[e], {self.value(reduction.operands[0])});")
+                element = self.value(reduction.operands[0])
+                self.line(spell_step(reduction, C_TYPES[reduction.dtype], f"{name}[e]", element))
             for value in kept:
                 self.line(f"{self._cached(value)} = {self.value(value)};")
 
@@ -302,13 +307,13 @@ class _ColumnPrinter(_CpuPrinter):
             self.tabulate(step, COLUMNS, partial(self.lanes, "begin", "end - begin"))
             totals = {}
             for reduction in step.reductions:
-                kind, name = _total_type(reduction), self.fresh("totals")
-                self.line(f"{kind} {name}[{COLUMNS}];")
-                self.line(f"{each_lane}{name}[e] = {_reducer(reduction, kind)}::identity();")
+                name = self.fresh("totals")
+                self.line(f"sf::state<{_totalling(reduction)}> {name}[{COLUMNS}];")
+                self.line(f"{each_lane}{name}[e] = {_totalling(reduction)}::identity();")
                 totals[reduction] = f"{name}[e]"
             with self.stage(number, totals, each_lane) if self.split and totals else nullcontext():
                 self._sweep(step, totals)
-            self.names.update({r: f"({C_TYPES[r.dtype]}){total}" for r, total in totals.items()})
+            self.names.update({r: spell_result(r, total) for r, total in totals.items()})
         if nest.row_stores:
             with (
                 self.block("if (share == 0)") if self.split else nullcontext(),
@@ -321,5 +326,5 @@ class _ColumnPrinter(_CpuPrinter):
             self.decode("step", self.nest.reduced)
             with self.lanes("begin", "end - begin", step.roots, step.stores):
                 for reduction, total in totals.items():
-                    combine = f"{_reducer(reduction, _total_type(reduction))}::combine"
-                    self.line(f"{total} = {combine}({total}, {self.value(reduction.operands[0])});")
+                    element = self.value(reduction.operands[0])
+                    self.line(spell_step(reduction, _total_type(reduction), total, element))

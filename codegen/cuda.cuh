@@ -44,34 +44,6 @@ template <class T, int Count> struct Pack {
   }
 };
 
-// The sum of exp(x - max), for the max so far.
-struct SumOfExps {
-  float max, scaled;
-  static SF_INLINE SumOfExps identity() { return {-infinity(), 0.0f}; }
-  static SF_INLINE SumOfExps of(float x) { return {x, 1.0f}; }
-  static SF_INLINE SumOfExps combine(SumOfExps a, SumOfExps b) {
-    const float shrink = a.max == b.max ? 1.0f : exp(-abs(a.max - b.max));
-    const bool first = a.max > b.max;
-    const float scaled = first ? a.scaled + b.scaled * shrink : a.scaled * shrink + b.scaled;
-    return {maximum(a.max, b.max), scaled};
-  }
-  // With an infinite max, two passes would have met inf - inf.
-  SF_INLINE float sum() const { return scaled + (max - max); }
-};
-
-// The sum of (x - mean)^2, for the mean so far: Welford's update, in Chan's form for two sets.
-struct SumOfSquares {
-  float count, mean, squares;
-  static SF_INLINE SumOfSquares identity() { return {0.0f, 0.0f, 0.0f}; }
-  static SF_INLINE SumOfSquares of(float x) { return {1.0f, x, x - x}; }
-  static SF_INLINE SumOfSquares combine(SumOfSquares a, SumOfSquares b) {
-    const float count = a.count + b.count, gap = b.mean - a.mean;
-    const float shift = gap * (b.count / sf::max(count, 1.0f));
-    return {count, a.mean + shift, a.squares + b.squares + gap * a.count * shift};
-  }
-  SF_INLINE float sum() const { return squares; }
-};
-
 // Hides a value from the optimiser, which would otherwise hold every address and broadcast operand
 // that follows from it in registers, from one pass and one row to the next.
 SF_INLINE int opaque(int value) {
@@ -79,13 +51,6 @@ SF_INLINE int opaque(int value) {
   asm volatile("" : "+r"(value));
 #endif
   return value;
-}
-
-// Room for any reducer's state.
-struct Slot { u64 words[2]; };
-
-template <class Reducer> SF_INLINE decltype(Reducer::identity())* states(Slot* slots) {
-  return (decltype(Reducer::identity())*)slots;
 }
 
 // Takes a row of dynamic shared memory for each y, and returns this thread's.
@@ -137,6 +102,9 @@ template <class Reducer, class T> SF_INLINE T reduce_along_y(T value, Slot* shar
   __syncthreads();
   return column[0];
 }
+
+template <class T> SF_INLINE void add_to(T* target, T value) { atomicAdd(target, value); }
+SF_INLINE void add_to(i64* target, i64 value) { atomicAdd((u64*)target, (u64)value); }
 
 SF_INLINE void stop_if(int failed) {
   if (failed) {

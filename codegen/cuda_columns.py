@@ -34,7 +34,7 @@ class ColumnPrinter(CudaPrinter):
             totals = {}
             for reduction in step.reductions:
                 name = self.fresh("totals")
-                self.line(f"decltype({self.reducer(reduction)}::identity()) {name}[{width}];")
+                self.line(f"sf::state<{self.reducer(reduction)}> {name}[{width}];")
                 totals[reduction] = f"{name}[e]"
                 with self.each_result():
                     self.line(f"{name}[e] = {self.reducer(reduction)}::identity();")

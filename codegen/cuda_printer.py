@@ -19,9 +19,8 @@ from shardfuse.codegen.nest import (
     Value,
     frontier,
 )
-from shardfuse.codegen.online import OnlineReduce
 from shardfuse.codegen.printer import Printer, Source, translation_unit
-from shardfuse.codegen.spelling import C_TYPES, REDUCERS
+from shardfuse.codegen.spelling import C_TYPES, spell_reducer, spell_result, spell_step
 
 
 class CudaPrinter(Printer):
@@ -111,9 +110,12 @@ class CudaPrinter(Printer):
             self.names.update({load: f"{pack}.at[e]" for load, pack in inputs.items()})
             self.loop_names[variable] = f"({first} + e)"
             yield
-            for store in stores:
+            for store, value in self.stored_values(stores):
                 target = f"{outputs[store]}.at[e]" if store in outputs else self.element(store)
-                self.line(f"{target} = {self.value(store.value)};")
+                if store.mask is None:
+                    self.line(f"{target} = {value};")
+                else:
+                    self.line(f"if ({self.value(store.mask)}) sf::add_to(&{target}, {value});")
             self.loop_names[variable] = first
         for store, pack in outputs.items():
             with self.scope():
@@ -125,15 +127,11 @@ class CudaPrinter(Printer):
     def accumulate(self, totals: dict[Reduce, str]) -> None:
         for reduction, total in totals.items():
             element = self.value(reduction.operands[0])
-            if isinstance(reduction, OnlineReduce):
-                element = f"{reduction.reducer}::of({element})"
-            self.combine(reduction, total, element)
+            self.line(spell_step(reduction, C_TYPES[reduction.dtype], total, element))
 
     @staticmethod
     def reducer(reduction: Reduce) -> str:
-        if isinstance(reduction, OnlineReduce):
-            return reduction.reducer
-        return f"{REDUCERS[reduction.op]}<{C_TYPES[reduction.dtype]}>"
+        return spell_reducer(reduction, C_TYPES[reduction.dtype])
 
     def combine(self, reduction: Reduce, total: str, element: str) -> None:
         self.line(f"{total} = {self.reducer(reduction)}::combine({total}, {element});")
@@ -184,10 +182,7 @@ class CudaPrinter(Printer):
                 if any(isinstance(value, Lookup) for value in self.nest.values):
                     self.line("sf::stop_if(failed);")
                 self.line("return;")
-        for reduction, total in totals.items():
-            self.names[reduction] = (
-                f"{total}.sum()" if isinstance(reduction, OnlineReduce) else total
-            )
+        self.names.update({r: spell_result(r, total) for r, total in totals.items()})
 
     def partial_index(self, row: str, split: str) -> str:
         raise NotImplementedError

@@ -14,6 +14,7 @@ from shardfuse.codegen.nest import (
     Lookup,
     Loop,
     LoopNest,
+    Mode,
     Position,
     Store,
     Value,
@@ -29,7 +30,7 @@ MAX_BLOCK = 512  # leaves each thread 128 registers
 KEPT_REGISTERS = 64  # of those, for the row
 WIDEST_ACCESS = 16
 TILE = 64
-SLOT_BYTES = 16  # sf::Slot
+SLOT_BYTES = 24  # sf::Slot
 STATIC_SHARED_BYTES = 48 * 1024
 
 
@@ -156,7 +157,8 @@ def packed_accesses(nest: LoopNest) -> list[Load | Store]:
             has_unit_stride(bound.operands[0]) for bound in bounds
         )
 
-    accesses: list[Load | Store] = [*nest.loads, *nest.stores]
+    stores = (store for store in nest.stores if store.mode is not Mode.SCATTER)
+    accesses: list[Load | Store] = [*nest.loads, *stores]
     return list(filter(is_packed, accesses))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import (
@@ -19,9 +20,9 @@ from shardfuse.ir.extent import (
     split_multiples,
     substitute,
     symbol,
+    symbols_of,
     terms_of,
 )
-from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.shapes import POSITION, reshape_groups
 from shardfuse.ir.tensor_view import TensorView, operands, results
 from shardfuse.ir.values import Expr
@@ -44,9 +45,6 @@ class Placement:
     def is_row_major(self, shape: Shape) -> bool:
         axes = zip(shape, self.strides, row_major_strides(shape), strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in axes)
-
-
-Placements = Mapping[TensorView, Placement]
 
 
 class Indexer:
@@ -77,6 +75,8 @@ class Indexer:
 
     def reshaped(self, index: Index, shape: Shape, new_shape: Shape) -> Index:
         """The index in `new_shape` of the same place in row-major order."""
+        if shape == new_shape:
+            return unstretched(index, shape)
         new_index: list[Extent] = [0] * len(new_shape)
         for axes, new_axes in reshape_groups(shape, new_shape):
             strides = row_major_strides(tuple(shape[axis] for axis in axes))
@@ -105,8 +105,13 @@ def unstretched(index: Index, shape: Shape) -> Index:
     return tuple(0 if size == 1 else i for i, size in zip(index, shape, strict=True))
 
 
-def by_variable_part(extent: Extent, variables: Collection[str]) -> dict[Monomial, Extent]:
+def by_variable_part(extent: Extent, variables: Collection[str]) -> Mapping[Monomial, Extent]:
     """Groups the terms by their factors that vary; the key () holds the invariant term."""
+    return _by_variable_part(extent, symbols_of(extent).intersection(variables))
+
+
+@lru_cache(maxsize=1 << 12)
+def _by_variable_part(extent: Extent, variables: frozenset[str]) -> Mapping[Monomial, Extent]:
     parts: dict[Monomial, Extent] = {}
     for monomial, coefficient in terms_of(extent):
         varying = tuple(a for a in monomial if any(name in variables for name in atom_symbols(a)))
@@ -128,19 +133,44 @@ def stride_along(extent: Extent, variable: str) -> Extent | None:
     return None if form is None else form.get(variable, 0)
 
 
-def place(fusion: Fusion, placements: dict[TensorView, Placement]) -> None:
-    """Adds, to the inputs' placements, where each result lies if it is ever needed in memory.
+class Placements:
+    """Where each tensor lies, if it is ever needed in memory.
 
-    A view shares its operand's buffer where strides can express it. All else is row-major.
+    A view shares its operand's buffer where strides can express it, and an update in place its
+    target's. All else is row-major. Inputs go by name, which a rewritten Fusion keeps.
     """
-    for expr in fusion.exprs():
-        for tensor in results(expr):
-            placement = None
-            if expr.op.kind is ops.OpKind.VIEW:
-                placement = _strided_view(expr, placements[operands(expr)[0]])
-            elif expr.op is ops.ATTENTION and tensor is expr.outputs[0]:
-                placement = _ordered_like_query(tensor, operands(expr)[0])
-            placements[tensor] = placement or Placement.dense(tensor)
+
+    def __init__(self, inputs: Mapping[str, Placement]) -> None:
+        self._inputs = inputs
+        self._known: dict[TensorView, Placement] = {}
+
+    def __getitem__(self, tensor: TensorView) -> Placement:
+        if tensor in self._known:
+            return self._known[tensor]
+        chain = [tensor]
+        while chain[-1] not in self._known and (source := _shares_memory_with(chain[-1])):
+            chain.append(source)
+        for link in reversed(chain):
+            if link not in self._known:
+                self._known[link] = self._place(link) or Placement.dense(link)
+        return self._known[tensor]
+
+    def _place(self, tensor: TensorView) -> Placement | None:
+        if (expr := tensor.producer) is None:
+            return self._inputs.get(tensor.name)
+        if (source := _shares_memory_with(tensor)) is not None:
+            placement = self._known[source]
+            return placement if expr.op is ops.ASSIGN else _strided_view(expr, placement)
+        if expr.op is ops.ATTENTION and tensor is expr.outputs[0]:
+            return _ordered_like_query(tensor, operands(expr)[0])
+        return None
+
+
+def _shares_memory_with(tensor: TensorView) -> TensorView | None:
+    expr = tensor.producer
+    if expr is None or not (expr.op.kind is ops.OpKind.VIEW or expr.op is ops.ASSIGN):
+        return None
+    return operands(expr)[-1]
 
 
 def _ordered_like_query(tensor: TensorView, query: TensorView) -> Placement:

@@ -9,6 +9,7 @@ from shardfuse.codegen.nest import (
     LoopNest,
     Parameter,
     Position,
+    Search,
     Store,
     reachable,
     roots_of,
@@ -36,7 +37,7 @@ def arrange_loops(
     combined = _joined([loop for loop in ordered if loop in reduced], positions)
     if along_rows and not kept:
         kept = (Loop("j", 1),)
-    read = (value.pointer for value in values if isinstance(value, Load))
+    read = (value.pointer for value in values if isinstance(value, Load | Search))
     pointers = dict.fromkeys([*read, *(store.pointer for store in stores)])
     parameters = (value for value in values if isinstance(value, Parameter))
     vector = (kept if along_rows else combined)[-1]

@@ -27,10 +27,13 @@ from shardfuse.codegen.nest import (
     Lookup,
     Loop,
     LoopNest,
+    Mode,
+    OnlineReduce,
     Parameter,
     Pointer,
     Position,
     Reduce,
+    Search,
     Store,
     Value,
 )
@@ -51,8 +54,7 @@ from shardfuse.ir.extent import (
 from shardfuse.ir.tensor_view import TensorView, operands, results
 from shardfuse.ir.values import Expr, Scalar, Val
 
-# Bounds on compile time and register use. Slices and cats can ask for one tensor many times.
-MAX_EXPRS = 128
+# Slices and cats can ask for one tensor many times over.
 MAX_VALUES = 2000
 # A CUDA kernel takes at most 4 KB of arguments.
 MAX_POINTERS = 64
@@ -60,7 +62,7 @@ MAX_POINTERS = 64
 V = TypeVar("V", bound=Value)
 
 
-class _NotOneKernel(Exception):
+class NotOneKernel(Exception):
     pass
 
 
@@ -77,30 +79,27 @@ def stored_tensors(
 ) -> list[TensorView]:
     """What the group must write. An output that is a view only needs its buffer."""
     inside = set(exprs)
-    buffers = dict.fromkeys(placements[tensor].buffer for tensor in outputs)
-    return [buffer for buffer in buffers if buffer.producer in inside]
+    needed = (
+        t if t.producer and t.producer.op is ops.ASSIGN else placements[t].buffer for t in outputs
+    )
+    return [tensor for tensor in dict.fromkeys(needed) if tensor.producer in inside]
 
 
-def lower(
-    exprs: Sequence[Expr], stored: Sequence[TensorView], placements: Placements
-) -> LoopNest | None:
-    if len(exprs) > MAX_EXPRS:
-        return None
+def lower(exprs: Sequence[Expr], stored: Sequence[TensorView], placements: Placements) -> LoopNest:
+    """Raises NotOneKernel, with the reason."""
     shape, reduced_axes = _iteration_space(exprs, stored)
     loop_sizes: list[list[Extent]] = [[] if size == 1 else [size] for size in shape]
     while True:
         lowering = _Lowering(exprs, placements, _Domain(shape, reduced_axes, loop_sizes))
         try:
-            nest = lowering.nest(stored)
-        except _NotOneKernel:
-            return None
+            return lowering.nest(stored)
+        except RecursionError:
+            raise NotOneKernel("its chain of ops is too long") from None
         except _SplitLoop as request:
             axis, level = lowering.domain.origins[request.variable]
             outer_size = exact_quotient(loop_sizes[axis][level], request.inner_size)
             assert outer_size is not None
             loop_sizes[axis][level : level + 1] = outer_size, request.inner_size
-        else:
-            return nest if len(nest.pointers) <= MAX_POINTERS or len(exprs) == 1 else None
 
 
 def _iteration_space(
@@ -113,7 +112,9 @@ def _iteration_space(
         if expr.op is ops.SUM_IN_PARTS:
             shape = operands(expr)[0].extents
             return shape, tuple(range(len(expr.attrs.axes), len(shape)))
-    return stored[0].extents, ()
+    first = stored[0].producer
+    is_scatter = first is not None and first.op is ops.SCATTER_ADD
+    return (operands(first)[0] if first and is_scatter else stored[0]).extents, ()
 
 
 class _Domain:
@@ -152,32 +153,62 @@ class _Lowering:
         self._elements: dict[tuple[Val, Index, Value | None], Value] = {}
 
     def nest(self, stored: Sequence[TensorView]) -> LoopNest:
-        stores = [self._store(tensor) for tensor in stored]
-        return arrange_loops(self.domain.rows, self.domain.reduced, stores)
+        nest = arrange_loops(self.domain.rows, self.domain.reduced, list(map(self._store, stored)))
+        if len(nest.pointers) > MAX_POINTERS:
+            raise NotOneKernel(f"it would take more than {MAX_POINTERS} pointers")
+        for store in nest.stores:
+            if store.mode is Mode.UPDATE and not _reads_only_its_own(nest, store):
+                raise NotOneKernel(f"{store.pointer.buffer.name} would be read after its update")
+        return nest
 
     def _store(self, tensor: TensorView) -> Store:
-        if tensor.producer is not None and tensor.producer.op is ops.SUM_IN_PARTS:
-            return self._store_sum(tensor, operands(tensor.producer)[0])
+        expr = tensor.producer
+        assert expr is not None
+        if expr.op is ops.SUM_IN_PARTS:
+            return self._store_sum(tensor, operands(expr)[0])
+        if expr.op is ops.SCATTER_ADD:
+            return self._scatter(expr)
+        index, per_row = self._index_over(tensor)
+        pointer, position = self._address(tensor, index)
+        if expr.op is ops.ASSIGN:
+            value = self._element(expr.inputs[0], index, None)
+            return Store(pointer, position, value, per_row, Mode.UPDATE)
+        return Store(pointer, position, self._compute(tensor, index, None), per_row)
+
+    def _index_over(self, tensor: TensorView) -> tuple[Index, bool]:
+        """The index that visits each element once, and whether that takes only the rows."""
         domain, count = self.domain, product(tensor.extents)
         per_row = count == product(domain.row_shape)
         if not per_row and count != product(domain.shape):
-            raise _NotOneKernel
+            raise NotOneKernel(f"{tensor.name} is not the size of the loops, {list(domain.shape)}")
         whole = (domain.row_index, domain.row_shape) if per_row else (domain.index, domain.shape)
-        index = self._indexer.reshaped(*whole, tensor.extents)
-        pointer, position = self._address(tensor, index)
-        return Store(pointer, position, self._compute(tensor, index, None), per_row)
+        return self._indexer.reshaped(*whole, tensor.extents), per_row
 
     def _store_sum(self, parts: TensorView, source: TensorView) -> Store:
         domain = self.domain
         is_by_rows = domain.index == (*domain.row_index, *domain.element_index)
-        if not is_by_rows or (source.extents, parts.extents[1:]) != (
-            domain.shape,
-            domain.element_shape,
-        ):
-            raise _NotOneKernel
+        fits = source.extents == domain.shape and parts.extents[1:] == domain.element_shape
+        if not is_by_rows or not fits:
+            raise NotOneKernel(f"{parts.name} is not a sum over these rows")
         pointer, position = self._address(parts, (0, *domain.element_index))
         value = self._cast(self._element(source, domain.index, None), parts.data_type)
-        return Store(pointer, position, value, per_row=False, is_sum=True)
+        return Store(pointer, position, value, per_row=False, mode=Mode.SUM)
+
+    def _scatter(self, expr: Expr) -> Store:
+        """The result's buffer already holds the tensor that is added to."""
+        (indices, updates, start), result, (axis,) = (
+            operands(expr),
+            results(expr)[0],
+            expr.attrs.axes,
+        )
+        if self.domain.reduced or start.producer in self._inside:
+            raise NotOneKernel(f"{result.name} must be filled before a plain loop adds to it")
+        index, _ = self._index_over(indices)
+        place, found = self._lookup(self._element(indices, index, None), result.extents[axis], None)
+        pointer, position = self._address(result, (*index[:axis], place, *index[axis + 1 :]))
+        return Store(
+            pointer, position, self._element(updates, index, None), True, Mode.SCATTER, found
+        )
 
     def _element(self, value: Val, index: Index, mask: Value | None) -> Value:
         """The value at an index. Where `mask` is false, the index may be out of range."""
@@ -214,27 +245,35 @@ class _Lowering:
         if expr.op.kind is ops.OpKind.VIEW:
             return self._element(expr.inputs[0], self._indexer.operand_index(expr, index), mask)
         if expr.op.kind is ops.OpKind.REDUCTION:
-            return self._reduce(expr, index)
+            return self._reduce(expr, tensor, index)
         match expr.op:
-            case ops.SUM_IN_PARTS:
-                raise _NotOneKernel  # no part is complete until the kernel ends
+            case ops.SUM_IN_PARTS | ops.SCATTER_ADD:
+                raise NotOneKernel(f"{tensor.name} is not complete until the kernel ends")
             case ops.IOTA:
                 return self._index_as_data(index[0], tensor.data_type)
             case ops.CAT:
                 return self._cat(expr, index, mask)
-            case ops.EMBEDDING:
-                return self._embedding(expr, index, mask)
+            case ops.INDEX_SELECT | ops.GATHER:
+                return self._gather(expr, index, mask)
+            case ops.ONE_HOT:
+                hot = self._element(expr.inputs[0], index[:-1], mask)
+                place, _ = self._lookup(hot, tensor.extents[-1], mask)
+                gap = self._index_as_data(place - index[-1], DataType.Int)
+                zero = self._intern(Constant(DataType.Int, (), 0))
+                return self._cast(self._apply(ops.EQ, DataType.Bool, gap, zero), tensor.data_type)
+            case ops.CSR_ROWS:
+                return self._search(operands(expr)[0], index[0])
         arguments = [self._element(value, index, mask) for value in expr.inputs]
         return self._apply(expr.op, tensor.data_type, *arguments)
 
-    def _reduce(self, expr: Expr, index: Index) -> Value:
-        domain, source, result = self.domain, operands(expr)[0], results(expr)[0]
+    def _reduce(self, expr: Expr, result: TensorView, index: Index) -> Value:
+        domain, source = self.domain, operands(expr)[0]
         element_shape = _take(source.extents, expr.attrs.axes)
         same_rows = product(result.extents) == product(domain.row_shape) and (
             index == self._indexer.reshaped(domain.row_index, domain.row_shape, result.extents)
         )
         if not same_rows or product(element_shape) != product(domain.element_shape):
-            raise _NotOneKernel
+            raise NotOneKernel(f"{result.name} reduces other axes, or is read for another row")
         kept = iter(index)
         reduced = iter(
             self._indexer.reshaped(domain.element_index, domain.element_shape, element_shape)
@@ -243,9 +282,16 @@ class _Lowering:
             next(reduced if axis in expr.attrs.axes else kept) for axis in range(source.ndim)
         )
         element = self._cast(self._element(source, full, None), result.data_type.widened)
-        return self._cast(
-            self._intern(Reduce(element.dtype, (element,), expr.op)), result.data_type
-        )
+        dtype = element.dtype
+        if expr.op is not ops.WELFORD:
+            total: Value = self._intern(Reduce(dtype, (element,), expr.op))
+        elif result is expr.outputs[0]:
+            total = self._intern(Reduce(dtype, (element,), ops.SUM))
+            count = self._index_as_data(product(element_shape), dtype)
+            total = self._apply(ops.DIV, dtype, total, count)
+        else:
+            total = self._intern(OnlineReduce(dtype, (element,), ops.SUM, "sf::SumOfSquares"))
+        return self._cast(total, result.data_type)
 
     def _cat(self, expr: Expr, index: Index, mask: Value | None) -> Value:
         (axis,) = expr.attrs.axes
@@ -267,20 +313,35 @@ class _Lowering:
         assert chosen is not None
         return chosen
 
-    def _embedding(self, expr: Expr, index: Index, mask: Value | None) -> Value:
-        indices, table = operands(expr)
-        row, size = self._element(indices, index[:-1], mask), table.extents[0]
-        inputs = (row,) if mask is None else (row, mask)
+    def _gather(self, expr: Expr, index: Index, mask: Value | None) -> Value:
+        (indices, table), (axis,) = operands(expr), expr.attrs.axes
+        end = axis + (1 if expr.op is ops.GATHER else indices.ndim)
+        given = self._element(indices, index if expr.op is ops.GATHER else index[axis:end], mask)
+        place, found = self._lookup(given, table.extents[axis], mask)
+        return self._element(table, (*index[:axis], place, *index[end:]), found)
+
+    def _lookup(self, given: Value, size: Extent, mask: Value | None) -> tuple[Extent, Value]:
+        """A checked integer, as a variable for index formulas, and whether it may be used."""
+        inputs = (given,) if mask is None else (given, mask)
         key = (Lookup, inputs, size)
         if key not in self._interned:
             variable = f"g{len(self._lookups)}"
             self._lookups[variable] = Lookup(DataType.Index, inputs, size, variable)
             self._interned[key], self._ranges[variable] = self._lookups[variable], size
-        lookup = cast(Lookup, self._interned[key])
-        found = self._intern(
-            InRange(DataType.Bool, (self._position(symbol(lookup.variable)),), size)
+        place = symbol(cast(Lookup, self._interned[key]).variable)
+        found = self._intern(InRange(DataType.Bool, (self._position(place),), size))
+        if mask is None:
+            return place, found
+        return place, self._apply(ops.BITWISE_AND, DataType.Bool, mask, found)
+
+    def _search(self, ascending: TensorView, wanted: Extent) -> Value:
+        placement = self._placements[ascending]
+        if placement.buffer.producer in self._inside:
+            raise NotOneKernel(f"{ascending.name} must be in memory to be searched")
+        pointer, inputs = Pointer(placement.buffer, placement.offset), (self._position(wanted),)
+        return self._intern(
+            Search(DataType.Int, inputs, pointer, ascending.extents[0], placement.strides[0])
         )
-        return self._element(table, (symbol(lookup.variable), index[-1]), found)
 
     def _load(self, tensor: TensorView, index: Index, mask: Value | None) -> Value:
         pointer, position = self._address(tensor, index)
@@ -324,7 +385,7 @@ class _Lowering:
         # repr tells 0.0 from -0.0, and 1 from True.
         fields = (repr(f) if isinstance(f, float | bool) else f for f in vars(value).values())
         if len(self._interned) > MAX_VALUES:
-            raise _NotOneKernel
+            raise NotOneKernel(f"it would compute more than {MAX_VALUES} values for each element")
         return cast(V, self._interned.setdefault((type(value).__name__, *fields), value))
 
     def _split_to_avoid_division(self, dividend: Extent, divisor: Extent) -> None:
@@ -339,6 +400,21 @@ class _Lowering:
                     and _is_proper(outer)
                 ):
                     raise _SplitLoop(variable, inner)
+
+
+def _reads_only_its_own(nest: LoopNest, update: Store) -> bool:
+    """Whether each old element is read only by the lane that replaces it, and before it does."""
+    reads = (
+        v
+        for v in nest.values
+        if isinstance(v, Load | Search) and v.pointer.buffer is update.pointer.buffer
+    )
+    return all(
+        isinstance(read, Load)
+        and not nest.reduced
+        and (read.pointer, read.position) == (update.pointer, update.position)
+        for read in reads
+    )
 
 
 def _is_proper(factor: Extent) -> bool:

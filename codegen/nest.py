@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 
 from shardfuse.codegen.indexing import stride_along
@@ -102,14 +103,41 @@ class Reduce(Value):
     op: Op
 
 
+@dataclass(eq=False)
+class OnlineReduce(Reduce):
+    """`reducer` is a struct of scalar.h, whose running state is more than the result."""
+
+    reducer: str
+
+
+@dataclass(eq=False)
+class Search(Value):
+    """The last of `size` ascending integers, `stride` apart, that is at most the operand; or -1."""
+
+    pointer: Pointer
+    size: Extent
+    stride: Extent
+
+
+class Mode(Enum):
+    WRITE = auto()
+    UPDATE = auto()  # of an input, in place
+    SUM = auto()  # added, over a worker's rows, into that worker's own row of the buffer
+    SCATTER = auto()  # added where `mask` is true, at a place that other elements may add to too
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     pointer: Pointer
     position: Position
     value: Value
     per_row: bool
-    # The value is added, over a worker's rows, into that worker's own row of the buffer.
-    is_sum: bool = False
+    mode: Mode = Mode.WRITE
+    mask: Value | None = None
+
+    @property
+    def is_sum(self) -> bool:
+        return self.mode is Mode.SUM
 
 
 @dataclass
@@ -131,7 +159,9 @@ def is_costly(value: Value) -> bool:
 
 
 def roots_of(stores: Iterable[Store]) -> list[Value]:
-    return [value for store in stores for value in (store.position, store.value)]
+    return [
+        value for store in stores for value in (store.position, store.value, store.mask) if value
+    ]
 
 
 def reachable(roots: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:
@@ -168,6 +198,8 @@ class LoopNest:
 
     @property
     def scheduler(self) -> str:
+        if self.scatters:
+            return "scatter"
         if not self.reduced:
             return "transpose" if self.transposed else "pointwise"
         return "normalization" if len(self.passes) > 1 else "reduction"
@@ -235,6 +267,10 @@ class LoopNest:
     @property
     def sums(self) -> list[Store]:
         return [store for store in self.stores if store.is_sum]
+
+    @property
+    def scatters(self) -> bool:
+        return any(store.mode is Mode.SCATTER for store in self.stores)
 
     @property
     def parts(self) -> Extent | None:

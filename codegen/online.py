@@ -4,18 +4,11 @@ Softmax sums exp(x - max) and a variance sums (x - mean)^2, each after a pass fo
 mean. Both sums can be had in that first pass, by correcting them as the max or the mean moves.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import cast
 
-from shardfuse.codegen.nest import Apply, Constant, LoopNest, Position, Reduce, Value
+from shardfuse.codegen.nest import Apply, Constant, LoopNest, OnlineReduce, Position, Reduce, Value
 from shardfuse.ir import ops
-from shardfuse.ir.dtypes import DataType
-
-
-@dataclass(eq=False)
-class OnlineReduce(Reduce):
-    """`reducer` is a struct of cuda.cuh, whose running state is more than the result."""
-
-    reducer: str
 
 
 def online(nest: LoopNest) -> LoopNest:
@@ -28,12 +21,15 @@ def online(nest: LoopNest) -> LoopNest:
             copies[value] = value
         else:
             copies[value] = replace(value, operands=tuple(map(copies.__getitem__, value.operands)))
-    stores = tuple(replace(store, value=copies[store.value]) for store in nest.stores)
-    return replace(nest, stores=stores)
+    stores = (
+        replace(s, position=cast(Position, copies[s.position]), value=copies[s.value])
+        for s in nest.stores
+    )
+    return replace(nest, stores=tuple(stores))
 
 
 def _online_form(total: Reduce, nest: LoopNest) -> tuple[str, Value] | None:
-    if total.op is not ops.SUM or total.dtype is not DataType.Float:
+    if isinstance(total, OnlineReduce) or total.op is not ops.SUM:
         return None
     match total.operands[0]:
         case Apply(op=ops.EXP, operands=(Apply(op=ops.SUB, operands=(x, Reduce() as peak)),)):
@@ -47,7 +43,9 @@ def _online_form(total: Reduce, nest: LoopNest) -> tuple[str, Value] | None:
 
 def _is_mean(value: Value, x: Value, nest: LoopNest) -> bool:
     match value:
-        case Apply(op=ops.DIV, operands=(Reduce(op=ops.SUM) as total, count)):
+        case Apply(op=ops.DIV, operands=(Reduce(op=ops.SUM) as total, count)) if (
+            type(total) is Reduce
+        ):
             while isinstance(count, Apply) and count.op is ops.CAST:
                 count = count.operands[0]
             is_length = (isinstance(count, Position) and count.formula == nest.row_length) or (

@@ -25,8 +25,11 @@ from shardfuse.codegen.nest import (
     Pass,
     Pointer,
     Position,
+    Search,
+    Store,
     Value,
     frontier,
+    roots_of,
 )
 from shardfuse.codegen.spelling import C_TYPES, spell, spell_cast, spell_constant
 from shardfuse.ir import ops
@@ -152,6 +155,13 @@ class Printer:
                 self.line(f"{table}[e] = {self.value(value)};")
         self.names.update({value: f"{table}[e]" for value, table in tables.items()})
 
+    def stored_values(self, stores: Sequence[Store]) -> list[tuple[Store, str]]:
+        """Computes all before the first is written, which may update what another reads."""
+        for root in roots_of(stores):
+            if not isinstance(root, Position) or root.operands:
+                self.value(root)
+        return [(store, self.value(store.value)) for store in stores]
+
     def value(self, value: Value) -> str:
         """The name of a value, which is computed here unless an open scope has it."""
         if value not in self.names:
@@ -177,6 +187,12 @@ class Printer:
                 mask = operands[1] if len(operands) > 1 else "true"
                 size = self.size(value.size, value)
                 return f"(index_t)sf::lookup({operands[0]}, {size}, {mask}, failed)"
+            case Search():
+                size, stride = (
+                    self.size(value.size, value),
+                    self.size(value.stride, (value, "stride")),
+                )
+                return f"sf::search({self.pointer(value.pointer)}, {size}, {stride}, {operands[0]})"
             case Load():
                 read = f"{self.pointer(value.pointer)}[{operands[0]}]"
                 return read if len(operands) == 1 else f"{operands[1]} ? {read} : 0"

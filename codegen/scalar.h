@@ -106,6 +106,16 @@ SF_INLINE i64 lookup(i64 index, i64 size, bool wanted, int& failed) {
   return found ? index : -1;
 }
 
+template <class T> SF_INLINE i64 search(const T* ascending, i64 size, i64 stride, i64 wanted) {
+  i64 low = -1;
+  while (size - low > 1) {
+    const i64 middle = (low + size) / 2;
+    if ((i64)ascending[middle * stride] <= wanted) low = middle;
+    else size = middle;
+  }
+  return low;
+}
+
 template <class T> struct Limits {
   static SF_INLINE T highest() { return infinity(); }
   static SF_INLINE T lowest() { return -infinity(); }
@@ -158,5 +168,43 @@ SF_INLINE float erf(float x);
 template <class T> SF_INLINE T reciprocal(T x) { return 1 / x; }
 template <class T> SF_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> SF_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+
+// The sum of exp(x - max), for the max so far.
+template <class T> struct SumOfExps {
+  T max, scaled;
+  static SF_INLINE SumOfExps identity() { return {-infinity(), 0}; }
+  static SF_INLINE SumOfExps of(T x) { return {x, 1}; }
+  static SF_INLINE SumOfExps combine(SumOfExps a, SumOfExps b) {
+    const T shrink = a.max == b.max ? 1 : exp(-abs(a.max - b.max));
+    const T scaled = a.max > b.max ? a.scaled + b.scaled * shrink : a.scaled * shrink + b.scaled;
+    return {maximum(a.max, b.max), scaled};
+  }
+  // With an infinite max, two passes would have met inf - inf.
+  SF_INLINE T sum() const { return scaled + (max - max); }
+};
+
+// The sum of (x - mean)^2, for the mean so far: Welford's update, in Chan's form for two sets.
+template <class T> struct SumOfSquares {
+  T count, mean, squares;
+  static SF_INLINE SumOfSquares identity() { return {0, 0, 0}; }
+  static SF_INLINE SumOfSquares of(T x) { return {1, x, x - x}; }
+  static SF_INLINE SumOfSquares combine(SumOfSquares a, SumOfSquares b) {
+    const T count = a.count + b.count, gap = b.mean - a.mean;
+    const T shift = gap * (b.count / max(count, (T)1));
+    return {count, a.mean + shift, a.squares + b.squares + gap * a.count * shift};
+  }
+  template <class Wide> SF_INLINE operator SumOfSquares<Wide>() const {
+    return {count, mean, squares};
+  }
+  SF_INLINE T sum() const { return squares; }
+};
+
+// Room for any reducer's state.
+struct Slot { u64 words[3]; };
+
+template <class Reducer> using state = decltype(Reducer::identity());
+template <class Reducer> SF_INLINE state<Reducer>* states(Slot* slots) {
+  return (state<Reducer>*)slots;
+}
 
 }  // namespace sf

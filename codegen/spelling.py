@@ -2,6 +2,7 @@
 
 import math
 
+from shardfuse.codegen.nest import OnlineReduce, Reduce
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Number
 
@@ -49,6 +50,24 @@ _HALF_NAMES = {DataType.Half: "half", DataType.BFloat16: "bfloat"}
 
 def spell(op: ops.Op, dtype: DataType, arguments: list[str]) -> str:
     return SPELLINGS[op].format(*arguments, all=", ".join(arguments), type=C_TYPES[dtype])
+
+
+def spell_reducer(reduction: Reduce, kind: str) -> str:
+    """The struct that accumulates in the C type `kind`."""
+    name = reduction.reducer if isinstance(reduction, OnlineReduce) else REDUCERS[reduction.op]
+    return f"{name}<{kind}>"
+
+
+def spell_step(reduction: Reduce, kind: str, total: str, element: str) -> str:
+    """The statement that takes one element into a running total."""
+    reducer = spell_reducer(reduction, kind)
+    state = f"{reducer}::of({element})" if isinstance(reduction, OnlineReduce) else element
+    return f"{total} = {reducer}::combine({total}, {state});"
+
+
+def spell_result(reduction: Reduce, total: str) -> str:
+    result = f"{total}.sum()" if isinstance(reduction, OnlineReduce) else total
+    return f"({C_TYPES[reduction.dtype]}){result}"
 
 
 def spell_cast(source: DataType, target: DataType, argument: str) -> str:

@@ -22,6 +22,7 @@ from shardfuse.multidevice.plan import Plan
 from shardfuse.multidevice.sharding import Sharding
 from shardfuse.options import DISABLES, ENABLES, check_names
 from shardfuse.runtime.torch_types import DATA_TYPES
+from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 Device = int | str | torch.device | None
 
@@ -32,45 +33,70 @@ class Fusion(ir.Fusion):
 
 
 class FusionExecutorCache:
-    """A Fusion's plans. They are made again if its ops or shardings change."""
+    """A Fusion's plans. They are made again if its ops or shardings change.
 
-    def __init__(self, fusion: ir.Fusion) -> None:
-        self._fusion = fusion
+    A SegmentedFusion, such as a loaded one, runs in the groups that it has.
+    """
+
+    def __init__(
+        self,
+        fusion: ir.Fusion | SegmentedFusion,
+        options: SegmentCandidateFinderOptions | None = None,
+    ) -> None:
+        self._source = fusion
+        self._fusion = fusion if isinstance(fusion, ir.Fusion) else fusion.fusion
+        self._options = options
         self._revision: int | None = None
 
     def fusion(self) -> ir.Fusion:
         return self._fusion
 
-    def execute(self, inputs: Iterable[object], *, device: Device = None) -> list[torch.Tensor]:
-        return self._run(inputs, device, graph=False)
+    def execute(
+        self,
+        inputs: Iterable[object],
+        *,
+        device: Device = None,
+        _enable_options: Sequence[str] = (),
+        _disable_options: Sequence[str] = (),
+    ) -> list[torch.Tensor]:
+        switches: tuple[str, ...] = ()
+        if _enable_options or _disable_options:
+            enabled = check_names("_enable_options", _enable_options, ENABLES)
+            switches = (
+                *sorted(enabled | check_names("_disable_options", _disable_options, DISABLES)),
+            )
+        return self._current().run(_flattened(inputs), _device(device), switches)
 
     def explain(self, inputs: Iterable[object]) -> Plan:
         return self._current().explain(_flattened(inputs))
 
+    def segment(self, inputs: Iterable[object]) -> SegmentedFusion:
+        return self._current().segment(_flattened(inputs))
+
     def get_output_shardings(self) -> list[Sharding]:
         return list(map(Sharding, self._current().output_layouts()))
-
-    def _run(self, inputs: Iterable[object], device: Device, graph: bool) -> list[torch.Tensor]:
-        return self._current().run(_flattened(inputs), _device(device), graph)
 
     def _current(self) -> Executor:
         if self._revision != self._fusion.container.revision:
             if not self._fusion.outputs():
                 raise NotImplementedError("the fusion has no outputs; call fd.add_output(tensor)")
-            self._executor = Executor(self._fusion)
+            self._executor = Executor(self._source, segmenter_options=self._options)
             self._revision = self._fusion.container.revision
         return self._executor
 
 
 class FusionDefinition:
-    def __init__(self) -> None:
-        self._fusion = Fusion()
+    """With `beside`, its Fusion shares that one's container, so that their names never clash."""
+
+    def __init__(self, *, beside: ir.Fusion | None = None) -> None:
+        self._beside = beside
+        self._fusion = Fusion(None if beside is None else beside.container)
         self.ops = Operators(self._fusion)
         self.fec = FusionExecutorCache(self._fusion)
 
     def __enter__(self) -> Self:
         """Starts a new Fusion."""
-        FusionDefinition.__init__(self)
+        FusionDefinition.__init__(self, beside=self._beside)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -139,19 +165,22 @@ class FusionDefinition:
         if value is not None:
             return constant(self._fusion, value, dtype)
         scalar = Scalar(self._fusion.container, check_dtype(dtype or DataType.Double))
-        self._fusion.add_input(scalar)
+        self._fusion.add_input(self._fusion.adopt(scalar))
         return scalar
 
     def define_vector(self, size: int) -> list[Scalar]:
         return [self.define_scalar(DataType.Int) for _ in range(size)]
 
-    def add_output(self, output: Operand) -> None:
-        """A scalar comes back as a 0-d tensor."""
+    def add_output(self, output: Operand, alias_input: TensorView | None = None) -> None:
+        """With `alias_input`, the value is written into that input, and is not returned.
+
+        A scalar comes back as a 0-d tensor.
+        """
         value = self.ops._value(output)
-        is_tensor = isinstance(value, TensorView)
-        self._fusion.add_output(
-            self.ops._tensor(value) if is_tensor else self.ops.full([], value, value.data_type)
+        tensor = (
+            value if isinstance(value, TensorView) else self.ops.full([], value, value.data_type)
         )
+        self._fusion.add_output(self.ops._assign(tensor, alias_input) if alias_input else tensor)
 
     def execute(
         self,
@@ -162,15 +191,20 @@ class FusionDefinition:
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Takes and returns this rank's shards. Every rank of the job makes the same calls."""
-        graph = False
-        if _enable_options or _disable_options:
-            graph = "cuda_graph" in check_names("_enable_options", _enable_options, ENABLES)
-            check_names("_disable_options", _disable_options, DISABLES)
-        return self.fec._run(inputs, device, graph)
+        return self.fec.execute(
+            inputs,
+            device=device,
+            _enable_options=_enable_options,
+            _disable_options=_disable_options,
+        )
 
     def explain(self, inputs: Iterable[object]) -> Plan:
         """What `execute` would do on this rank. Meta tensors will do as inputs."""
         return self.fec.explain(inputs)
+
+    def segment(self, inputs: Iterable[object]) -> SegmentedFusion:
+        """The groups, to draw or save: kernels, or with a mesh, compute and communication."""
+        return self.fec.segment(inputs)
 
 
 def _problem_with_descriptor(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from shardfuse.frontend.recorder import Operand, user_line
-from shardfuse.frontend.reduction_ops import ReductionOps
+from shardfuse.frontend.index_ops import IndexOps
+from shardfuse.frontend.recorder import Operand, atomic, user_line
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Kind, Number
 from shardfuse.ir.shapes import Attrs
@@ -13,7 +13,7 @@ from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Scalar
 
 
-class Operators(ReductionOps):
+class Operators(IndexOps):
     def linear(
         self, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None
     ) -> TensorView:
@@ -47,7 +47,7 @@ class Operators(ReductionOps):
         indices, table = self._tensor(input), self._tensor(weight)
         if indices.data_type.kind is not Kind.INTEGER or table.ndim != 2:
             raise self._error("embedding_fwd", f"{indices} must hold integers, and {table} be 2-D")
-        rows = self._record_tensor(ops.EMBEDDING, indices, table)
+        rows = self.index_select(table, indices, 0)
         if max_norm is None:
             return rows
         power = 2.0 if norm_type is None else norm_type
@@ -96,6 +96,18 @@ class Operators(ReductionOps):
         output, logsumexp = self._fusion.record(ops.ATTENTION, inputs, dtypes, user_line(), attrs)
         seed, offset = (self.full(shape, 0, DataType.UInt64) for shape in ([2], []))
         return self._tensor(output), self._tensor(logsumexp), seed, offset
+
+    @atomic
+    def _assign(self, value: TensorView, target: TensorView) -> TensorView:
+        if self._tensor(target).producer is not None:
+            raise self._error("add_output", f"{target} is not an input; alias an input")
+        if any(use.op is ops.ASSIGN and use.inputs[1] is target for use in target.consumers):
+            raise self._error("add_output", f"{target} is already updated; update it once")
+        if (self._tensor(value).data_type, value.ndim) != (target.data_type, target.ndim):
+            raise self._error("add_output", f"{value} must have the dtype and shape of {target}")
+        target.is_host_scalar = False  # a copy on the GPU would take the update
+        # The copy holds the value when the update must wait for the target's other readers.
+        return self._record_tensor(ops.ASSIGN, self._record_tensor(ops.COPY, value), target)
 
     def _of_one_type(self, op: str, *arguments: TensorView) -> list[TensorView]:
         given = list(map(self._tensor, arguments))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
 from types import FrameType
+from typing import Any
 
 from shardfuse.errors import DefinitionError
 from shardfuse.ir import extent, ops
 from shardfuse.ir.dtypes import DataType, Kind, Number
 from shardfuse.ir.extent import Extent, Shape, Symbolic
 from shardfuse.ir.fusion import NO_ATTRS, Fusion, Requirement
+from shardfuse.ir.guard import StatementGuard
 from shardfuse.ir.shapes import Attrs
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Scalar, Val
@@ -57,16 +60,34 @@ def constant(fusion: Fusion, number: object, dtype: DataType | None = None) -> S
         integer = DataType.Bool if isinstance(number, bool) else DataType.Int
         dtype = integer if isinstance(number, Integral) else DataType.Double
     if check_dtype(dtype).kind is not Kind.INTEGER:
-        return Scalar(fusion.container, dtype, float(number) if dtype.is_floating else bool(number))
+        return fusion.constant(dtype, float(number) if dtype.is_floating else bool(number))
     bits = 8 * dtype.itemsize
     lowest = 0 if dtype is DataType.UInt64 else -(1 << bits - 1)
     whole = int(number) if isinstance(number, Integral) else float(number)
     if not lowest <= whole < lowest + (1 << bits):
         raise DefinitionError(f"{number} at {user_line()} does not fit {dtype}; use a wider type")
-    return Scalar(fusion.container, dtype, int(whole))
+    return fusion.constant(dtype, int(whole))
+
+
+def atomic(method: Callable[..., Any]) -> Callable[..., Any]:
+    """An op that raises leaves nothing behind in the Fusion."""
+
+    @functools.wraps(method)
+    def guarded(self: Recorder, *arguments: object, **named: object) -> Any:
+        with StatementGuard(self._fusion) as guard:
+            result = method(self, *arguments, **named)
+            guard.keep()
+        return result
+
+    return guarded
 
 
 class Recorder:
+    def __init_subclass__(cls) -> None:
+        for name, member in list(vars(cls).items()):
+            if callable(member) and not name.startswith("_"):
+                setattr(cls, name, atomic(member))
+
     def __init__(self, fusion: Fusion) -> None:
         self._fusion = fusion
 

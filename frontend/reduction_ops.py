@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from shardfuse.frontend.recorder import check_dtype
+from shardfuse.frontend.recorder import check_dtype, user_line
 from shardfuse.frontend.shape_ops import ShapeOps
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
@@ -19,45 +19,53 @@ Dims = Sequence[int] | int | None
 _ON_BOOLS = {ops.SUM: ops.MAX, ops.PROD: ops.MIN}
 
 
-class _Reduction:
-    """sum, prod, max or min: over `dims`, one `dim`, or with neither, every axis."""
-
-    def __init__(self, recorder: ReductionOps, op: ops.Op) -> None:
-        self._recorder = recorder
-        self._op = op
-
-    def __call__(
-        self,
+def _reduction(op: ops.Op) -> Callable[..., TensorView]:
+    def method(
+        self: ReductionOps,
         arg: TensorView,
-        dims: Dims = None,
+        dims: Dims | DataType = None,
         keepdim: bool = False,
         dtype: DataType = DataType.Null,
         *,
         dim: int | None = None,
     ) -> TensorView:
+        """Over `dims`, one `dim`, or with neither, every axis."""
         if dim is not None and dims is not None:
-            raise TypeError(f"{self._op} takes dims or dim, not both")
+            raise TypeError(f"{op} takes dims or dim, not both")
         if isinstance(dims, DataType):
-            dims, dtype = None, dims
-        return self._recorder._reduce(self._op, arg, dims if dim is None else dim, keepdim, dtype)
+            return self._reduce(op, arg, dim, keepdim, dims)
+        return self._reduce(op, arg, dims if dim is None else dim, keepdim, dtype)
 
-
-def _reduction(op: ops.Op) -> property:
-    return property(lambda self: _Reduction(self, op))
+    return method
 
 
 class ReductionOps(ShapeOps):
     sum, prod, max, min = map(_reduction, (ops.SUM, ops.PROD, ops.MAX, ops.MIN))
 
+    def any(self, arg: TensorView, dims: Dims = None, keepdim: bool = False) -> TensorView:
+        return self._reduce(ops.SUM, arg, dims, keepdim, DataType.Bool)
+
+    def all(self, arg: TensorView, dims: Dims = None, keepdim: bool = False) -> TensorView:
+        return self._reduce(ops.PROD, arg, dims, keepdim, DataType.Bool)
+
+    def welford(self, arg: TensorView, dims: Dims) -> tuple[TensorView, TensorView, TensorView]:
+        """The mean, the sum of squared deviations from it, and the count, in one pass."""
+        tensor, axes, count = self._statistics_of("welford", arg, dims)
+        if count.value == 1:
+            mean = self._reduce(ops.SUM, tensor, axes or None)
+            squares = self.sub(mean, mean)
+        else:
+            dtypes, attrs = [tensor.data_type] * 2, Attrs(axes=axes)
+            mean, squares = map(
+                self._tensor, self._fusion.record(ops.WELFORD, [tensor], dtypes, user_line(), attrs)
+            )
+        return mean, squares, self.full(mean.shape(), count, DataType.Index)
+
     def var_mean(
         self, arg: TensorView, dims: Dims, correction: float = 1, keepdim: bool = False
     ) -> tuple[TensorView, TensorView]:
         """Two passes, which keeps the variance accurate however large the mean."""
-        tensor = self._tensor(arg)
-        if tensor.data_type not in (DataType.Float, DataType.Double):
-            raise self._error("var_mean", f"{tensor} must be Float or Double; cast it first")
-        axes = self._reduced_axes("var_mean", tensor, dims)
-        count = Scalar.of_extent(tensor.container, product(tensor.extents[axis] for axis in axes))
+        tensor, axes, count = self._statistics_of("var_mean", arg, dims)
         mean = self.truediv(self._reduce(ops.SUM, tensor, axes), count)
         deviation = self.sub(tensor, spread := self._kept(mean, axes))
         squares = self._reduce(ops.SUM, self.mul(deviation, deviation), axes)
@@ -68,6 +76,16 @@ class ReductionOps(ShapeOps):
         self, arg: TensorView, dims: Dims, correction: float = 1, keepdim: bool = False
     ) -> TensorView:
         return self.var_mean(arg, dims, correction, keepdim)[0]
+
+    def _statistics_of(
+        self, op: str, arg: TensorView, dims: Dims
+    ) -> tuple[TensorView, tuple[int, ...], Scalar]:
+        tensor = self._tensor(arg)
+        if tensor.data_type not in (DataType.Float, DataType.Double):
+            raise self._error(op, f"{tensor} must be Float or Double; cast it first")
+        axes = self._reduced_axes(op, tensor, dims)
+        count = product(tensor.extents[axis] for axis in axes)
+        return tensor, axes, Scalar.of_extent(tensor.container, count)
 
     def _reduce(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shardfuse.ir import ops
 from shardfuse.ir.digits import Digits, MeshDigit, flatten, mesh_axes, unflatten
@@ -11,6 +12,7 @@ from shardfuse.ir.extent import Shape, floor_div
 from shardfuse.ir.factors import Factor
 from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.shapes import Attrs
 from shardfuse.ir.tensor_view import operands, results
 from shardfuse.ir.values import Expr
 
@@ -30,7 +32,7 @@ class Assignment:
             *(tensor.extents for tensor in operands(expr)),
             *(tensor.extents[expr.attrs.partial_axes :] for tensor in results(expr)),
         )
-        factors = tuple(expr.op.factors(shapes, expr.attrs))
+        factors = _factors(expr.op, shapes, expr.attrs)
         return Assignment(mesh, shapes, factors, ((),) * len(factors))
 
     @property
@@ -119,12 +121,19 @@ class Assignment:
         return parts[1] if parts and not parts[0] else ()
 
 
+@lru_cache(maxsize=1 << 12)
+def _factors(op: ops.Op, shapes: tuple[Shape, ...], attrs: Attrs) -> tuple[Factor, ...]:
+    return tuple(op.factors(shapes, attrs))
+
+
 def is_resharding(expr: Expr) -> bool:
     """Whether the Expr, with its tensors laid out as they are, needs data from another rank."""
     involved = [*operands(expr), *results(expr)]
     if not involved or any(tensor.mesh is None for tensor in involved):
         return False
     layouts = [layout_of(tensor) for tensor in involved]
+    if all(layout.mesh == layouts[0].mesh and not any(layout.axes) for layout in layouts):
+        return False
     if expr.op is ops.SET:
         return not layouts[0].contains(layouts[1])
     mesh, result = layouts[-1].mesh, layouts[-1].axes

@@ -14,8 +14,9 @@ from shardfuse.ir.extent import (
     symbol,
     symbols_of,
 )
-from shardfuse.ir.fusion import Fusion, Requirement, copy_fusion
+from shardfuse.ir.fusion import Fusion, Requirement
 from shardfuse.ir.layout import layout_of
+from shardfuse.ir.rewrite import copy_fusion
 from shardfuse.ir.tensor_view import tensors
 
 
@@ -48,7 +49,17 @@ def concretize(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, list[Requirement]]
     def resize(extent: Extent) -> Extent:
         return substitute(substitute(extent, solved, functions), even)
 
-    return copy_fusion(fusion, resize), list(guards)
+    concrete = copy_fusion(fusion, resize)
+    # It may be saved and run without the original, so it states what it needs in its own terms.
+    needs = {
+        Requirement(resize(r.left), resize(r.right), r.equal): s
+        for r, s in fusion.requirements.items()
+    }
+    for name in (value.name for value in fusion.inputs() if value.name in solved):
+        needs[Requirement(symbol(name), resize(symbol(name)), equal=True)] = f"{name} and its size"
+    concrete.requirements = {}
+    concrete.require(needs | dict.fromkeys(guards, "a size that this plan was made for"))
+    return concrete, list(guards)
 
 
 def _eliminate_one_symbol(zero: Extent, solved: dict[str, Extent]) -> dict[str, Extent]:

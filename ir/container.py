@@ -18,6 +18,10 @@ class IrContainer:
         self._counts[kind] += 1
         return self._counts[kind] - 1
 
+    def reserve(self, kind: str, number: int) -> None:
+        """Marks a number that came from elsewhere as taken."""
+        self._counts[kind] = max(self._counts[kind], number + 1)
+
     def fork(self) -> IrContainer:
         """A container that numbers on from here, leaving this one's next names as they are."""
         forked = IrContainer()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shardfuse.errors import ShardingError
 from shardfuse.ir.container import IrContainer
@@ -77,6 +77,9 @@ class Merge:
         return f"Merge: {self.outer} and {self.inner} -> {self.result}"
 
 
+Transform = Split | Merge
+
+
 def new_axis(
     container: IrContainer, size: Extent, reduced: bool = False, rfactored: bool = False
 ) -> IterDomain:
@@ -89,7 +92,12 @@ class TensorDomain:
     def __init__(self, logical: Iterable[IterDomain]) -> None:
         self.logical = tuple(logical)
         self.loop = list(self.logical)
-        self.transforms: list[Split | Merge] = []
+        self.transforms: list[Transform] = []
+        # The producer's axes, where the logical ones were made from them.
+        self.root: tuple[IterDomain, ...] | None = None
+        self.root_transforms: list[Transform] = []
+        # The logical axes in memory order, outermost first.
+        self.allocation: tuple[IterDomain, ...] | None = None
 
     def split(self, position: int, factor: Extent, inner_split: bool, block: Extent = 1) -> None:
         source = self.loop[position]
@@ -111,6 +119,22 @@ class TensorDomain:
         others = (axis for old, axis in enumerate(self.loop) if old not in old_to_new)
         self.loop = [moved.get(new) or next(others) for new in range(len(self.loop))]
 
+    def commit(self) -> None:
+        """Makes the loop axes the logical ones."""
+        self.root = self.root or self.logical
+        self.root_transforms += self.transforms
+        self.logical, self.transforms, self.allocation = tuple(self.loop), [], None
+
+    def logical_ancestors(self, axis: IterDomain) -> list[IterDomain]:
+        if axis in self.logical:
+            return [axis]
+        for step in self.transforms:
+            if isinstance(step, Split) and axis in (step.outer, step.inner):
+                return self.logical_ancestors(step.source)
+            if isinstance(step, Merge) and axis is step.result:
+                return self.logical_ancestors(step.outer) + self.logical_ancestors(step.inner)
+        return []
+
     def reset(self) -> None:
         """Forgets every transform and parallel type."""
         self.loop, self.transforms = list(self.logical), []
@@ -122,18 +146,22 @@ class TensorDomain:
 
         def copied(axis: IterDomain) -> IterDomain:
             if axis not in copies:
-                copies[axis] = replace(axis, container=container, size=resize(axis.size))
+                flags = (axis.reduced, axis.rfactored, axis.parallel_type)
+                copies[axis] = IterDomain(container, axis.number, resize(axis.size), *flags)
             return copies[axis]
 
-        domain = TensorDomain(map(copied, self.logical))
-        domain.loop = [copied(axis) for axis in self.loop]
-        for step in self.transforms:
+        def copied_step(step: Transform) -> Transform:
             outer, inner = copied(step.outer), copied(step.inner)
-            domain.transforms.append(
-                Split(copied(step.source), outer, inner, step.inner_split, resize(step.block))
-                if isinstance(step, Split)
-                else Merge(outer, inner, copied(step.result))
-            )
+            if isinstance(step, Merge):
+                return Merge(outer, inner, copied(step.result))
+            return Split(copied(step.source), outer, inner, step.inner_split, resize(step.block))
+
+        domain = TensorDomain(map(copied, self.logical))
+        domain.loop = list(map(copied, self.loop))
+        domain.transforms = list(map(copied_step, self.transforms))
+        domain.root = self.root and tuple(map(copied, self.root))
+        domain.root_transforms = list(map(copied_step, self.root_transforms))
+        domain.allocation = self.allocation and tuple(map(copied, self.allocation))
         return domain
 
     def at(self, shape: tuple[int, ...]) -> TensorDomain:

@@ -70,9 +70,34 @@ def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     return factors
 
 
-def embedding(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    tokens = range(len(shapes[0]))
-    return _by_label([tokens, [None, "e"], [*tokens, "e"]])
+def welford(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    axes = [None if axis in attrs.axes else axis for axis in range(len(shapes[0]))]
+    kept = [axis for axis in axes if axis is not None]
+    return _by_label([axes, kept, kept])
+
+
+def index_select(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    (axis,), picks, others = (
+        attrs.axes,
+        [f"i{n}" for n in range(len(shapes[0]))],
+        range(len(shapes[1])),
+    )
+    before, after = others[:axis], others[axis + 1 :]
+    return _by_label([picks, [*before, None, *after], [*before, *picks, *after]])
+
+
+def gather(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    axes = range(len(shapes[0]))
+    return _by_label([axes, [None if axis in attrs.axes else axis for axis in axes], axes])
+
+
+def scatter(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    return _by_label([[None if axis in attrs.axes else axis for axis in range(len(shapes[0]))]] * 4)
+
+
+def one_hot(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    axes = range(len(shapes[0]))
+    return _by_label([axes, [*axes, None]])
 
 
 def linear(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from shardfuse.errors import DefinitionError
 from shardfuse.ir.container import IrContainer
 from shardfuse.ir.domain import TensorDomain, new_axis
-from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.extent import Extent, Shape, Sizes, Symbolic, evaluate
-from shardfuse.ir.ops import Op
+from shardfuse.ir.dtypes import DataType, Number
+from shardfuse.ir.extent import Extent, Shape, Sizes, evaluate
+from shardfuse.ir.ops import ASSIGN, Op
 from shardfuse.ir.shapes import Attrs, Domain, Reduced
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Expr, Scalar, Val
 
 NO_ATTRS = Attrs()
+
+V = TypeVar("V", bound=Val)
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,11 @@ class Fusion:
         self.container = container or IrContainer()
         self._inputs: list[Val] = []
         self._outputs: list[TensorView] = []
-        self._exprs: list[Expr] = []
+        self.recorded: list[Expr] = []  # dead ones too
+        self._values: list[Val] = []
+        self._constants: dict[tuple[DataType, str], Scalar] = {}
+        # While a StatementGuard is open: what undoes each change, oldest first.
+        self.journal: list[Callable[[], object]] | None = None
         # Each with the subject of its error message.
         self.requirements: dict[Requirement, str] = {}
 
@@ -56,7 +63,7 @@ class Fusion:
     ) -> Fusion:
         """A Fusion that shares existing statements, such as one segment of another."""
         fusion = cls(container)
-        fusion._inputs, fusion._exprs, fusion._outputs = list(inputs), list(exprs), list(outputs)
+        fusion._inputs, fusion.recorded, fusion._outputs = list(inputs), list(exprs), list(outputs)
         return fusion
 
     def inputs(self) -> list[Val]:
@@ -65,19 +72,21 @@ class Fusion:
     def outputs(self) -> list[TensorView]:
         return list(self._outputs)
 
+    def returned(self) -> list[TensorView]:
+        """The outputs, less the updates in place."""
+        return [t for t in self._outputs if t.producer is None or t.producer.op is not ASSIGN]
+
     def add_input(self, value: Val) -> None:
-        self._inputs.append(value)
-        self._mark_global(value)
+        self._add_terminal(self._inputs, value)
 
     def add_output(self, tensor: TensorView) -> None:
-        self._outputs.append(tensor)
-        self._mark_global(tensor)
+        self._add_terminal(self._outputs, tensor)
 
     def exprs(self) -> list[Expr]:
         """The Exprs that the outputs depend on, producers first."""
         needed: set[Val] = set(self._outputs)
         live = []
-        for expr in reversed(self._exprs):
+        for expr in reversed(self.recorded):
             if not needed.isdisjoint(expr.outputs):
                 needed.update(expr.inputs)
                 live.append(expr)
@@ -90,6 +99,23 @@ class Fusion:
     def tensors(self) -> list[TensorView]:
         return tensors(self.vals())
 
+    def statements(self) -> list[Val | Expr]:
+        """All that this Fusion made, and so owns."""
+        return [*self._values, *self.recorded]
+
+    def adopt(self, value: V) -> V:
+        self._values.append(value)
+        self._on_rollback(self._values.pop)
+        return value
+
+    def constant(self, dtype: DataType, number: Number) -> Scalar:
+        """One Scalar for each constant."""
+        key = (dtype, repr(number))  # repr tells 0.0 from -0.0
+        if key not in self._constants:
+            self._constants[key] = self.adopt(Scalar(self.container, dtype, number))
+            self._on_rollback(lambda: self._constants.pop(key))
+        return self._constants[key]
+
     def new_tensor(self, dtype: DataType, domain: Domain, name: str | None = None) -> TensorView:
         axes = (
             new_axis(self.container, axis.size, reduced=True)
@@ -97,7 +123,7 @@ class Fusion:
             else new_axis(self.container, axis)
             for axis in domain
         )
-        return TensorView(self.container, dtype, TensorDomain(axes), name)
+        return self.adopt(TensorView(self.container, dtype, TensorDomain(axes), name))
 
     def append(
         self, op: Op, inputs: Iterable[Val], outputs: Iterable[Val], attrs: Attrs, source: str
@@ -105,11 +131,12 @@ class Fusion:
         """Records an Expr whose results the caller has made."""
         number = self.container.next_number("expr")
         expr = Expr(number, op, tuple(inputs), tuple(outputs), attrs, source)
-        for value in dict.fromkeys(expr.inputs):
-            value.consumers.append(expr)
+        for value in expr.inputs:
+            value.consumers[expr] = None
         for value in expr.outputs:
             value.producer = expr
-        self._exprs.append(expr)
+        self.recorded.append(expr)
+        self._on_rollback(self._remove_last_expr)
 
     def record(
         self,
@@ -126,7 +153,7 @@ class Fusion:
         if shape is not None:
             outputs = [self.new_tensor(dtypes[0], shape)]
         elif not shapes:
-            outputs = [Scalar(self.container, dtypes[0])]
+            outputs = [self.adopt(Scalar(self.container, dtypes[0]))]
         else:
             assert op.shape is not None, f"{op} must be given its shape"
             demands: dict[Requirement, str] = {}
@@ -150,42 +177,25 @@ class Fusion:
                     raise DefinitionError(f"{demand.complaint({}, subject)}; check the shapes")
             elif demand.left != demand.right and demand not in self.requirements:
                 deferred[demand] = subject
-        self.requirements.update(deferred)
+        for demand, subject in deferred.items():
+            self.requirements[demand] = subject
+            self._on_rollback(self.requirements.popitem)
 
-    def _mark_global(self, value: Val) -> None:
+    def _add_terminal(self, terminals: list[V], value: V) -> None:
         self.container.revision += 1
-        if isinstance(value, TensorView):
+        terminals.append(value)
+        self._on_rollback(terminals.pop)
+        if isinstance(value, TensorView) and not value.is_global:
             value.is_global = True
+            self._on_rollback(lambda: setattr(value, "is_global", False))
 
+    def _remove_last_expr(self) -> None:
+        expr = self.recorded.pop()
+        for value in expr.inputs:
+            value.consumers.pop(expr, None)
+        for value in expr.outputs:
+            value.producer = None
 
-def copy_value(
-    value: Val, container: IrContainer, resize: Callable[[Extent], Extent] = lambda size: size
-) -> Val:
-    """The same value under the same name, with no definition yet."""
-    if isinstance(value, TensorView):
-        domain = value.domain().copy(container, resize)
-        tensor = TensorView(container, value.data_type, domain, value.name)
-        tensor.mesh, tensor.mesh_is_inherited = value.mesh, value.mesh_is_inherited
-        tensor.is_host_scalar = value.is_host_scalar
-        return tensor
-    assert isinstance(value, Scalar)
-    if isinstance(value.value, Symbolic):
-        return Scalar(container, value.data_type, resize(value.value))
-    return Scalar(container, value.data_type, value.value, value.name)
-
-
-def copy_fusion(fusion: Fusion, resize: Callable[[Extent], Extent] = lambda size: size) -> Fusion:
-    """A Fusion with the same names and no dead Exprs, with `resize` applied to every extent."""
-    copy = Fusion(fusion.container.fork())
-    values = {value: copy_value(value, copy.container, resize) for value in fusion.vals()}
-    for value in fusion.inputs():
-        copy.add_input(values[value])
-    for expr in fusion.exprs():
-        inputs, outputs = (
-            [values[value] for value in side] for side in (expr.inputs, expr.outputs)
-        )
-        copy.append(expr.op, inputs, outputs, expr.attrs.resized(resize), expr.source)
-    for tensor in tensors([values[output] for output in fusion.outputs()]):
-        copy.add_output(tensor)
-    copy.requirements = dict(fusion.requirements)
-    return copy
+    def _on_rollback(self, undo: Callable[[], object]) -> None:
+        if self.journal is not None:
+            self.journal.append(undo)

@@ -68,6 +68,8 @@ def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
 
 
 def digits_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Digits, ...]:
+    if all(axis.parallel_type is ParallelType.serial for axis in tensor.domain().loop):
+        return ((),) * len(axes)
     splits = {step.source: step for step in tensor.domain().transforms if isinstance(step, Split)}
 
     def read(axis: IterDomain, unit: Extent) -> Digits:

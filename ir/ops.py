@@ -57,6 +57,8 @@ BITWISE_AND, BITWISE_OR, BITWISE_XOR = _pointwise("bitwise_and bitwise_or bitwis
 EQ, NE, LT, LE, GT, GE = _pointwise("eq ne lt le gt ge")
 
 SUM, PROD, MAX, MIN = map(_reduction, ("sum", "prod", "max", "min"))
+# The mean, and the sum of squared deviations from it, in one pass.
+WELFORD = Op("welford", OpKind.REDUCTION, shapes.welford, factors.welford)
 
 SET = Op("set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
 SEGMENT_SET = Op("segment_set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
@@ -73,7 +75,17 @@ COPY = Op("copy", OpKind.POINTWISE, shapes.pointwise, factors.pointwise)
 FULL = Op("full", OpKind.POINTWISE, None, factors.pointwise)
 IOTA = Op("iota", OpKind.INDEXED, None, factors.whole)
 CAT = Op("cat", OpKind.INDEXED, shapes.cat, factors.resize)
-EMBEDDING = Op("embedding", OpKind.INDEXED, shapes.embedding, factors.embedding)
+# Operands: indices of any rank, then the tensor whose axis they replace.
+INDEX_SELECT = Op("index_select", OpKind.INDEXED, shapes.index_select, factors.index_select)
+# Operands: indices, then a tensor of their shape but for one axis.
+GATHER = Op("gather", OpKind.INDEXED, shapes.gather, factors.gather)
+# Operands: indices, updates of their shape, and the tensor that those are added to.
+SCATTER_ADD = Op("scatter_add", OpKind.INDEXED, shapes.same_shape, factors.scatter)
+ONE_HOT = Op("one_hot", OpKind.INDEXED, None, factors.one_hot)
+# From CSR row pointers, the row of each stored entry.
+CSR_ROWS = Op("csr_rows", OpKind.INDEXED, None, factors.whole)
+# Operands: a value, and the input of the Fusion that it is written into.
+ASSIGN = Op("assign", OpKind.INDEXED, shapes.same_shape, factors.pointwise, priority=(1, 0))
 # Sums over leading axes into a new first axis, whose entries add up to the whole sum. How the rows
 # are dealt to those entries is the kernel's choice. Only localized Fusions have it.
 SUM_IN_PARTS = Op("sum_in_parts", OpKind.INDEXED, None, factors.whole)

@@ -31,6 +31,8 @@ def print_transforms(tensor: TensorView) -> str:
     return "\n".join(
         [
             str(tensor),
+            *([f" root domain : {domain.root}"] if domain.root else []),
+            *indented(domain.root_transforms),
             f" logical domain : ({', '.join(map(str, domain.logical))})",
             *indented(domain.transforms),
             f" loop domain : ({', '.join(map(str, domain.loop))})",

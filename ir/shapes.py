@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from shardfuse.ir.extent import Extent, Shape, product, symbol
@@ -67,9 +68,26 @@ def cat(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Dom
     return (tuple(result),)
 
 
-def embedding(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
-    indices, table = shapes
-    return ((*indices, table[1]),)
+def welford(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return reduction(shapes, attrs, equal) * 2
+
+
+def same_shape(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    """The last operand's, which the others match but along `attrs.axes`. Nothing stretches."""
+    for shape in shapes[:-1]:
+        for axis, (size, last) in enumerate(zip(shape, shapes[-1], strict=True)):
+            if axis not in attrs.axes:
+                equal(size, last, f"the sizes of axis {axis}")
+    return (shapes[-1],)
+
+
+def gather(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return same_shape(shapes[::-1], attrs, equal)
+
+
+def index_select(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    (indices, table), (axis,) = shapes, attrs.axes
+    return ((*table[:axis], *indices, *table[axis + 1 :]),)
 
 
 def linear(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
@@ -102,6 +120,7 @@ def attention(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tup
     return (*query[:-1], value[-1]), query[:-1]
 
 
+@lru_cache(maxsize=1 << 12)
 def reshape_groups(before: Shape, after: Shape) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     """Pairs the shortest runs of axes that hold the same elements. Axes of size 1 are in none."""
     # A zero would make every product equal, so it counts as an unknown.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from shardfuse.errors import ShardingError
+from shardfuse.ir import ops
 from shardfuse.ir.container import IrContainer
 from shardfuse.ir.domain import IterDomain, TensorDomain
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.shapes import Domain, Reduced
 from shardfuse.ir.values import Expr, Scalar, Val
 
 
@@ -20,15 +22,23 @@ class TensorView(Val):
     ) -> None:
         super().__init__(container, name or f"T{container.next_number('tensor')}", dtype)
         self._domain = domain
-        self.axes = tuple(axis for axis in domain.logical if not axis.reduced)
-        self.reduction_axes = tuple(axis for axis in domain.logical if axis.reduced)
-        self.extents: Shape = tuple(axis.size for axis in self.axes)
+        self._read_axes()
         self.mesh: DeviceMesh | None = None
         # True while the mesh is only an operand's, copied when the op was recorded.
         self.mesh_is_inherited = False
         self.is_global = False
         # A 0-d input that may be on the CPU when the others are on a GPU.
         self.is_host_scalar = False
+
+    def _read_axes(self) -> None:
+        self.axes = tuple(axis for axis in self._domain.logical if not axis.reduced)
+        self.reduction_axes = tuple(axis for axis in self._domain.logical if axis.reduced)
+        self.extents: Shape = tuple(axis.size for axis in self.axes)
+
+    @property
+    def logical_shape(self) -> Domain:
+        """What a new tensor like this one is made from."""
+        return tuple(Reduced(a.size) if a.reduced else a.size for a in self._domain.logical)
 
     @property
     def ndim(self) -> int:
@@ -48,6 +58,12 @@ class TensorView(Val):
 
     def get_loop_domain(self) -> list[IterDomain]:
         return list(self._domain.loop)
+
+    def has_root(self) -> bool:
+        return self._domain.root is not None
+
+    def get_root_domain(self) -> list[IterDomain]:
+        return list(self._domain.root or ())
 
     def axis(self, index: int) -> IterDomain:
         return self._domain.loop[self._loop_position(index)]
@@ -86,6 +102,31 @@ class TensorView(Val):
             raise ShardingError(f"{self}: {old2new} names a position twice; name each one once")
         self._domain.reorder(moves)
         return self
+
+    def commit_loop_to_logical(self) -> None:
+        """Makes the result of a `set` the reshape and permutation that its loop domain shows."""
+        if self.producer is None or self.producer.op is not ops.SET or self.consumers:
+            raise ShardingError(
+                f"{self}: only the result of ops.set can change its logical domain, before its "
+                "first use; make a new one"
+            )
+        self._domain.commit()
+        self._read_axes()
+        self.container.revision += 1
+
+    def set_allocation_domain(
+        self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool
+    ) -> None:
+        """An output's memory order, outermost first. It is dense, whatever the contiguity."""
+        ancestors = list(map(self._domain.logical_ancestors, new_allocation_domain))
+        order = tuple(dict.fromkeys(axis for axes in ancestors for axis in axes))
+        if not all(ancestors) or not set(self.axes) <= set(order):
+            raise ShardingError(
+                f"{self}: {list(new_allocation_domain)} is not an order of its axes; "
+                "list all of its logical axes, or all of its loop axes"
+            )
+        self._domain.allocation = order
+        self.container.revision += 1
 
     def _position(self, index: int, count: int) -> int:
         if not -count <= operator.index(index) < count:

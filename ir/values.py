@@ -17,7 +17,7 @@ class Val:
         self.name = name
         self.data_type = dtype
         self.producer: Expr | None = None
-        self.consumers: list[Expr] = []
+        self.consumers: dict[Expr, None] = {}
 
     def dtype(self) -> DataType:
         return self.data_type

@@ -10,14 +10,23 @@ from numbers import Integral, Real
 import torch
 
 from shardfuse.errors import InputError
+from shardfuse.ir import ops
 from shardfuse.ir.digits import ways
-from shardfuse.ir.extent import Extent, Shape, evaluate_all, substitute, symbol, symbols_of
+from shardfuse.ir.extent import (
+    Extent,
+    Shape,
+    evaluate,
+    evaluate_all,
+    substitute,
+    symbol,
+    symbols_of,
+)
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Val
-from shardfuse.runtime.column_sums import PROCESSORS
+from shardfuse.runtime.prepare import PROCESSORS
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 
@@ -54,14 +63,16 @@ def read_arguments(
         )
     sizes: dict[str, int] = {}
     stride_values: dict[str, int] = {}
-    strides, facts = [], []
+    strides, facts, shaped = [], [], []
     devices: dict[torch.device, str] = {}
     for position, (value, argument) in enumerate(zip(inputs, given, strict=True)):
         subject = f"input {position} ({value.name})"
         if isinstance(value, TensorView):
             tensor = _checked_tensor(value, argument, subject)
-            shape = _bind_shape(value, tensor.shape, rank, sizes, subject)
-            facts.append(f"{subject} is {tensor.dtype} of global shape {list(shape)}")
+            _bind_sizes(value, tensor.shape, sizes)
+            shaped.append((value, tensor, subject))
+            if any(use.op is ops.ASSIGN and use.inputs[1] is value for use in value.consumers):
+                _check_writable(tensor, given, subject)
             strides.append(_stride_formulas(value.name, tensor, stride_values))
             if not (value.is_host_scalar and tensor.is_cpu):
                 devices.setdefault(tensor.device, subject)
@@ -74,6 +85,9 @@ def read_arguments(
                     )
                 sizes[value.name] = int(number)
                 facts.append(f"{subject} is {number}")
+    for value, tensor, subject in shaped:
+        shape = _checked_shape(value, tensor.shape, rank, sizes, subject)
+        facts.append(f"{subject} is {tensor.dtype} of global shape {list(shape)}")
     for requirement, subject in fusion.requirements.items():
         if not requirement.holds(sizes):
             raise InputError(f"{requirement.complaint(sizes, subject)}; check the inputs' shapes")
@@ -118,14 +132,33 @@ def _checked_number(value: Val, argument: object, subject: str) -> float:
     )
 
 
-def _bind_shape(
+def _check_writable(tensor: torch.Tensor, given: Sequence[object], subject: str) -> None:
+    repeats = any(
+        stride == 0 and n > 1 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and (repeats or sum(other is tensor for other in given) > 1):
+        raise InputError(
+            f"{subject} is updated in place, but is expanded or passed twice; pass a clone of it"
+        )
+
+
+def _bind_sizes(value: TensorView, local: Sequence[int], sizes: dict[str, int]) -> None:
+    """A dynamic axis is taken to be sharded evenly; the ranks compare what they make of it."""
+    axes = layout_of(value).axes if value.mesh else [()] * value.ndim
+    for extent, digits, size in zip(value.extents, axes, local, strict=True):
+        # In a saved plan, an extent may be a formula; one that only restates its symbol binds it.
+        if len(names := symbols_of(extent)) == 1:
+            guess = dict.fromkeys(names, size * ways(digits))
+            if str(extent) in names or (size and evaluate(extent, guess) in guess.values()):
+                sizes.update(guess | {name: sizes[name] for name in names if name in sizes})
+
+
+def _checked_shape(
     value: TensorView, local: Sequence[int], rank: int, sizes: dict[str, int], subject: str
 ) -> tuple[int, ...]:
-    """A dynamic axis is taken to be sharded evenly; the ranks compare what they make of it."""
     layout = layout_of(value) if value.mesh else Layout.replicated(DeviceMesh([rank]), value.ndim)
-    for extent, digits, size in zip(value.extents, layout.axes, local, strict=True):
-        if not isinstance(extent, int):
-            sizes[str(extent)] = size * ways(digits)
+    for name in frozenset().union(*map(symbols_of, value.extents)):
+        sizes.setdefault(name, 0)
     shape = evaluate_all(value.extents, sizes)
     if tuple(local) == (expected := evaluate_all(layout.local_shape(value.extents, rank), sizes)):
         return shape

@@ -16,11 +16,12 @@ from shardfuse.ir.assignment import Assignment
 from shardfuse.ir.digits import MeshDigit
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
-from shardfuse.ir.fusion import NO_ATTRS, Fusion, copy_value
+from shardfuse.ir.fusion import NO_ATTRS, Fusion
 from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
+from shardfuse.ir.rewrite import copy_value
 from shardfuse.ir.shapes import Attrs, Reduced
 from shardfuse.ir.tensor_view import TensorView, operands, results, tensors
-from shardfuse.ir.values import Expr, Scalar, Val
+from shardfuse.ir.values import Expr, Val
 from shardfuse.multidevice.propagate import operand_assignment, result_assignment
 from shardfuse.multidevice.reshard import after_reduction, elements_received, route
 
@@ -38,9 +39,8 @@ class _Decomposer:
         self._sizes = sizes
         self._layouts = {tensor: layout_of(tensor) for tensor in original.tensors()}
         self._fusion = Fusion(original.container.fork())
-        self._copies = {
-            value: copy_value(value, self._fusion.container) for value in original.vals()
-        }
+        self._fusion.requirements = dict(original.requirements)
+        self._copies = {value: copy_value(value, self._fusion) for value in original.vals()}
         # For each tensor, the ones with the same values: a resharding is done once and shared.
         self._twins: dict[TensorView, dict[Layout, TensorView]] = {}
 
@@ -65,7 +65,13 @@ class _Decomposer:
         options = [result_assignment(expr, self._layouts)]
         if operands(expr):
             options.append(operand_assignment(expr, self._layouts))
-        assignment = min(options, key=lambda option: self._cost(expr, option))
+        if expr.op is ops.ASSIGN:  # it must run where its target lies
+            target = self._layouts[operands(expr)[1]]
+            options = [Assignment.unsharded(expr, target.mesh).following(1, target)]
+            set_layout(outputs[0], target)
+        assignment = options[0]
+        if options[-1] != assignment:
+            assignment = min(options, key=lambda option: self._cost(expr, option))
         if assignment.partial_over:
             self._compute_in_parts(expr, assignment, tensors(inputs), outputs[0])
             return
@@ -112,10 +118,9 @@ class _Decomposer:
         ]
         parts = [(MeshDigit(axis, mesh.axis_size(axis)),) for axis in assignment.partial_over]
         counts = [digit.ways for (digit,) in parts]
-        logical = (Reduced(a.size) if a.reduced else a.size for a in output.domain().logical)
         is_library = expr.op.kind is ops.OpKind.LIBRARY
         dtype = output.data_type if is_library else output.data_type.widened
-        partial = self._fusion.new_tensor(dtype, (*counts, *logical))
+        partial = self._fusion.new_tensor(dtype, (*counts, *output.logical_shape))
         for axis in partial.axes[: len(parts)]:
             axis.rfactored = True
         set_layout(partial, Layout(mesh, (*parts, *result.axes)), assignment.reductions)
@@ -166,13 +171,13 @@ class _Decomposer:
         ordered = self._flip_negatives(self._pointwise(ops.BITCAST, dtype, [floats]))
         is_nan = self._pointwise(ops.NE, DataType.Bool, [floats, floats])
         winner = _highest(dtype) if combine is ops.MAX else -_highest(dtype) - 1
-        winning = Scalar(self._fusion.container, dtype, winner)
+        winning = self._fusion.constant(dtype, winner)
         return self._pointwise(ops.WHERE, dtype, [is_nan, winning, ordered])
 
     def _flip_negatives(self, bits: TensorView) -> TensorView:
         """Between sign-and-magnitude order and two's complement, either way."""
         dtype = bits.data_type
-        zero, magnitude = (Scalar(self._fusion.container, dtype, n) for n in (0, _highest(dtype)))
+        zero, magnitude = (self._fusion.constant(dtype, n) for n in (0, _highest(dtype)))
         negative = self._pointwise(ops.LT, DataType.Bool, [bits, zero])
         flipped = self._pointwise(ops.BITWISE_XOR, dtype, [bits, magnitude])
         return self._pointwise(ops.WHERE, dtype, [negative, flipped, bits])
@@ -191,8 +196,7 @@ class _Decomposer:
         """A tensor for a local result: the user's own, if it is laid out so."""
         if layout_of(tensor) == layout and not any(digits_of(tensor, tensor.reduction_axes)):
             return tensor
-        logical = (Reduced(a.size) if a.reduced else a.size for a in tensor.domain().logical)
-        holder = self._fusion.new_tensor(tensor.data_type, tuple(logical))
+        holder = self._fusion.new_tensor(tensor.data_type, tensor.logical_shape)
         set_layout(holder, layout)
         return holder
 

@@ -46,6 +46,8 @@ class EmittedProgram:
         self._launches = 0
         body = list(filter(None, map(self._conversion, program.inputs)))
         body += [self._statement(step) for step in program.steps]
+        # So that autograd notices, if it has saved one of these.
+        body += [f"mark_changed({name})" for name in program.updated]
         outputs = (
             self._view(output) if isinstance(output, View) else f"{self._empty(output)}.zero_()"
             for output in program.outputs
@@ -60,6 +62,7 @@ class EmittedProgram:
         launchers = binding.backend.bind(self.program.kernels, binding.sizes)
         namespace: dict[str, Any] = {name: make(binding) for name, make in self._globals.items()}
         namespace.update({f"launch{n}": launcher for n, launcher in enumerate(launchers)})
+        namespace["mark_changed"] = torch.autograd.graph.increment_version
         exec(self._code, namespace)
         run: Run = namespace["run"]
         return run
@@ -83,8 +86,8 @@ class EmittedProgram:
 
     def _statement(self, step: Step) -> str:
         match step:
-            case Alloc(buffer):
-                return f"{buffer.name} = {self._empty(buffer)}"
+            case Alloc(buffer, reuse):
+                return f"{buffer.name} = {reuse.name if reuse else self._empty(buffer)}"
             case Launch(kernel):
                 self._launches += 1
                 arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
@@ -111,7 +114,7 @@ class EmittedProgram:
         return f"{address} + {self._global('offset', lambda at: evaluate(distance, at.sizes))}"
 
     def _view(self, view: View) -> str:
-        if view.tensor is view.buffer:
+        if view.is_whole:
             return view.buffer.name
         return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
 

@@ -1,40 +1,34 @@
-"""Runs a Fusion on this rank. One device is a mesh of one, and takes the same path.
-
-Three things are cached, from the most shared to the least: a global plan, for all sizes within its
-guards; a host program, for each pattern of input strides; and a bound program, for exact sizes.
-"""
+"""Runs a Fusion on this rank. One device is a mesh of one, and takes the same path."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
 
 from shardfuse.dump import Dumper
 from shardfuse.errors import InputError
-from shardfuse.ir.extent import Sizes
-from shardfuse.ir.fusion import Fusion, copy_fusion
-from shardfuse.ir.layout import Layout, check_sharding, layout_of
-from shardfuse.ir.printer import print_fusion
+from shardfuse.ir.fusion import Fusion
+from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.agreement import agree, announce_failure
-from shardfuse.multidevice.arguments import Arguments, read_arguments, size_symbols
-from shardfuse.multidevice.emit import Binding, EmittedProgram
+from shardfuse.multidevice.arguments import Arguments
+from shardfuse.multidevice.emit import Binding
 from shardfuse.multidevice.global_plan import GlobalPlan
-from shardfuse.multidevice.host_ir import project
-from shardfuse.multidevice.plan import Plan, describe
-from shardfuse.multidevice.sharding import check_ranks
+from shardfuse.multidevice.plan import Plan
+from shardfuse.multidevice.planner import Planner
 from shardfuse.options import Options, read_options
-from shardfuse.runtime.cpu_backend import CpuBackend, cpu_backend
-from shardfuse.runtime.cuda_backend import cuda_backend, gpu_of
+from shardfuse.runtime.cpu_backend import cpu_backend
+from shardfuse.runtime.cuda_backend import cuda_backend
 from shardfuse.runtime.kernel import Backend, Run
+from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 # Sets of global sizes that stay bound. The oldest goes first, so that all ranks forget alike.
 MAX_BOUND_SIZES = 256
 
+Switches = tuple[str, ...]
 ChooseBackend = Callable[[torch.device, Options], Backend]
 
 
@@ -46,85 +40,79 @@ def default_backend(device: torch.device, options: Options) -> Backend:
     raise InputError(f"the inputs are on {device}, which cannot run kernels; use the CPU or a GPU")
 
 
-@dataclass(eq=False)
-class _Planned:
-    plan: GlobalPlan
-    programs: dict[Hashable, EmittedProgram] = field(default_factory=dict)
-
-
 class Executor:
+    """Given a SegmentedFusion, it runs those groups, and neither propagates nor decomposes."""
+
     def __init__(
         self,
-        fusion: Fusion,
+        source: Fusion | SegmentedFusion,
         communicator: Communicator | None = None,
         choose_backend: ChooseBackend = default_backend,
+        segmenter_options: SegmentCandidateFinderOptions | None = None,
     ) -> None:
-        self._fusion = copy_fusion(fusion)
-        self._meshes = {
-            t.mesh: t.name for t in reversed(self._fusion.tensors()) if t.mesh is not None
-        }
-        own = Communicator.instance if self._meshes else Communicator.of_one
+        self._planner = planner = Planner(source, segmenter_options)
+        own = Communicator.instance if planner.meshes else Communicator.of_one
         self._communicator = communicator or own()
         self._choose_backend = choose_backend
-        self._is_shared = len({rank for mesh in self._meshes for rank in mesh.ranks}) > 1
-        self._size_symbols = size_symbols(self._fusion)
-        self._is_size = [value.name in self._size_symbols for value in self._fusion.inputs()]
-        self._planned: list[_Planned] = []
+        self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
+        self._is_size = [value.name in planner.size_symbols for value in planner.fusion.inputs()]
         self._latest: GlobalPlan | None = None
         self._bound: dict[Hashable, Run] = {}
         self._agreed: dict[Hashable, list[Hashable]] = {}
 
     def run(
-        self, inputs: Sequence[object], device: torch.device | None = None, graph: bool = False
+        self, inputs: Sequence[object], device: torch.device | None = None, switches: Switches = ()
     ) -> list[torch.Tensor]:
+        """`switches` names cuda_graph, or rules to turn off, for this call."""
         try:
-            key: Hashable = (device, graph, *map(_signature, inputs, self._is_size), len(inputs))
+            key: Hashable = (device, switches, *map(_signature, inputs, self._is_size), len(inputs))
             run = self._bound.get(key)
         except (RuntimeError, TypeError):  # an input that _prepare will name
             key, run = None, None
-        return (run or self._prepare(inputs, device, graph, key))(*inputs)
+        return (run or self._prepare(inputs, device, switches, key))(*inputs)
 
     def explain(self, inputs: Sequence[object]) -> Plan:
         """Plans without compiling, running, or waiting for another rank."""
-        arguments = self._read(inputs)
-        # A plan made here is not kept: a rank that alone explains must not come to plan alone.
-        planned = self._find(arguments.sizes) or _Planned(
-            GlobalPlan.make(self._fusion, arguments.sizes)
-        )
-        rank = self._communicator.rank()
-        emitted = planned.programs.get(arguments.strides)
-        program = (
-            emitted.program if emitted else project(planned.plan.segmented, rank, arguments.strides)
-        )
-        device = arguments.device or torch.device("cpu")
-        gpu = gpu_of(device)
-        processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
-        return describe(program, rank, arguments.local_sizes(processors), gpu)
+        arguments, options, dump = self._begin(inputs, ())
+        planned = self._planner.plan(arguments.sizes, dump)
+        program = self._planner.program(planned, arguments, options, dump)
+        return self._planner.describe(program, arguments, dump.rank)
+
+    def segment(self, inputs: Sequence[object]) -> SegmentedFusion:
+        arguments, options, dump = self._begin(inputs, ())
+        return self._planner.segment(arguments.sizes, options, dump)
 
     def output_layouts(self) -> list[Layout]:
         """Those of the newest plan; none if there is none yet, or the Fusion has no mesh."""
-        if self._latest is None or not self._meshes:
+        if self._latest is None or not self._planner.meshes:
             return []
-        return [layout_of(tensor) for tensor in self._latest.propagated.outputs()]
+        return [layout_of(tensor) for tensor in self._latest.propagated.returned()]
 
-    def _read(self, inputs: Sequence[object]) -> Arguments:
-        for mesh, name in self._meshes.items():
-            check_ranks(mesh, self._communicator.size(), name)
-        for tensor in self._fusion.tensors():
-            self._fusion.require(check_sharding(tensor))
-        return read_arguments(self._fusion, inputs, self._communicator.rank(), self._size_symbols)
-
-    def _find(self, sizes: Sizes) -> _Planned | None:
-        return next((planned for planned in self._planned if planned.plan.serves(sizes)), None)
+    def _begin(
+        self, inputs: Sequence[object], switches: Switches
+    ) -> tuple[Arguments, Options, Dumper]:
+        communicator, options = self._communicator, read_options().switched(switches)
+        arguments = self._planner.read(inputs, communicator.rank(), communicator.size())
+        return arguments, options, Dumper(options.dumps, communicator.rank(), communicator.write)
 
     def _prepare(
-        self, inputs: Sequence[object], device: torch.device | None, graph: bool, key: Hashable
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None,
+        switches: Switches,
+        key: Hashable,
     ) -> Run:
         try:
-            options, arguments = read_options(), self._read(inputs)
-            options = replace(options, cuda_graph=graph or options.cuda_graph)
+            arguments, options, dump = self._begin(inputs, switches)
             device = self._device(arguments.device, device)
-            planned, run = self._bind(self._find(arguments.sizes), arguments, device, options)
+            backend = self._choose_backend(device, options)
+            planned = self._planner.plan(arguments.sizes, dump)
+            program = self._planner.program(planned, arguments, options, dump)
+            transport = partial(self._communicator.transport, device)
+            with _made_current(device):
+                run = program.bind(
+                    Binding(arguments.local_sizes(backend.processors), backend, transport, dump)
+                )
         except Exception as error:
             if self._is_shared:
                 announce_failure(self._communicator, error)
@@ -138,40 +126,13 @@ class Executor:
                 for forgotten in self._agreed.pop(next(iter(self._agreed))):
                     del self._bound[forgotten]
             self._agreed[sizes] = []
-        if planned not in self._planned:
-            self._planned.append(planned)
+        self._planner.keep(planned)
         self._latest = planned.plan
         self._agreed[sizes].append(key)
-        self._bound[key] = run
-        return run
-
-    def _bind(
-        self, planned: _Planned | None, arguments: Arguments, device: torch.device, options: Options
-    ) -> tuple[_Planned, Run]:
-        communicator = self._communicator
-        backend = self._choose_backend(device, options)
-        rank, sizes = communicator.rank(), arguments.local_sizes(backend.processors)
-        dump = Dumper(options.dumps, rank, communicator.write)
-        if planned is None:
-            planned = _Planned(GlobalPlan.make(self._fusion, arguments.sizes))
-            if rank == 0:  # the others' are the same
-                dump("fusion_ir_original", lambda: print_fusion(self._fusion))
-                dump("fusion_ir", partial(print_fusion, planned.plan.propagated))
-                dump("segmented_fusion", planned.plan.segmented.__str__)
-        if arguments.strides not in planned.programs:
-            program = project(planned.plan.segmented, rank, arguments.strides)
-            planned.programs[arguments.strides] = EmittedProgram(program)
-            dump("host_ir", program.__str__)
-            if not options.dumps.isdisjoint(("cpu_kernel", "cuda_kernel")):
-                kernels = describe(program, rank, sizes, gpu_of(device)).kernels
-                dump("cpu_kernel", lambda: "\n".join(dict.fromkeys(k.cpu_source for k in kernels)))
-                dump(
-                    "cuda_kernel", lambda: "\n".join(dict.fromkeys(k.cuda_source for k in kernels))
-                )
-        binding = Binding(sizes, backend, partial(communicator.transport, device), dump)
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            run = planned.programs[arguments.strides].bind(binding)
-        return planned, _isolated(backend.graphed(run) if options.cuda_graph else run, device)
+        if options.cuda_graph:
+            run = backend.graphed(run, self._planner.updated)
+        self._bound[key] = _isolated(run, device)
+        return self._bound[key]
 
     def _device(self, found: torch.device | None, asked: torch.device | None) -> torch.device:
         if asked is not None and asked.type == "cuda" and asked.index is None:
@@ -200,6 +161,10 @@ def _signature(argument: object, is_size: bool) -> Hashable:
     return type(argument), argument if is_size else None
 
 
+def _made_current(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def _isolated(run: Run, device: torch.device) -> Run:
     """Keeps the caller's autograd, autocast and current GPU from changing what a program does."""
 
@@ -207,7 +172,7 @@ def _isolated(run: Run, device: torch.device) -> Run:
         if torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
                 return isolated(*inputs)
-        with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with torch.no_grad(), _made_current(device):
             return run(*inputs)
 
     return isolated

@@ -6,6 +6,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+from shardfuse.errors import ShardingError
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.concretize import concretize
 from shardfuse.ir.extent import Sizes
@@ -14,6 +15,7 @@ from shardfuse.ir.layout import layout_of
 from shardfuse.ir.mesh import MESH_AXES
 from shardfuse.ir.ops import SET, OpKind
 from shardfuse.ir.tensor_view import operands
+from shardfuse.ir.values import Expr
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.propagate import propagate
 from shardfuse.segmenter import (
@@ -21,6 +23,8 @@ from shardfuse.segmenter import (
     SegmentCandidateFinderOptions,
     SegmentedFusion,
 )
+from shardfuse.segmenter.groups import COMMUNICATION
+from shardfuse.segmenter.search import Log
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +34,27 @@ class GlobalPlan:
     guards: tuple[Requirement, ...]
 
     @staticmethod
-    def make(fusion: Fusion, sizes: Sizes) -> GlobalPlan:
+    def make(fusion: Fusion, sizes: Sizes, log: Log | None = None) -> GlobalPlan:
         concrete, guards = concretize(fusion, sizes)
         propagated = propagate(concrete)
         decomposed = decompose(propagated, sizes)
-        verify_decomposed(decomposed)
+        assert not (mixed := _mixed_exprs(decomposed)), f"{mixed} need data from other ranks"
         options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
-        segmented = SegmentCandidateFinder.segment(decomposed, options=options)
+        segmented = SegmentCandidateFinder.segment(decomposed, options=options, log=log)
         return GlobalPlan(propagated, segmented, tuple(guards))
+
+    @staticmethod
+    def following(given: SegmentedFusion) -> GlobalPlan:
+        """With groups that were chosen before. The Fusion's requirements stand in for guards."""
+        fusion = given.fusion
+        if all(tensor.mesh is None for tensor in fusion.tensors()):
+            fusion = propagate(fusion)
+        elif not all(tensor.mesh for tensor in fusion.tensors()) or _mixed_exprs(fusion):
+            raise ShardingError("this segmentation's shardings are not worked out; use fd.segment")
+        became = {old: [new] for old, new in zip(given.fusion.exprs(), fusion.exprs(), strict=True)}
+        parts, names = [g.part.mapped(became) for g in given.groups], iter(given.groups)
+        segmented = SegmentedFusion(fusion, parts, lambda *_: next(names).scheduler, given.origin)
+        return GlobalPlan(fusion, segmented, ())
 
     def serves(self, sizes: Sizes) -> bool:
         return all(guard.holds(sizes) for guard in self.guards)
@@ -48,17 +65,19 @@ class GlobalPlan:
         shared = [
             (expr.op, tensor.data_type, tensor.extents, layout_of(tensor))
             for group in self.segmented.groups
-            if group.scheduler == "communication"
+            if group.scheduler == COMMUNICATION
             for expr in group.exprs
             for tensor in (*group.inputs, *group.outputs)
         ]
         return hashlib.sha256(repr(shared).encode()).hexdigest()
 
 
-def verify_decomposed(fusion: Fusion) -> None:
-    """No Expr both computes and communicates."""
-    for expr in filter(is_resharding, fusion.exprs()):
-        joins_parts = expr.op.kind is OpKind.REDUCTION and all(
-            operands(expr)[0].axes[axis].parallel_type in MESH_AXES for axis in expr.attrs.axes
-        )
-        assert expr.op is SET or joins_parts, f"{expr} still needs data from other ranks"
+def _mixed_exprs(fusion: Fusion) -> list[Expr]:
+    """Those that both compute and communicate. Decomposition leaves none."""
+
+    def joins_parts(expr: Expr) -> bool:
+        axes = (operands(expr)[0].axes[axis] for axis in expr.attrs.axes)
+        return expr.op.kind is OpKind.REDUCTION and all(a.parallel_type in MESH_AXES for a in axes)
+
+    resharding = filter(is_resharding, fusion.exprs())
+    return [expr for expr in resharding if expr.op is not SET and not joins_parts(expr)]

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardfuse.codegen.indexing import Placement, place
+from shardfuse.codegen.indexing import Placement
 from shardfuse.ir.extent import Shape, Sizes, evaluate_all
+from shardfuse.ir.ops import ASSIGN
 from shardfuse.ir.printer import indented
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Val
 from shardfuse.multidevice.arguments import with_sizes
 from shardfuse.multidevice.communication import Communication
 from shardfuse.multidevice.localize import Localizer
-from shardfuse.runtime.column_sums import split_column_sums
 from shardfuse.runtime.kernel import Kernel
 from shardfuse.runtime.schedule import schedule
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
-from shardfuse.segmenter import SegmentedFusion
+from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
+from shardfuse.segmenter.groups import COMMUNICATION
+from shardfuse.segmenter.search import Log
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,7 @@ class HostProgram:
     steps: tuple[Step, ...]
     # A bare TensorView is an output of a mesh that this rank is not in.
     outputs: tuple[View | TensorView, ...]
-    # Each compute group, cut into kernels.
-    segments: tuple[SegmentedFusion, ...]
+    updated: tuple[str, ...]  # the inputs that it writes
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -96,42 +97,46 @@ class HostProgram:
         return "\n".join([heading, *indented(self.steps), "} // %HostIrContainer"])
 
 
-def project(segmented: SegmentedFusion, rank: int, strides: Sequence[Shape | None]) -> HostProgram:
+def project(
+    segmented: SegmentedFusion,
+    rank: int,
+    strides: Sequence[Shape | None],
+    options: SegmentCandidateFinderOptions,
+    log: Log | None,
+) -> HostProgram:
     """`strides` has an entry for each tensor input: None where it is row-major."""
     whole = segmented.fusion
     localizer = Localizer(whole, rank)
     inputs = [localizer.shard(v) if isinstance(v, TensorView) else v for v in whole.inputs()]
-    placements = {
-        shard: Placement.dense(shard)
-        if given is None
-        else Placement(shard, with_sizes(given, shard.extents))
-        for shard, given in zip(tensors(inputs), strides, strict=True)
-    }
-
-    def view(tensor: TensorView) -> View | None:
-        shard = localizer.shard(tensor)
-        return View(shard, placements[shard]) if localizer.holds(tensor) else None
-
+    # By name, the shards that this rank has so far.
+    views: dict[str, View] = {}
+    for tensor, shard, given in zip(tensors(whole.inputs()), tensors(inputs), strides, strict=True):
+        if localizer.holds(tensor):
+            dense = Placement.dense(shard)
+            placement = (
+                dense if given is None else Placement(shard, with_sizes(given, shard.extents))
+            )
+            views[shard.name] = View(shard, placement)
     steps: list[Step] = []
-    segments = []
     for group in segmented.groups:
-        if group.scheduler != "communication":
-            local = split_column_sums(localizer.localize(group))
-            place(local, placements)
-            kernels, local_steps = schedule(local, placements)
-            segments.append(kernels)
+        if group.scheduler != COMMUNICATION:
+            local = localizer.localize(group)
+            placements = {x.name: views[x.name].placement for x in tensors(local.inputs())}
+            local_steps, results = schedule(local, placements, options, log)
+            views |= {view.tensor.name: view for view in results}
             steps += local_steps
             continue
         communication = Communication.of(group.exprs[0], rank)
         if rank in communication.team:
             (source,), (result,) = group.inputs, group.outputs
             target = localizer.shard(result) if localizer.holds(result) else None
-            steps += [post := Post(communication, view(source), target), Wait(post)]
+            steps += [post := Post(communication, views.get(source.name), target), Wait(post)]
             if target is not None:
-                placements[target] = Placement.dense(target)
-    outputs = [view(tensor) or localizer.shard(tensor) for tensor in whole.outputs()]
+                views[target.name] = View(target, Placement.dense(target))
+    outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in whole.returned()]
     kept = {*tensors(inputs), *(output.buffer for output in outputs if isinstance(output, View))}
-    return HostProgram(tuple(inputs), _with_frees(steps, kept), tuple(outputs), tuple(segments))
+    updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
+    return HostProgram(tuple(inputs), _with_frees(steps, kept), tuple(outputs), tuple(updated))
 
 
 def _with_frees(steps: Sequence[Step], kept: set[TensorView]) -> tuple[Step, ...]:

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from shardfuse.ir.assignment import Assignment
 from shardfuse.ir.digits import mesh_axes
-from shardfuse.ir.fusion import Fusion, copy_fusion
+from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
+from shardfuse.ir.rewrite import copy_fusion
 from shardfuse.ir.tensor_view import TensorView, operands, results
 from shardfuse.ir.values import Expr
 

@@ -57,7 +57,7 @@ class CpuBackend:
             for kernel, launch, source, address in bound
         ]
 
-    def graphed(self, run: Run) -> Run:
+    def graphed(self, run: Run, updated: Sequence[int]) -> Run:
         return run
 
     @cached_property
@@ -127,10 +127,13 @@ def _launcher(kernel: Kernel, launch: CpuLaunch, sizes: Sequence[int], address: 
                 raise MemoryError(
                     f"no memory for the scratch space of the kernel at {kernel.exprs[0].source}"
                 )
-            lookups = dict.fromkeys(e.source for e in kernel.exprs if e.op is ops.EMBEDDING)
+            indexed = (ops.INDEX_SELECT, ops.GATHER, ops.SCATTER_ADD, ops.ONE_HOT)
+            suspects = dict.fromkeys(
+                f"{e.op} at {e.source}" for e in kernel.exprs if e.op in indexed
+            )
             raise InputError(
-                f"embedding at {', '.join(lookups)}: an index is out of range; "
-                "indices must be at least 0 and less than the table's number of rows"
+                f"{' or '.join(suspects)}: an index is out of range; "
+                "indices must be at least 0 and less than the size of the axis that they index"
             )
 
     return run

@@ -47,8 +47,8 @@ class CudaBackend:
         self._modules.functions(kernel.cuda_source(launch.variant) for kernel, launch in pairs)
         return [self._checking_alignment(kernel, launch, sizes) for kernel, launch in pairs]
 
-    def graphed(self, run: Run) -> Run:
-        return GraphedProgram(run, self.device, capture_with_torch)
+    def graphed(self, run: Run, updated: Sequence[int]) -> Run:
+        return GraphedProgram(run, self.device, capture_with_torch, updated)
 
     def _checking_alignment(self, kernel: Kernel, launch: CudaLaunch, sizes: Sizes) -> Launcher:
         """A view may start anywhere, so the addresses of each call choose the variant."""

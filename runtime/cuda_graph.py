@@ -1,7 +1,8 @@
 """Replays a whole host program, collectives included, as one CUDA graph."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import cast
 
 import torch
 
@@ -31,7 +32,11 @@ class GraphedProgram:
     all ranks must replace the same inputs in the same calls.
     """
 
-    def __init__(self, run: Run, device: torch.device, capture: Capture) -> None:
+    def __init__(
+        self, run: Run, device: torch.device, capture: Capture, updated: Collection[int] = ()
+    ) -> None:
+        """`updated` has the positions of the inputs that the program writes."""
+        self._updated = updated
         self._run = run
         self._device = device
         self._capture = capture
@@ -67,6 +72,8 @@ class GraphedProgram:
         else:
             replay, outputs = self._graph
             replay()
+        for position in self._copies.keys() & self._updated:
+            cast(torch.Tensor, inputs[position]).copy_(self._copies[position])
         return [output.clone() for output in outputs]
 
     def _give_up(self, position: int, inputs: Sequence[object]) -> list[torch.Tensor]:

@@ -50,5 +50,8 @@ class Backend(Protocol):
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         """Compiles what these sizes need and is not yet compiled."""
 
-    def graphed(self, run: Run) -> Run:
-        """The same program, replayed as one graph if the device has them."""
+    def graphed(self, run: Run, updated: Sequence[int]) -> Run:
+        """The same program, replayed as one graph if the device has them.
+
+        `updated` has the positions of the inputs that it writes.
+        """

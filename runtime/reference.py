@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, Symbolic, evaluate, evaluate_all
 from shardfuse.ir.fusion import Fusion
+from shardfuse.ir.root_domain import memory_order, root_to_logical
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Expr, Scalar, Val
 from shardfuse.runtime.library import LIBRARY
@@ -41,6 +43,7 @@ _REDUCTIONS: dict[ops.Op, Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor
 def evaluate_reference(
     fusion: Fusion, inputs: Sequence[torch.Tensor | float]
 ) -> list[torch.Tensor]:
+    """An update in place leaves its input alone, and is returned like any other output."""
     device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), torch.device("cpu"))
     values: dict[Val, torch.Tensor] = {}
     sizes: dict[str, int] = {}
@@ -61,8 +64,27 @@ def evaluate_reference(
     for expr in fusion.exprs():
         computed = _evaluate(expr, [read(value) for value in expr.inputs], sizes, device)
         for value, result in zip(expr.outputs, computed, strict=True):
-            values[value] = result.to(TORCH_DTYPES[value.data_type])
+            values[value] = _in_memory_order(result.to(TORCH_DTYPES[value.data_type]), value)
     return [values[tensor] for tensor in fusion.outputs()]
+
+
+def _from_root(tensor: torch.Tensor, result: TensorView, sizes: Sizes) -> torch.Tensor:
+    for step in root_to_logical(result.domain()):
+        is_permute = step.op is ops.PERMUTE
+        tensor = (
+            tensor.permute(step.axes)
+            if is_permute
+            else tensor.reshape(evaluate_all(step.shape, sizes))
+        )
+    return tensor
+
+
+def _in_memory_order(tensor: torch.Tensor, value: Val) -> torch.Tensor:
+    """With the strides of the allocation domain, if there is one; a view, if it has them."""
+    if not isinstance(value, TensorView) or value.domain().allocation is None:
+        return tensor
+    order = memory_order(value)
+    return tensor.permute(order).contiguous().permute([order.index(n) for n in range(len(order))])
 
 
 def _evaluate(
@@ -74,12 +96,17 @@ def _evaluate(
         return LIBRARY[op](inputs, attrs, len(expr.outputs))
     if op in _POINTWISE:
         return [_POINTWISE[op](*inputs)]
+    if op in (ops.MAX, ops.MIN) and result.data_type is DataType.Bool:  # these may be empty
+        return [(torch.any if op is ops.MAX else torch.all)(inputs[0], attrs.axes)]
     if op in _REDUCTIONS:
         return [_REDUCTIONS[op](inputs[0], attrs.axes)]
     match op:
         case ops.BITCAST:
             return [inputs[0].view(TORCH_DTYPES[result.data_type])]
-        case ops.CAST | ops.COPY | ops.SET | ops.SEGMENT_SET | ops.FULL | ops.EXPAND:
+        case ops.SET:
+            assert isinstance(result, TensorView)
+            return [_from_root(inputs[0], result, sizes)]
+        case ops.CAST | ops.COPY | ops.SEGMENT_SET | ops.FULL | ops.EXPAND | ops.ASSIGN:
             return [inputs[0].expand(shape)]
         case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE:
             return [inputs[0].reshape(shape)]
@@ -92,6 +119,18 @@ def _evaluate(
             return [torch.arange(shape[0], device=device)]
         case ops.CAT:
             return [torch.cat(list(inputs), attrs.axes[0])]
-        case ops.EMBEDDING:
-            return [torch.nn.functional.embedding(inputs[0], inputs[1])]
+        case ops.INDEX_SELECT:
+            return [inputs[1].index_select(attrs.axes[0], inputs[0].flatten()).reshape(shape)]
+        case ops.GATHER:
+            return [inputs[1].gather(attrs.axes[0], inputs[0].long())]
+        case ops.SCATTER_ADD:
+            return [inputs[2].scatter_add(attrs.axes[0], inputs[0].long(), inputs[1])]
+        case ops.ONE_HOT:
+            return [inputs[0].unsqueeze(-1) == torch.arange(shape[-1], device=device)]
+        case ops.CSR_ROWS:
+            entries = torch.arange(shape[0], device=device)
+            return [torch.searchsorted(inputs[0].contiguous(), entries, right=True) - 1]
+        case ops.WELFORD:
+            mean = inputs[0].mean(attrs.axes, keepdim=True)
+            return [mean.reshape(shape), (inputs[0] - mean).square().sum(attrs.axes)]
     raise AssertionError(f"{op} is not an op of a user's Fusion")

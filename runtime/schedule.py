@@ -1,54 +1,86 @@
 """Cuts a mesh-free Fusion into kernels, library calls and views."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from shardfuse.codegen.indexing import Placements
-from shardfuse.codegen.lower import lower, stored_tensors
+from shardfuse.codegen.indexing import Placement, Placements
+from shardfuse.codegen.lower import NotOneKernel, lower, stored_tensors
 from shardfuse.codegen.nest import LoopNest
-from shardfuse.errors import DefinitionError
+from shardfuse.ir import ops
 from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.ops import OpKind
 from shardfuse.ir.tensor_view import TensorView, operands, results
 from shardfuse.ir.values import Expr
 from shardfuse.runtime.kernel import Kernel
+from shardfuse.runtime.prepare import prepare
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
-from shardfuse.segmenter import SegmentCandidateFinder, SegmentedFusion
+from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
+from shardfuse.segmenter.options import Refusal
+from shardfuse.segmenter.search import Log
 
 LIBRARY, NOTHING_TO_RUN = "expr_eval", "no_op"
 
 
-def schedule(
-    fusion: Fusion, placements: Placements
-) -> tuple[SegmentedFusion, list[Alloc | Launch | Call]]:
-    nests: dict[tuple[Expr, ...], LoopNest | None] = {}
+class Schedulers:
+    """The segmenter's can-merge test. Inputs that `inputs` does not name are row-major."""
 
-    def scheduler_for(exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str | None:
-        if any(expr.op.kind is OpKind.LIBRARY for expr in exprs):
-            return LIBRARY if len(exprs) == 1 else None
-        stored = [t for t in stored_tensors(exprs, outputs, placements) if 0 not in t.extents]
+    def __init__(self, inputs: Mapping[str, Placement]) -> None:
+        self.placements = Placements(inputs)
+        self._nests: dict[tuple[object, ...], LoopNest | Refusal] = {}
+
+    def __call__(self, exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str | Refusal:
+        if any(expr.op.kind is ops.OpKind.LIBRARY for expr in exprs):
+            return LIBRARY if len(exprs) == 1 else Refusal("a library call stays alone")
+        nest = self.nest(exprs, outputs)
+        return (
+            NOTHING_TO_RUN
+            if nest is None
+            else nest
+            if isinstance(nest, Refusal)
+            else nest.scheduler
+        )
+
+    def nest(
+        self, exprs: Sequence[Expr], outputs: Sequence[TensorView]
+    ) -> LoopNest | Refusal | None:
+        stored = [t for t in stored_tensors(exprs, outputs, self.placements) if 0 not in t.extents]
         if not stored:
-            return NOTHING_TO_RUN
-        if (key := tuple(exprs)) not in nests:
-            nests[key] = lower(exprs, stored, placements)
-        if (nest := nests[key]) is None and len(exprs) == 1:
-            raise DefinitionError(
-                f"{exprs[0].op} at {exprs[0].source} is too large for one kernel; "
-                "give it fewer operands, or a shorter chain of scalar ops"
-            )
-        return None if nest is None else nest.scheduler
+            return None
+        if (key := (*exprs, *stored)) not in self._nests:
+            try:
+                self._nests[key] = lower(exprs, stored, self.placements)
+            except NotOneKernel as reason:
+                self._nests[key] = Refusal(str(reason))
+        return self._nests[key]
 
-    def views(tensors: Sequence[TensorView]) -> tuple[View, ...]:
-        return tuple(View(tensor, placements[tensor]) for tensor in tensors)
 
-    segmented = SegmentCandidateFinder.segment(fusion, can_merge=scheduler_for)
+def schedule(
+    fusion: Fusion,
+    inputs: Mapping[str, Placement],
+    options: SegmentCandidateFinderOptions,
+    log: Log | None,
+) -> tuple[list[Alloc | Launch | Call], list[View]]:
+    """Returns the steps, and where they leave each output."""
+    schedulers = Schedulers(inputs)
+    placements = schedulers.placements
+
+    def views(tensors: Sequence[TensorView]) -> list[View]:
+        return [View(tensor, placements[tensor]) for tensor in tensors]
+
+    segmented = SegmentCandidateFinder.segment(
+        prepare(fusion), None, options, can_merge=schedulers, log=log
+    )
     steps: list[Alloc | Launch | Call] = []
     for group in segmented.groups:
         if group.scheduler == LIBRARY:
             (expr,) = group.exprs
             wanted = results(expr)[: results(expr).index(group.outputs[-1]) + 1]
-            steps.append(Call(expr, views(operands(expr)), views(wanted)))
+            steps.append(Call(expr, tuple(views(operands(expr))), tuple(views(wanted))))
             continue
-        steps += map(Alloc, stored_tensors(group.exprs, group.outputs, placements))
-        if nest := nests.get(group.exprs):
+        for tensor in stored_tensors(group.exprs, group.outputs, placements):
+            assert tensor.producer is not None
+            if tensor.producer.op is ops.SCATTER_ADD and 0 not in tensor.extents:
+                steps.append(Alloc(tensor, reuse=operands(tensor.producer)[2]))
+            elif tensor.producer.op is not ops.ASSIGN:
+                steps.append(Alloc(tensor))
+        if isinstance(nest := schedulers.nest(group.exprs, group.outputs), LoopNest):
             steps.append(Launch(Kernel(nest, group.exprs)))
-    return segmented, steps
+    return steps, views(segmented.fusion.outputs())

@@ -19,8 +19,12 @@ class View:
     def buffer(self) -> TensorView:
         return self.placement.buffer
 
+    @property
+    def is_whole(self) -> bool:
+        return self.tensor.name == self.buffer.name
+
     def __str__(self) -> str:
-        if self.tensor is self.buffer:
+        if self.is_whole:
             return self.tensor.name
         return (
             f"view({self.buffer.name}, shape={list(self.tensor.extents)}, "
@@ -30,14 +34,19 @@ class View:
 
 @dataclass(frozen=True)
 class Alloc:
+    """With `reuse`, the buffer takes over that one's memory and contents."""
+
     buffer: TensorView
+    reuse: TensorView | None = None
 
     @property
     def buffers(self) -> list[TensorView]:
-        return [self.buffer]
+        return [self.buffer] if self.reuse is None else [self.buffer, self.reuse]
 
     def __str__(self) -> str:
         buffer = self.buffer
+        if self.reuse is not None:
+            return f"{buffer.name} = Reuse({self.reuse.name})"
         return f"{buffer.name} = Allocate({buffer.data_type.label}{list(buffer.extents)})"
 
 

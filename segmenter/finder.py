@@ -1,30 +1,22 @@
-"""The segmenter: merges neighbouring groups for as long as a test allows it."""
+"""The segmenter's passes, in order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Sequence
 
+from shardfuse.errors import DefinitionError
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.tensor_view import TensorView, operands
+from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Expr
-from shardfuse.segmenter.graph import GroupGraph, Node, in_order
-from shardfuse.segmenter.segmented_fusion import Boundaries, SegmentedFusion
-
-# Given a group's Exprs and outputs: the name of the scheduler that takes it, or None.
-CanMerge = Callable[[Sequence[Expr], Sequence[TensorView]], str | None]
-
-# Keeps the search linear for a tensor with very many readers.
-_SIBLINGS_TRIED = 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class SegmentCandidateFinderOptions:
-    # Each resharding Expr is alone in its group, and all else merges; no scheduler is asked.
-    only_segment_resharding_exprs: bool = False
+from shardfuse.segmenter import merging
+from shardfuse.segmenter.groups import COMMUNICATION, Part
+from shardfuse.segmenter.options import CanMerge, Refusal, SegmentCandidateFinderOptions
+from shardfuse.segmenter.recompute import recompute
+from shardfuse.segmenter.rewrites import narrow_edges, translate_welfords
+from shardfuse.segmenter.search import Log, Search
+from shardfuse.segmenter.segmented_fusion import NameScheduler, SegmentedFusion
 
 
 class SegmentCandidateFinder:
@@ -35,80 +27,77 @@ class SegmentCandidateFinder:
         options: SegmentCandidateFinderOptions | None = None,
         *,
         can_merge: CanMerge | None = None,
+        log: Log | None = None,
     ) -> SegmentedFusion:
         """With no `can_merge`, any merge that makes no cycle is allowed.
 
         Groups are chosen from symbolic sizes and hold for all inputs, so `inputs` may be None.
+        The result's Fusion may be a rewritten copy; `fusion` is left as it was.
         """
-        only_resharding = options is not None and options.only_segment_resharding_exprs
-        test = None if only_resharding else can_merge
-        exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
-        resharding = set(filter(is_resharding, exprs))
-        boundaries = Boundaries(fusion)
-
-        def scheduler_of(group: Sequence[Expr]) -> str:
-            if group[0] in resharding:
-                return "communication"
-            name = "compute" if test is None else test(group, boundaries.outputs(group))
-            assert name is not None, f"no scheduler takes {group}"
-            return name
-
-        def allowed(producer: Node, consumer: Node) -> bool:
-            if producer.exprs[0] in resharding or consumer.exprs[0] in resharding:
-                return False
-            if not only_resharding and _crosses_segment_set(producer, consumer):
-                return False
-            if not graph.joined_only_directly(producer, consumer):
-                return False
-            if test is None:
-                return True
-            group = in_order(producer.exprs + consumer.exprs)
-            return test(group, boundaries.outputs(group)) is not None
-
-        graph = GroupGraph(exprs)
-        while _merge_round(graph, exprs, allowed) or _merge_siblings(graph, exprs, allowed):
-            pass
-        return SegmentedFusion(fusion, graph.sorted_groups(), scheduler_of)
+        options = options or SegmentCandidateFinderOptions()
+        test = None if options.only_segment_resharding_exprs else can_merge
+        search = Search(fusion if test is None else narrow_edges(fusion), options, test, log)
+        _merge(search)
+        parts = [Part(tuple(exprs)) for exprs in search.graph.sorted_groups()]
+        if test is not None:
+            parts = recompute(search, parts)
+        segmented = SegmentedFusion(search.fusion, parts, _scheduler_of(test), origin=fusion)
+        if test is not None and options.run_translate_welford:
+            return _with_persistent_welfords_translated(segmented, test, log)
+        return segmented
 
 
-def _merge_round(
-    graph: GroupGraph, exprs: Sequence[Expr], allowed: Callable[[Node, Node], bool]
-) -> bool:
-    """Tries every edge once, in the program's order. Returns whether anything merged."""
-    merged = False
-    for expr in exprs:
-        for value in expr.inputs:
-            if value.producer in graph.node_of:
-                producer, consumer = graph.node_of[value.producer], graph.node_of[expr]
-                if producer is not consumer and allowed(producer, consumer):
-                    graph.merge(producer, consumer)
-                    merged = True
-    return merged
+def _merge(search: Search) -> None:
+    options = search.options
+    # A rule that is off must hold even where a scheduler could take everything.
+    if search.can_merge is not None and not options.rules_off and merging.merge_whole(search):
+        return
+    merging.keep_casts_close(search)
+    if options.run_combine_reductions:
+        merging.combine_reductions(search)
+    if options.run_herrmann_merge:
+        merging.merge_by_levels(search)
+    while (options.run_final_merge and merging.merge_along_edges(search)) or merging.merge_siblings(
+        search
+    ):
+        pass
 
 
-def _merge_siblings(
-    graph: GroupGraph, exprs: Sequence[Expr], allowed: Callable[[Node, Node], bool]
-) -> bool:
-    """Merges groups that read the same tensor, or results of the same group."""
-    merged = False
-    readers: dict[Node | TensorView, list[Expr]] = {}
-    for expr in exprs:
-        for tensor in operands(expr):
-            source = (tensor.producer and graph.node_of.get(tensor.producer)) or tensor
-            if source is graph.node_of[expr]:
-                continue
-            earlier = readers.setdefault(source, [])
-            for sibling in earlier[-_SIBLINGS_TRIED:]:
-                pair = sorted(
-                    {graph.node_of[sibling], graph.node_of[expr]}, key=attrgetter("position")
-                )
-                if len(pair) == 2 and allowed(*pair):
-                    graph.merge(*pair)
-                    merged = True
-            earlier.append(expr)
-    return merged
+def _scheduler_of(test: CanMerge | None) -> NameScheduler:
+    def name(exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str:
+        if is_resharding(exprs[0]):
+            return COMMUNICATION
+        if not (verdict := test is None or test(exprs, outputs)):
+            reason = f": {verdict.reason}" if isinstance(verdict, Refusal) else ""
+            raise DefinitionError(
+                f"no scheduler takes {exprs[-1].op} at {exprs[-1].source}{reason}; split it up"
+            )
+        return verdict if isinstance(verdict, str) else "compute"
+
+    return name
 
 
-def _crosses_segment_set(producer: Node, consumer: Node) -> bool:
-    fences = {expr for expr in producer.exprs if expr.op is ops.SEGMENT_SET}
-    return any(value.producer in fences for expr in consumer.exprs for value in expr.inputs)
+def _with_persistent_welfords_translated(
+    segmented: SegmentedFusion, test: CanMerge, log: Log | None
+) -> SegmentedFusion:
+    """A normalization goes over its row again, so that is where the row is kept."""
+    persistent = [
+        group
+        for group in segmented.groups
+        if group.scheduler == "normalization" and any(e.op is ops.WELFORD for e in group.exprs)
+    ]
+    while persistent:
+        chosen = {e for group in persistent for e in group.exprs if e.op is ops.WELFORD}
+        fusion, became = translate_welfords(segmented.fusion, chosen)
+        live = {expr for expr in fusion.exprs() if not expr.is_scalar}
+        kept = {old: [e for e in new if e in live] for old, new in became.items()}
+        parts = [group.part.mapped(kept) for group in segmented.groups]
+        trial = SegmentedFusion(
+            fusion, parts, lambda *group: str(test(*group) or ""), segmented.origin
+        )
+        if all(group.scheduler for group in trial.groups):
+            if log is not None:
+                log(f"translated {len(chosen)} welford(s) into two passes")
+            return SegmentedFusion(fusion, parts, _scheduler_of(test), segmented.origin)
+        persistent = [group for group in persistent if trial.groups[group.id].scheduler]
+    return segmented

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from shardfuse.ir.values import Expr
+from shardfuse.ir import ops
+from shardfuse.ir.values import Expr, Val
+from shardfuse.segmenter.rules import Pattern, pattern_of
 
 
 @dataclass(eq=False)
@@ -17,8 +19,14 @@ class Node:
     exprs: list[Expr]
     # Lower than every consumer's, which bounds the search for a path.
     position: int
+    pattern: Pattern
+    fences: list[Expr]  # its segment_sets
     producers: dict[Node, None] = field(default_factory=dict)
     consumers: dict[Node, None] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        named = [f"{expr.outputs[0].name}={expr.op}" for expr in in_order(self.exprs)]
+        return f"{{{' '.join(named if len(named) <= 5 else [*named[:2], '...', *named[-2:]])}}}"
 
 
 def in_order(exprs: Iterable[Expr]) -> list[Expr]:
@@ -27,18 +35,50 @@ def in_order(exprs: Iterable[Expr]) -> list[Expr]:
 
 class GroupGraph:
     def __init__(self, exprs: Sequence[Expr]) -> None:
-        self.node_of = {expr: Node([expr], position) for position, expr in enumerate(exprs)}
+        # Updates in place go last, as they must follow every reader of the old value.
+        ordered = sorted(exprs, key=lambda expr: expr.op is ops.ASSIGN)
+        self.node_of = {
+            expr: Node([expr], position, pattern_of(expr.op), [expr] * (expr.op is ops.SEGMENT_SET))
+            for position, expr in enumerate(ordered)
+        }
+        self._nodes = dict.fromkeys(self.node_of.values())
         for expr, node in self.node_of.items():
-            for value in expr.inputs:
-                if value.producer in self.node_of:
-                    producer = self.node_of[value.producer]
+            earlier = [value.producer for value in expr.inputs]
+            earlier += self._readers(expr.inputs[1]) if expr.op is ops.ASSIGN else []
+            for other in earlier:
+                if other is not None and other is not expr and other in self.node_of:
+                    producer = self.node_of[other]
                     node.producers[producer] = producer.consumers[node] = None
+
+    def _readers(self, value: Val) -> list[Expr]:
+        """The Exprs that read a tensor's memory, through views too."""
+        readers = [use for use in value.consumers if use in self.node_of]
+        for reader in readers:
+            if reader.op.kind is ops.OpKind.VIEW:
+                readers += (use for use in reader.outputs[0].consumers if use in self.node_of)
+        return readers
+
+    def nodes(self) -> list[Node]:
+        """Producers first."""
+        return sorted(self._nodes, key=attrgetter("position"))
+
+    def links(self, producer: Node, consumer: Node) -> list[tuple[Expr, Expr]]:
+        """The Exprs at the two ends of each value that passes between the nodes."""
+        ends = ((value.producer, expr) for expr in consumer.exprs for value in expr.inputs)
+        return [(a, b) for a, b in ends if a is not None and self.node_of.get(a) is producer]
+
+    def on_paths(self, first: Node, last: Node, limit: int) -> list[Node] | None:
+        """The nodes on paths from one to the other, in order; None if they lie too far apart."""
+        if last.position - first.position > 4 * limit:
+            return None
+        ancestors = set(_between(last, first, attrgetter("producers")))
+        return [node for node in _descendants(first, last) if node in ancestors]
 
     def joined_only_directly(self, producer: Node, consumer: Node) -> bool:
         """Merging two nodes makes a cycle exactly when a path through a third joins them."""
         return not any(consumer in node.consumers for node in _descendants(producer, consumer))
 
-    def merge(self, producer: Node, consumer: Node) -> None:
+    def merge(self, producer: Node, consumer: Node) -> Node:
         """`producer` is the earlier of the two. They need not be neighbours."""
         position = self._make_room(producer, consumer)
         kept, gone = sorted((producer, consumer), key=lambda node: -len(node.exprs))
@@ -51,12 +91,15 @@ class GroupGraph:
             del neighbour.producers[gone]
             neighbour.producers[kept] = kept.consumers[neighbour] = None
         kept.exprs += gone.exprs
-        kept.position = position
+        kept.fences += gone.fences
+        kept.position, kept.pattern = position, max(kept.pattern, gone.pattern)
+        del self._nodes[gone]
         self.node_of.update(dict.fromkeys(gone.exprs, kept))
+        return kept
 
     def sorted_groups(self) -> list[list[Expr]]:
         """Producers first, and otherwise in the order that the program finishes them."""
-        groups = {node: in_order(node.exprs) for node in dict.fromkeys(self.node_of.values())}
+        groups = {node: in_order(node.exprs) for node in self._nodes}
         waiting = {node: len(node.producers) for node in groups}
         ready = sorted((groups[node][-1].number, node) for node in groups if not waiting[node])
         ordered = []

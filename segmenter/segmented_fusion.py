@@ -2,90 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
 
+from shardfuse.errors import FormatError, ShardfuseError
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.printer import indented, print_fusion
-from shardfuse.ir.tensor_view import TensorView, operands, results
+from shardfuse.ir.serialization import digest, from_json, to_json
+from shardfuse.ir.tensor_view import TensorView, results
 from shardfuse.ir.values import Expr
+from shardfuse.segmenter.drawing import to_graphviz
+from shardfuse.segmenter.files import read_file, write_file
+from shardfuse.segmenter.groups import Part, SegmentedEdge, SegmentedGroup, inputs_of
 
-
-@dataclass(frozen=True, eq=False)
-class SegmentedGroup:
-    """Tensor Exprs in order. Scalar Exprs are in no group: each user computes them for itself."""
-
-    id: int
-    scheduler: str
-    exprs: tuple[Expr, ...]
-    inputs: tuple[TensorView, ...]
-    outputs: tuple[TensorView, ...]
-
-    def __repr__(self) -> str:
-        return f"{self.scheduler}{{{', '.join(str(expr.number) for expr in self.exprs)}}}"
-
-
-@dataclass(frozen=True)
-class SegmentedEdge:
-    producer: SegmentedGroup
-    consumer: SegmentedGroup
-    value: TensorView
-
-    def __repr__(self) -> str:
-        return f"e{{ {self.producer} -> {self.consumer}({self.value}) }}"
-
-
-class Boundaries:
-    """Finds the tensors that enter and leave a set of a Fusion's Exprs."""
-
-    def __init__(self, fusion: Fusion) -> None:
-        self._outputs = set(fusion.outputs())
-        self._live = set(fusion.exprs())
-
-    def inputs(self, exprs: Sequence[Expr]) -> tuple[TensorView, ...]:
-        inside = set(exprs)
-        read = (tensor for expr in exprs for tensor in operands(expr))
-        return tuple(dict.fromkeys(tensor for tensor in read if tensor.producer not in inside))
-
-    def outputs(self, exprs: Sequence[Expr]) -> tuple[TensorView, ...]:
-        inside = set(exprs)
-        return tuple(
-            tensor
-            for expr in exprs
-            for tensor in results(expr)
-            if tensor in self._outputs
-            or any(use in self._live and use not in inside for use in tensor.consumers)
-        )
+NameScheduler = Callable[[Sequence[Expr], Sequence[TensorView]], str]
 
 
 class SegmentedFusion:
-    """A complete Fusion, its groups with producers first, and the edges between them."""
+    """A complete Fusion, its groups with producers first, and the edges between them.
+
+    `origin` is the Fusion that the user gave, or its digest.
+    """
 
     def __init__(
         self,
         fusion: Fusion,
-        partition: Iterable[Sequence[Expr]],
-        scheduler_of: Callable[[Sequence[Expr]], str],
+        parts: Sequence[Part],
+        scheduler_of: NameScheduler,
+        origin: Fusion | str,
     ) -> None:
-        boundaries = Boundaries(fusion)
         self.fusion = fusion
-        self.groups = tuple(
-            SegmentedGroup(
-                number,
-                scheduler_of(exprs),
-                tuple(exprs),
-                boundaries.inputs(exprs),
-                boundaries.outputs(exprs),
+        self.origin = origin
+        inputs = [inputs_of(part.exprs) for part in parts]
+        wanted = set(fusion.outputs()).union(*inputs)
+        groups = []
+        for number, part in enumerate(parts):
+            made = (tensor for e in part.exprs if e not in part.copies for tensor in results(e))
+            outputs = tuple(filter(wanted.__contains__, made))
+            groups.append(
+                SegmentedGroup(
+                    number, scheduler_of(part.exprs, outputs), part, inputs[number], outputs
+                )
             )
-            for number, exprs in enumerate(partition)
-        )
-        made_by = {tensor: group for group in self.groups for tensor in group.outputs}
+        self.groups = tuple(groups)
+        made_by = {tensor: group for group in groups for tensor in group.outputs}
         self.edges = tuple(
             SegmentedEdge(made_by[tensor], group, tensor)
-            for group in self.groups
+            for group in groups
             for tensor in group.inputs
             if tensor in made_by
         )
+
+    def validate(self) -> None:
+        """Raises unless the groups are acyclic, compute the outputs, and overlap only in copies."""
+        owners = Counter(
+            e for group in self.groups for e in group.exprs if e not in group.part.copies
+        )
+        if shared := [expr for expr, count in owners.items() if count > 1]:
+            raise ShardfuseError(f"two groups own {shared[0]}")
+        ready = set(self.fusion.inputs())
+        for group in self.groups:
+            if not ready.issuperset(group.inputs):
+                raise ShardfuseError(f"{group} reads what no earlier group makes")
+            ready.update(group.outputs)
+        if not ready.issuperset(self.fusion.outputs()):
+            raise ShardfuseError("no group makes one of the outputs")
+
+    def draw(self, path: str | PathLike[str] | None = None) -> str:
+        """Returns Graphviz source, and writes it to `path` if one is given."""
+        text = to_graphviz(self.fusion, self.groups)
+        if path is not None:
+            Path(path).write_text(text, encoding="utf-8")
+        return text
+
+    def save(self, path: str | PathLike[str]) -> None:
+        places = {expr: place for place, expr in enumerate(self.fusion.exprs())}
+        groups = [
+            {
+                "scheduler": group.scheduler,
+                "exprs": [places[expr] for expr in group.exprs],
+                "copies": sorted(places[expr] for expr in group.part.copies),
+            }
+            for group in self.groups
+        ]
+        origin = self.origin if isinstance(self.origin, str) else digest(self.origin)
+        write_file(Path(path), {"origin": origin, "fusion": to_json(self.fusion), "groups": groups})
+
+    @staticmethod
+    def load(path: str | PathLike[str], fusion: Fusion | None = None) -> SegmentedFusion:
+        """Given a `fusion`, checks that the file was saved from an equal one."""
+        data = read_file(Path(path))
+        try:
+            loaded = from_json(data["fusion"])
+            exprs = loaded.recorded
+            parts = [
+                Part(
+                    tuple(exprs[n] for n in group["exprs"]),
+                    frozenset(exprs[n] for n in group["copies"]),
+                )
+                for group in data["groups"]
+            ]
+            names = (str(group["scheduler"]) for group in data["groups"])
+            segmented = SegmentedFusion(loaded, parts, lambda *_: next(names), str(data["origin"]))
+            segmented.validate()
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise FormatError(
+                f"{path} is not a valid saved fusion ({error}); save it again"
+            ) from error
+        if fusion is not None and digest(fusion) != segmented.origin:
+            raise FormatError(
+                f"{path} was saved from another fusion; segment this one, and save that"
+            )
+        return segmented
 
     def __str__(self) -> str:
         lines = [

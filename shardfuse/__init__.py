@@ -1,6 +1,6 @@
 """shardfuse: write one single-device program, shard a few tensors, and run it on every rank."""
 
-from shardfuse import multidevice, segmenter
+from shardfuse import ir, multidevice, segmenter
 from shardfuse.errors import ShardfuseError
 from shardfuse.frontend.definition import Fusion, FusionDefinition, FusionExecutorCache
 from shardfuse.ir.domain import IterDomain, TensorDomain
@@ -27,6 +27,7 @@ __all__ = [
     "TensorDomain",
     "TensorView",
     "Val",
+    "ir",
     "multidevice",
     "segmenter",
     "version",

@@ -21,6 +21,10 @@ class OptionError(ShardfuseError):
     """A flag has a value that shardfuse does not know."""
 
 
+class FormatError(ShardfuseError):
+    """A file is not a saved fusion that this release can read."""
+
+
 class CompileError(ShardfuseError):
     """A kernel could not be built or loaded."""
 

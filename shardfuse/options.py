@@ -5,8 +5,8 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardfuse.errors import OptionError
@@ -14,6 +14,7 @@ from shardfuse.errors import OptionError
 DUMPS = (
     "fusion_ir_original",
     "fusion_ir",
+    "segmenter_logging",
     "segmented_fusion",
     "host_ir",
     "communication",
@@ -22,7 +23,10 @@ DUMPS = (
 )
 TRANSPORTS = ("nccl", "mpi", "gloo")
 
-# All but cuda_graph choose among nvFuser's internals. They are accepted, and change nothing here.
+# The segmenter's rules that users may turn off.
+OPTIONAL_RULES = ("stitch", "horizontal", "recompute")
+
+# Those and cuda_graph aside, these choose among nvFuser's internals, and change nothing here.
 ENABLES = (
     "cuda_graph",
     "host_ir_lowering",
@@ -36,6 +40,7 @@ ENABLES = (
     "id_model_extra_validation",
 )
 DISABLES = (
+    *OPTIONAL_RULES,
     "infer_contiguity",
     "resize_scheduler",
     "multidevice",
@@ -50,10 +55,18 @@ DISABLES = (
 class Options:
     dumps: frozenset[str]
     cuda_graph: bool
+    rules_off: frozenset[str]
     transport: str | None
     timeout: float
     cache_dir: Path
     compiler: tuple[str, ...] | None
+
+    def switched(self, names: Collection[str]) -> "Options":
+        """With what one call enables or disables."""
+        rules_off = self.rules_off.union(set(names).intersection(OPTIONAL_RULES))
+        return replace(
+            self, cuda_graph=self.cuda_graph or "cuda_graph" in names, rules_off=rules_off
+        )
 
 
 def read_options(environ: Mapping[str, str] = os.environ) -> Options:
@@ -61,11 +74,11 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
         without_arguments = re.sub(r"\([^()]*\)", "", environ.get(flag, ""))
         return check_names(flag, re.split(r"[,\s]+", without_arguments), valid)
 
-    listed("NVFUSER_DISABLE", DISABLES)
     transport = [environ.get("SHARDFUSE_TRANSPORT", "")]
     return Options(
         dumps=listed("NVFUSER_DUMP", DUMPS),
         cuda_graph="cuda_graph" in listed("NVFUSER_ENABLE", ENABLES),
+        rules_off=listed("NVFUSER_DISABLE", DISABLES).intersection(OPTIONAL_RULES),
         transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
         timeout=_seconds(environ.get("SHARDFUSE_TIMEOUT", "").strip() or "600"),
         cache_dir=_cache_dir(environ),

@@ -85,9 +85,9 @@ def simulate_program(program, ranks):
     return simulate(ranks, lambda communicator: run_on_rank(program, communicator))
 
 
-def random_program(seed, ranks=1, dtype=DataType.Double, sizes=SIZES):
+def random_program(seed, ranks=1, dtype=DataType.Double, sizes=SIZES, longest=7):
     """Doubles by default, so that the order of a sum never shows at torch's tolerances."""
-    return _Builder(random.Random(seed), ranks, dtype, sizes).build(seed)
+    return _Builder(random.Random(seed), ranks, dtype, sizes).build(seed, longest)
 
 
 class _Builder:
@@ -100,7 +100,7 @@ class _Builder:
         self.shapes = {}  # the real sizes, of dynamic axes too
         self.pool = []
 
-    def build(self, seed):
+    def build(self, seed, longest):
         rng = self.rng
         self.generator = torch.Generator().manual_seed(seed)
         self.pool.append(self.new_input([self.size() for _ in range(rng.randint(1, 3))]))
@@ -108,8 +108,9 @@ class _Builder:
             *(self.unary, self.binary, self.binary, self.reduce, self.normalize, self.permute),
             *(self.reshape, self.reshape, self.slice, self.cat, self.expand, self.matmul),
             *(self.linear, self.embedding, self.iota, self.set, self.attention),
+            *(self.gather, self.scatter_add, self.one_hot, self.welford, self.csr),
         )
-        for _ in range(rng.randint(1, 7)):
+        for _ in range(rng.randint(1, longest)):
             x = self.pool[-1] if rng.random() < 0.7 else rng.choice(self.pool)
             if (made := rng.choice(steps)(x, list(self.shapes[x]))) and math.prod(made[1]) < 1e5:
                 result = self.ops.cast(made[0], self.dtype)
@@ -250,8 +251,54 @@ class _Builder:
         if len(shape) != 2 or not shape[0]:
             return None
         tokens = [self.size() for _ in range(self.rng.randint(1, 2))]
-        indices = self.new_input(tokens, torch.randint(shape[0], tokens, generator=self.generator))
-        return self.ops.embedding_fwd(indices, x), [*tokens, shape[1]]
+        return self.ops.embedding_fwd(self.indices(tokens, shape[0]), x), [*tokens, shape[1]]
+
+    def indices(self, shape, below):
+        return self.new_input(shape, torch.randint(below, shape, generator=self.generator))
+
+    def gather(self, x, shape):
+        if not shape or 0 in shape:
+            return None
+        axis = self.rng.randrange(len(shape))
+        below, shape[axis] = shape[axis], self.size()
+        if self.rng.random() < 0.5:
+            return self.ops.index_select(x, self.indices([shape[axis]], below), axis), shape
+        return self.ops.gather(x, self.indices(shape, below), axis), shape
+
+    def scatter_add(self, x, shape):
+        if not shape:
+            return None
+        axis, target = self.rng.randrange(len(shape)), list(shape)
+        target[axis] = max(1, self.size())
+        if axis == 0 and self.rng.random() < 0.5:
+            return self.ops.segment_sum(x, self.indices(shape[:1], target[0]), target[0]), target
+        index = self.indices(shape, target[axis])
+        return self.ops.scatter_add(self.new_input(target), index, x, axis), target
+
+    def one_hot(self, x, shape):
+        if not shape or not shape[-1]:
+            return None
+        return self.ops.mul(
+            x, self.ops.one_hot(self.indices(shape[:-1], shape[-1]), x.size(-1))
+        ), shape
+
+    def welford(self, x, shape):
+        if not shape or 0 in shape:
+            return None
+        ops, axes = self.ops, self.reduced_axes(shape)
+        mean, squares, _ = ops.welford(x := ops.cast(x, self.dtype.widened), axes)
+        total, kept = ops.add(mean, squares), [n for a, n in enumerate(shape) if a not in axes]
+        if self.rng.random() < 0.5:
+            return total, kept
+        return ops.sub(x, ops.broadcast(total, [a in axes for a in range(len(shape))])), shape
+
+    def csr(self, x, shape):
+        if len(shape) != 2:
+            return None
+        pattern = torch.rand(shape, generator=self.generator) < 0.4
+        ends = torch.cat([torch.zeros(1).long(), pattern.sum(1).cumsum(0)])
+        indptr, columns = (self.new_input(t.shape, t) for t in (ends, pattern.nonzero()[:, 1]))
+        return self.ops.csr_row_sum(indptr, self.ops.csr_gather(indptr, columns, x)), shape[:1]
 
     def iota(self, x, shape):
         return (self.ops.add(x, self.ops.iota(x.size(-1), 3, -1)), shape) if shape else None

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import gpu_check, kernels
+from benchmarks import gpu_check, kernels, planning
 from benchmarks.programs import PROGRAMS
 from tests.launchers import launch, succeeded
 
@@ -15,7 +15,7 @@ from tests.launchers import launch, succeeded
     ("patterns", "count"),
     [
         (["values:t*", "side*", "cuda_graph", "coll*", "demo:2_ranks", "speed:softmax:*"], 8),
-        pytest.param(["*"], 40, marks=pytest.mark.exhaustive),
+        pytest.param(["*"], 42, marks=pytest.mark.exhaustive),
     ],
 )
 def test_gpu_check(patterns, count):
@@ -55,3 +55,9 @@ def test_the_check_of_results_can_fail():
     inputs = program.inputs(4, 8, torch.float32, "cpu")
     with pytest.raises(AssertionError):
         program.check([inputs[0].softmax(-1) * 1.00001], inputs)
+
+
+def test_identical_layers_share_their_kernels():
+    few, many = (planning.planned(planning.mlp_layer, ops)[2] for ops in (100, 400))
+    assert len(many.kernels) > 3 * len(few.kernels)
+    assert {k.cpu_source for k in many.kernels} == {k.cpu_source for k in few.kernels}

@@ -26,7 +26,7 @@ def test_flags_take_spaces_any_case_and_arguments():
     ("flag", "value", "message"),
     [
         ("NVFUSER_DUMP", "hostir", "'hostir'. Did you mean 'host_ir'.*cpu_kernel"),
-        ("NVFUSER_DISABLE", "everything", "Use one of: infer_contiguity"),
+        ("NVFUSER_DISABLE", "everything", "Use one of: .*infer_contiguity"),
         ("SHARDFUSE_TRANSPORT", "ucc", "Use one of: nccl, mpi, gloo"),
         ("SHARDFUSE_TIMEOUT", "soon", "give seconds"),
         ("SHARDFUSE_TIMEOUT", "-1", "give seconds"),
@@ -55,6 +55,11 @@ def test_unknown_dump_raises_on_execute(monkeypatch):
 EXPECTED = {
     "fusion_ir_original": ["%kernel_math {", "T1_l_float[iS2{12}, iS3{7}]\n   = exp("],
     "fusion_ir": ["T2_g_float[rdeviceIdx.x10{3}, rS11{4}, iS5{7}] (DeviceMesh{0 1 2})"],
+    "segmenter_logging": [
+        "{T1=exp} + {T3=sum} by acyclic: merged",
+        "refused: a resharding stays alone",
+        "by taking the whole fusion: merged",
+    ],
     "segmented_fusion": [
         "T0_g_float[ideviceIdx.x6{3}, iS7{4}, iS1{7}] (DeviceMesh{0 1 2})",
         "Outer split: iS0{12} by factor 3 -> ideviceIdx.x6{3}, iS7{4}",

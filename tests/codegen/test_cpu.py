@@ -23,13 +23,13 @@ def test_random_program(seed):
 
 
 def test_every_op_has_a_spelling_or_a_library_call():
-    lowered_away = {ops.CAST, ops.COPY, ops.FULL}
+    lowered_away = {ops.CAST, ops.COPY, ops.FULL, ops.WELFORD}
     for kind, table in [
         (ops.OpKind.POINTWISE, SPELLINGS.keys() | lowered_away),
-        (ops.OpKind.REDUCTION, REDUCERS),
+        (ops.OpKind.REDUCTION, REDUCERS.keys() | lowered_away),
         (ops.OpKind.LIBRARY, LIBRARY),
     ]:
-        assert {op for op in ops.BY_NAME.values() if op.kind is kind} == set(table)
+        assert {op for op in ops.BY_NAME.values() if op.kind is kind} <= set(table)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -4,6 +4,7 @@ Every launch here is also compiled, so a program added to SCHEDULER_PROGRAMS, or
 random programs, meets all three checks.
 """
 
+import inspect
 import itertools
 import math
 import random
@@ -90,7 +91,8 @@ def test_every_size(name, dtype):
             check_compiles(emulator)
 
 
-@pytest.mark.parametrize("name", SCHEDULER_PROGRAMS)
+# A scatter's atomics are one element wide.
+@pytest.mark.parametrize("name", [name for name in SCHEDULER_PROGRAMS if name != "segment_sum"])
 def test_aligned_rows_move_in_16_bytes_and_misaligned_ones_still_work(name):
     program = SCHEDULER_PROGRAMS[name]
     inputs = program.inputs(72, 64, DTYPES[len(name) % 3], "cpu")
@@ -183,7 +185,7 @@ def test_every_pointwise_op(dtype):
         operands = [x, fd.define_scalar(x.dtype())]
         for name in (n for n in names if not (dtype.is_floating_point and "bitwise" in n)):
             op = getattr(fd.ops, name)
-            fd.add_output(op(*operands[: op.__code__.co_argcount - 1]))
+            fd.add_output(op(*operands[: len(inspect.signature(op).parameters)]))
     emulator = new_emulator(SMALL_GPU)
     outputs = Executor(fd.fusion, choose_backend=emulator.backend).run(inputs)
     torch.testing.assert_close(outputs, evaluate_reference(fd.fusion, inputs), equal_nan=True)

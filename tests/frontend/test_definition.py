@@ -114,8 +114,25 @@ def test_an_index_out_of_range(index, rows):
     with FusionDefinition() as fd:
         indices = fd.define_tensor([2], dtype=DataType.Int)
         fd.add_output(fd.ops.embedding_fwd(indices, fd.define_tensor([rows, 3])))
-    with pytest.raises(InputError, match=r"embedding at .*test_definition.py.*out of range"):
+    with pytest.raises(InputError, match=r"index_select at .*test_definition.py.*out of range"):
         fd.execute([torch.tensor([0, index]), torch.ones(rows, 3)])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda ops, x, i: ops.scatter_add(x, i, x, 0),
+        lambda ops, x, i: ops.gather(x, i, 0),
+        lambda ops, x, i: ops.one_hot(i, 2),
+        lambda ops, x, i: ops.csr_gather(ops.iota(3), i, ops.broadcast_in_dim(x, [2, 2], [0])),
+    ],
+)
+def test_other_indices_out_of_range(use):
+    inputs = [torch.ones(2), torch.tensor([2, 0])]
+    with FusionDefinition() as fd:
+        fd.add_output(use(fd.ops, *map(fd.from_pytorch, inputs)))
+    with pytest.raises(InputError, match="out of range"):
+        fd.execute(inputs)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +157,7 @@ def test_bad_definition(define, message):
         x = fd.define_tensor([2, 3])
         with pytest.raises(DefinitionError, match=f"test_definition.py:.*{message}"):
             define(fd, x)
+        assert not fd.fusion.recorded and not x.uses()
 
 
 def test_execute_checks_its_options_and_outputs():
@@ -149,3 +167,18 @@ def test_execute_checks_its_options_and_outputs():
     assert fd.execute(inputs, _enable_options=["host_ir_lowering"])[0].item() == 2
     with pytest.raises(OptionError, match="_disable_options"):
         fd.execute(inputs, _disable_options=["nonsense"])
+
+
+def test_an_update_in_place():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(doubled := fd.ops.mul(x, 2), x)
+        with pytest.raises(DefinitionError, match="already updated"):
+            fd.add_output(doubled, x)
+        with pytest.raises(DefinitionError, match="not an input"):
+            fd.add_output(x, doubled)
+    base = torch.ones(3, 4)
+    assert fd.execute([base[:, ::2].t()]) == []
+    assert base.tolist() == [[2, 1, 2, 1]] * 3 and base._version > 0
+    with pytest.raises(InputError, match=r"T0.*updated in place, but is expanded"):
+        fd.execute([torch.ones(1).expand(2, 2)])

@@ -216,6 +216,73 @@ def test_embedding():
     )
 
 
+def test_gathers():
+    x, index = torch.randn(4, 5, 6), torch.randint(5, (3, 7, 6))
+    check(
+        lambda ops, x, index, row, line: [
+            ops.gather(x, index, 1),
+            ops.take_along_axis(x, row, -2),
+            ops.index_select(x, line, 2),
+            ops.one_hot(line, 5),
+        ],
+        [
+            x.gather(1, index),
+            x.take_along_dim(index[:1], -2),
+            x.index_select(2, index[0, 0]),
+            F.one_hot(index[0, 0], 5),
+        ],
+        *(x, index, index[:1], index[0, 0]),
+    )
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.int32, torch.int64], ids=str
+)
+def test_scatters(dtype):
+    x, src = torch.randint(9, (4, 6)).to(dtype), torch.randint(9, (50, 7)).to(dtype)
+    index, before = torch.randint(4, (40, 6)), x.clone()
+    ids = torch.randint(5, (50,))
+    check(
+        lambda ops, x, index, src, ids: [
+            ops.scatter_add(x, index, src, 0),
+            ops.segment_sum(src, ids, 6),
+        ],
+        [x.scatter_add(0, index, src), src.new_zeros(6, 7).index_add(0, ids, src)],
+        *(x, index, src, ids),
+    )
+    assert torch.equal(x, before)
+
+
+def test_csr():
+    dense, pattern = torch.randn(6, 5), torch.rand(6, 5) < 0.5
+    pattern[[0, 3, 5]] = False
+    indptr = torch.cat([torch.zeros(1), pattern.sum(1).cumsum(0)]).int()
+
+    def gather_and_sum(ops, indptr, indices, dense):
+        return [values := ops.csr_gather(indptr, indices, dense), ops.csr_row_sum(indptr, values)]
+
+    expected = [dense[pattern], (dense * pattern).sum(1)]
+    check(gather_and_sum, expected, indptr, pattern.nonzero()[:, 1], dense)
+
+
+@pytest.mark.parametrize("columns", [5, 0])
+def test_any_and_all(columns):
+    x = torch.randint(3, (20, columns)) * 0.5
+    check(lambda ops, x: [ops.any(x, [1]), ops.all(x, [1])], [x.any(1), x.all(1)], x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 70), 1), ((70, 3), 0), ((2, 300_000), 1), ((3, 1), 1)]
+)
+def test_welford(shape, axis):
+    x = torch.randn(shape) + 10
+    variance, mean = torch.var_mean(x.double(), axis, correction=0)
+    count = torch.full(mean.shape, shape[axis])
+    check(
+        lambda ops, x: ops.welford(x, [axis]), [mean.float(), (variance * count).float(), count], x
+    )
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("extras", [(), ("bias",), ("mask",), ("bias", "mask")], ids=str)
 def test_attention(causal, extras):

@@ -9,6 +9,7 @@ from shardfuse import DataType, DeviceMesh, FusionDefinition, ParallelType
 from shardfuse.errors import CommunicationError, InputError
 from shardfuse.launch.transport import Collective, Kind
 from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.sharding import shard_for_rank
 from shardfuse.multidevice.simulator import simulate
 from tests.collectives import SHAPES, collective_program, numbered, program
 from tests.programs import Program, random_program, seeds, shard, simulate_program
@@ -120,6 +121,15 @@ def test_a_reshape_from_a_dynamic_size_to_a_fixed_one():
     simulate_program(Program(fd, [numbered((3, 2))]), 2)
 
 
+def test_a_scatter_on_a_rank_with_an_empty_shard():
+    inputs = [numbered((3, 1)), torch.tensor([[2], [2]]), numbered((2, 1))]
+    with FusionDefinition() as fd:
+        given = [fd.from_pytorch(x, static_sizes=True) for x in inputs]
+        fd.add_output(fd.ops.scatter_add(*given, 0))
+        shard(given[0], PAIR, 1)
+    assert kinds(fd, inputs) == []
+
+
 def test_a_reshape_that_must_move_data():
     with FusionDefinition() as fd:
         x = fd.define_tensor([12, 8])
@@ -209,3 +219,24 @@ def test_the_simulator_catches_unmatched_messages(second, message):
 
     with pytest.raises(CommunicationError, match=message):
         simulate(2, run)
+
+
+@pytest.mark.parametrize(("target_axis", "value_axis"), [(0, 1), (None, 0), (1, None)])
+def test_an_update_in_place_lands_in_the_targets_shards(target_axis, value_axis):
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([5, 4]), fd.define_tensor([5, 4])
+        fd.add_output(fd.ops.add(x, y), x)
+        fd.add_output(old := fd.ops.neg(x))
+        shard(x, PAIR, target_axis)
+        shard(y, PAIR, value_axis)
+        shard(old, PAIR, 0)
+    whole = numbered((5, 4))
+
+    def run(communicator):
+        rank = communicator.rank()
+        shards = [shard_for_rank(whole, x, rank), shard_for_rank(whole * 2, y, rank)]
+        (negated,) = Executor(fd.fusion, communicator).run(shards)
+        assert torch.equal(shards[0], shard_for_rank(whole * 3, x, rank))
+        assert torch.equal(negated, shard_for_rank(-whole, old, rank))
+
+    simulate(2, run)

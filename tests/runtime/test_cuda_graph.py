@@ -63,6 +63,18 @@ def test_a_weight_is_read_in_place_until_it_is_replaced(program, recorder):
     assert (recorder.captures, weight.item()) == (2, 5)
 
 
+def test_an_update_in_place_reaches_an_input_that_was_copied():
+    def run(x):
+        x.add_(1)
+        return []
+
+    program = GraphedProgram(run, torch.device("cpu"), lambda work: (work, []), updated=[0])
+    given = [torch.full([2], float(n)) for n in range(4)]
+    for x in given:
+        program(x)
+    assert [x[0].item() for x in given] == [1, 2, 3, 4]
+
+
 def test_a_changing_scalar_ends_replay_with_a_warning(program, recorder):
     x = torch.ones(1)
     assert [program(x, x, 2.0)[0].item() for _ in range(3)] == [2, 2, 2]

@@ -1,0 +1,115 @@
+"""Ops that take indices from a tensor. An index outside its axis is an error when it is met."""
+
+from __future__ import annotations
+
+from shardfuse.frontend.recorder import Size
+from shardfuse.frontend.reduction_ops import ReductionOps
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType, Kind
+from shardfuse.ir.shapes import Attrs
+from shardfuse.ir.tensor_view import TensorView
+
+
+class IndexOps(ReductionOps):
+    def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
+        """The axes of `index` take the place of axis `dim`."""
+        attrs = Attrs(axes=(self._axis("index_select", dim, self._tensor(arg).ndim),))
+        return self._record_tensor(
+            ops.INDEX_SELECT, self._indices("index_select", index), arg, attrs=attrs
+        )
+
+    def gather(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
+        axis = self._shared_axis("gather", dim, arg, index)
+        source = self._trimmed(arg, index, keep=axis)
+        return self._record_tensor(
+            ops.GATHER, self._indices("gather", index), source, attrs=Attrs(axes=(axis,))
+        )
+
+    def take_along_axis(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
+        """As gather, but the other axes broadcast."""
+        axis = self._shared_axis("take_along_axis", dim, arg, index)
+
+        def stretched(tensor: TensorView, other: TensorView) -> TensorView:
+            sizes = zip(tensor.extents, other.shape(), strict=True)
+            return self.expand(
+                tensor, [n if own == 1 and a != axis else -1 for a, (own, n) in enumerate(sizes)]
+            )
+
+        inputs = stretched(self._indices("take_along_axis", index), arg), stretched(arg, index)
+        return self._record_tensor(ops.GATHER, *inputs, attrs=Attrs(axes=(axis,)))
+
+    def scatter_add(
+        self, arg: TensorView, index: TensorView, src: TensorView, dim: int
+    ) -> TensorView:
+        """`arg`, with each element of `src` added where `index` says along `dim`."""
+        axis = self._shared_axis("scatter_add", dim, arg, index, src)
+        if src.data_type is not arg.data_type or arg.data_type is DataType.Bool:
+            raise self._error("scatter_add", f"{arg} and {src} must have one dtype, and not Bool")
+        wide = (self.cast(x, arg.data_type.widened) for x in (self._trimmed(src, index), arg))
+        total = self._record_tensor(
+            ops.SCATTER_ADD, self._indices("scatter_add", index), *wide, attrs=Attrs(axes=(axis,))
+        )
+        return self._tensor(self._cast(total, arg.data_type))
+
+    def segment_sum(
+        self, data: TensorView, segment_ids: TensorView, num_segments: Size
+    ) -> TensorView:
+        """Row `k` is the sum of the rows of `data` whose id is `k`. The ids may be in any order."""
+        if self._tensor(segment_ids).ndim != 1 or not self._tensor(data).ndim:
+            raise self._error(
+                "segment_sum", f"{segment_ids} must have one id for each row of {data}"
+            )
+        self._require_equal(
+            "segment_sum", "the numbers of ids and of rows", segment_ids.extents[0], data.extents[0]
+        )
+        zeros = self.full([num_segments, *data.shape()[1:]], 0, data.data_type)
+        return self.scatter_add(
+            zeros, self.broadcast_in_dim(segment_ids, data.shape(), [0]), data, 0
+        )
+
+    def one_hot(self, arg: TensorView, num_classes: Size) -> TensorView:
+        indices, classes = self._indices("one_hot", arg), self._shape("one_hot", [num_classes])
+        return self._tensor(
+            self._record(ops.ONE_HOT, [indices], DataType.Int, shape=indices.extents + classes)
+        )
+
+    def csr_gather(self, indptr: TensorView, indices: TensorView, dense: TensorView) -> TensorView:
+        """The elements of the matrix `dense` at the entries of a CSR pattern."""
+        rows = self._csr_rows("csr_gather", indptr, self._indices("csr_gather", indices))
+        if self._tensor(dense).ndim != 2:
+            raise self._error("csr_gather", f"{dense} must be a matrix")
+        self._require_equal(
+            "csr_gather", "the numbers of rows", indptr.extents[0] - 1, dense.extents[0]
+        )
+        width = dense.size(1)
+        is_column = self.logical_and(self.ge(indices, 0), self.lt(indices, width))
+        flat = self.where(is_column, self.add(self.mul(rows, width), indices), -1)
+        return self.index_select(self.reshape(dense, [self.mul(dense.size(0), width)]), flat, 0)
+
+    def csr_row_sum(self, indptr: TensorView, values: TensorView) -> TensorView:
+        rows = self._csr_rows("csr_row_sum", indptr, values)
+        return self.segment_sum(values, rows, self.sub(indptr.size(0), 1))
+
+    def _csr_rows(self, op: str, indptr: TensorView, entries: TensorView) -> TensorView:
+        if self._indices(op, indptr).ndim != 1 or self._tensor(entries).ndim != 1:
+            raise self._error(op, f"{indptr} and {entries} must have one axis each")
+        return self._tensor(
+            self._record(ops.CSR_ROWS, [indptr], DataType.Int, shape=entries.extents)
+        )
+
+    def _indices(self, op: str, index: TensorView) -> TensorView:
+        if self._tensor(index).data_type.kind is not Kind.INTEGER:
+            raise self._error(op, f"{index} must hold integers; cast it")
+        return index
+
+    def _shared_axis(self, op: str, dim: int, *given: TensorView) -> int:
+        if len({self._tensor(tensor).ndim for tensor in given}) > 1:
+            raise self._error(op, f"{list(given)} must have the same number of axes")
+        return self._axis(op, dim, given[0].ndim)
+
+    def _trimmed(
+        self, tensor: TensorView, index: TensorView, keep: int | None = None
+    ) -> TensorView:
+        """As in torch, only the corner that the indices cover takes part."""
+        ends = [(tensor if axis == keep else index).size(axis) for axis in range(tensor.ndim)]
+        return self.slice(tensor, [0] * tensor.ndim, ends, manual_normalization=True)

@@ -1,0 +1,94 @@
+"""Copies of a Fusion, with some Exprs or extents replaced. Values keep their names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shardfuse.ir.container import IrContainer
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Extent, Symbolic
+from shardfuse.ir.fusion import NO_ATTRS, Fusion
+from shardfuse.ir.ops import Op
+from shardfuse.ir.shapes import Attrs, Domain
+from shardfuse.ir.tensor_view import TensorView, tensors
+from shardfuse.ir.values import Expr, Scalar, Val
+
+Resize = Callable[[Extent], Extent]
+
+
+@dataclass(frozen=True)
+class Site:
+    """An Expr of the original, and the copies of its values, which a rule must connect."""
+
+    expr: Expr
+    fusion: Fusion
+    inputs: list[Val]
+    outputs: list[Val]
+
+    def define(self, output: Val, op: Op, *inputs: Val, attrs: Attrs = NO_ATTRS) -> None:
+        self.fusion.append(op, inputs, [output], attrs, self.expr.source)
+
+    def temporary(
+        self, dtype: DataType, domain: Domain, op: Op, *inputs: Val, attrs: Attrs = NO_ATTRS
+    ) -> TensorView:
+        self.define(tensor := self.fusion.new_tensor(dtype, domain), op, *inputs, attrs=attrs)
+        return tensor
+
+    def keep(
+        self, inputs: Sequence[Val] | None = None, outputs: Sequence[Val] | None = None
+    ) -> None:
+        """Records the op itself."""
+        expr = self.expr
+        self.fusion.append(
+            expr.op, inputs or self.inputs, outputs or self.outputs, expr.attrs, expr.source
+        )
+
+
+def copy_value(value: Val, into: Fusion, resize: Resize = lambda size: size) -> Val:
+    """The same value under the same name, with no definition yet."""
+    if isinstance(value, TensorView):
+        domain = value.domain().copy(into.container, resize)
+        tensor = TensorView(into.container, value.data_type, domain, value.name)
+        tensor.mesh, tensor.mesh_is_inherited = value.mesh, value.mesh_is_inherited
+        tensor.is_host_scalar = value.is_host_scalar
+        return into.adopt(tensor)
+    assert isinstance(value, Scalar)
+    if isinstance(value.value, Symbolic):
+        return into.adopt(Scalar(into.container, value.data_type, resize(value.value)))
+    return into.adopt(Scalar(into.container, value.data_type, value.value, value.name))
+
+
+def rewrite(
+    fusion: Fusion,
+    rule: Callable[[Site], None],
+    container: IrContainer | None = None,
+    resize: Resize = lambda size: size,
+) -> tuple[Fusion, dict[Expr, list[Expr]]]:
+    """Returns the new Fusion, by default in the same container, and what each Expr became."""
+    copy = Fusion(container or fusion.container)
+    copy.requirements = dict(fusion.requirements)
+    values = {value: copy_value(value, copy, resize) for value in fusion.vals()}
+    for value in fusion.inputs():
+        copy.add_input(values[value])
+    became = {}
+    for expr in fusion.exprs():
+        start = len(copy.recorded)
+        inputs, outputs = ([values[v] for v in side] for side in (expr.inputs, expr.outputs))
+        rule(Site(expr, copy, inputs, outputs))
+        became[expr] = copy.recorded[start:]
+    for tensor in tensors([values[output] for output in fusion.outputs()]):
+        copy.add_output(tensor)
+    return copy, became
+
+
+def copy_fusion(fusion: Fusion, resize: Resize = lambda size: size) -> Fusion:
+    """In a container of its own, with no dead Exprs, and `resize` applied to every extent."""
+
+    def resized(site: Site) -> None:
+        expr = site.expr
+        site.fusion.append(
+            expr.op, site.inputs, site.outputs, expr.attrs.resized(resize), expr.source
+        )
+
+    return rewrite(fusion, resized, fusion.container.fork(), resize)[0]

@@ -1,0 +1,221 @@
+"""A Fusion as JSON values, and back. Nothing that is read is ever run.
+
+Names end up in generated source, so only those that shardfuse itself makes are accepted.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from shardfuse.ir import extent, ops
+from shardfuse.ir.container import IrContainer
+from shardfuse.ir.domain import IterDomain, Merge, Split, TensorDomain, Transform
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Atom, Extent, Symbolic
+from shardfuse.ir.fusion import Fusion, Requirement
+from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.shapes import Attrs
+from shardfuse.ir.tensor_view import TensorView, tensors
+from shardfuse.ir.values import Scalar, Val
+
+Json = Any
+
+
+def to_json(fusion: Fusion) -> Json:
+    values = {value: number for number, value in enumerate(fusion.vals())}
+    exprs = [
+        {
+            "op": expr.op.name,
+            "inputs": [values[value] for value in expr.inputs],
+            "outputs": [values[value] for value in expr.outputs],
+            "attrs": {**vars(expr.attrs), "offsets": list(map(_extent_json, expr.attrs.offsets))},
+            "source": expr.source,
+        }
+        for expr in fusion.exprs()
+    ]
+    return {
+        "values": list(map(_value_json, values)),
+        "inputs": [values[value] for value in fusion.inputs()],
+        "outputs": [values[value] for value in fusion.outputs()],
+        "exprs": exprs,
+        "requirements": [
+            [_extent_json(demand.left), _extent_json(demand.right), demand.equal, subject]
+            for demand, subject in fusion.requirements.items()
+        ],
+    }
+
+
+def from_json(data: Json) -> Fusion:
+    """Raises a LookupError, TypeError or ValueError on anything that `to_json` could not write."""
+    fusion = Fusion()
+    values = [fusion.adopt(_value(entry, fusion.container)) for entry in data["values"]]
+    for number in data["inputs"]:
+        fusion.add_input(values[number])
+    defined = {value for value in values if isinstance(value, Scalar) and value.value is not None}
+    known = {*defined, *fusion.inputs()}
+    for entry in data["exprs"]:
+        inputs, outputs = ([values[n] for n in entry[side]] for side in ("inputs", "outputs"))
+        if not known.issuperset(inputs) or not known.isdisjoint(outputs):
+            raise ValueError(f"the values of a {entry['op']} are not defined once and in order")
+        known.update(outputs)
+        given = entry["attrs"]
+        attrs = Attrs(
+            axes=tuple(map(_integer, given["axes"])),
+            offsets=tuple(map(_extent, given["offsets"])),
+            causal=bool(given["causal"]),
+            scale=None if given["scale"] is None else float(given["scale"]),
+            partial_axes=_integer(given["partial_axes"]),
+        )
+        fusion.append(ops.BY_NAME[entry["op"]], inputs, outputs, attrs, str(entry["source"]))
+    for tensor in tensors([values[number] for number in data["outputs"]]):
+        fusion.add_output(tensor)
+    for left, right, equal, subject in data["requirements"]:
+        fusion.requirements[Requirement(_extent(left), _extent(right), bool(equal))] = str(subject)
+    return fusion
+
+
+def digest(fusion: Fusion) -> str:
+    """Equal for the same ops, types, shapes and shardings, wherever they were written."""
+    data = to_json(fusion)
+    exprs = [{key: entry[key] for key in entry if key != "source"} for entry in data["exprs"]]
+    structure = [data["values"], data["inputs"], data["outputs"], exprs]
+    return hashlib.sha256(json.dumps(structure, sort_keys=True).encode()).hexdigest()
+
+
+def _extent_json(size: Extent) -> Json:
+    """An integer, or a list of [coefficient, *atoms]; an atom is a name or [function, a, b]."""
+
+    def atom_json(atom: Atom) -> Json:
+        return [atom.function, *map(_extent_json, atom.arguments)] if atom.function else atom.text
+
+    if isinstance(size, int):
+        return size
+    return [[coefficient, *map(atom_json, monomial)] for monomial, coefficient in size.terms]
+
+
+def _extent(data: Json) -> Extent:
+    def atom(entry: Json) -> Extent:
+        if isinstance(entry, str):
+            return extent.symbol(_name(entry, "[is]"))
+        return extent.FUNCTIONS[entry[0]](_extent(entry[1]), _extent(entry[2]))
+
+    if not isinstance(data, list):
+        return _integer(data)
+    products = (extent.product(map(atom, term[1:])) for term in data)
+    return extent.dot((_integer(term[0]) for term in data), products)
+
+
+def _value_json(value: Val) -> Json:
+    if isinstance(value, TensorView):
+        mesh = value.mesh
+        return {
+            "tensor": value.name,
+            "dtype": value.data_type.name,
+            "domain": _domain_json(value.domain()),
+            "mesh": mesh and {"shape": mesh.shape, "ranks": mesh.ranks, "names": mesh.names},
+            "mesh_is_inherited": value.mesh_is_inherited,
+            "is_host_scalar": value.is_host_scalar,
+        }
+    assert isinstance(value, Scalar)
+    entry: Json = {"dtype": value.data_type.name}
+    if value.value is None:
+        return entry | {"scalar": value.name}
+    if isinstance(value.value, float):  # JSON has no infinity and no NaN
+        return entry | {"float": value.value.hex()}
+    return entry | {
+        "integer": _extent_json(
+            value.value if isinstance(value.value, Symbolic) else int(value.value)
+        )
+    }
+
+
+def _value(data: Json, container: IrContainer) -> Val:
+    dtype = DataType[data["dtype"]]
+    if "float" in data:
+        return Scalar(container, dtype, float.fromhex(data["float"]))
+    if "integer" in data:
+        number = _extent(data["integer"])
+        return Scalar(container, dtype, bool(number) if dtype is DataType.Bool else number)
+    if "scalar" in data:
+        container.reserve("scalar", int(_name(data["scalar"], "s")[1:]))
+        return Scalar(container, dtype, name=data["scalar"])
+    container.reserve("tensor", int(_name(data["tensor"], "T")[1:]))
+    tensor = TensorView(container, dtype, _domain(data["domain"], container), data["tensor"])
+    if (mesh := data["mesh"]) is not None:
+        grid = mesh["ranks"]
+        for size in reversed(mesh["shape"][1:]):
+            grid = [grid[start : start + size] for start in range(0, len(grid), size)]
+        tensor.mesh = DeviceMesh(grid, list(map(str, mesh["names"])))
+    tensor.mesh_is_inherited = bool(data["mesh_is_inherited"])
+    tensor.is_host_scalar = bool(data["is_host_scalar"])
+    return tensor
+
+
+def _domain_json(domain: TensorDomain) -> Json:
+    """Axes are listed once, and referred to by their place in that list."""
+    places: dict[IterDomain, int] = {}
+
+    def refer(*axes: IterDomain) -> list[int]:
+        return [places.setdefault(axis, len(places)) for axis in axes]
+
+    def transform_json(step: Transform) -> Json:
+        if isinstance(step, Merge):
+            return ["merge", *refer(step.outer, step.inner, step.result)]
+        kind = "inner_split" if step.inner_split else "outer_split"
+        return [kind, *refer(step.source, step.outer, step.inner), _extent_json(step.block)]
+
+    data = {
+        "logical": refer(*domain.logical),
+        "loop": refer(*domain.loop),
+        "transforms": list(map(transform_json, domain.transforms)),
+        "root": domain.root and refer(*domain.root),
+        "root_transforms": list(map(transform_json, domain.root_transforms)),
+        "allocation": domain.allocation and refer(*domain.allocation),
+    }
+    axes = [[_extent_json(a.size), a.reduced, a.rfactored, a.parallel_type.name] for a in places]
+    return {"axes": axes, **data}
+
+
+def _domain(data: Json, container: IrContainer) -> TensorDomain:
+    axes = [
+        IterDomain(
+            container,
+            container.next_number("axis"),
+            _extent(size),
+            bool(reduced),
+            bool(rfactored),
+            ParallelType[kind],
+        )
+        for size, reduced, rfactored, kind in data["axes"]
+    ]
+
+    def listed(key: str) -> tuple[IterDomain, ...]:
+        return tuple(axes[place] for place in data[key] or ())
+
+    def transform(entry: Json) -> Transform:
+        first, second, third = (axes[place] for place in entry[1:4])
+        if entry[0] == "merge":
+            return Merge(first, second, third)
+        is_inner = {"inner_split": True, "outer_split": False}[entry[0]]
+        return Split(first, second, third, is_inner, _extent(entry[4]))
+
+    domain = TensorDomain(listed("logical"))
+    domain.loop, domain.transforms = list(listed("loop")), list(map(transform, data["transforms"]))
+    domain.root, domain.allocation = listed("root") or None, listed("allocation") or None
+    domain.root_transforms = list(map(transform, data["root_transforms"]))
+    return domain
+
+
+def _integer(data: Json) -> int:
+    if type(data) is not int:
+        raise TypeError(f"{data!r} is not an integer")
+    return data
+
+
+def _name(data: Json, prefix: str) -> str:
+    if not re.fullmatch(rf"{prefix}[0-9]{{1,18}}", data):
+        raise ValueError(f"{data!r} is not a name that shardfuse makes")
+    return str(data)

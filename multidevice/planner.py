@@ -1,0 +1,136 @@
+"""A Fusion's plans on one rank.
+
+A global plan serves all sizes within its guards, and has a host program for each pattern of input
+strides and each choice of the segmenter's rules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from shardfuse.dump import Dumper
+from shardfuse.ir.concretize import concretize
+from shardfuse.ir.extent import Sizes
+from shardfuse.ir.fusion import Fusion
+from shardfuse.ir.layout import check_sharding
+from shardfuse.ir.ops import ASSIGN
+from shardfuse.ir.printer import print_fusion
+from shardfuse.ir.root_domain import with_plain_views
+from shardfuse.ir.serialization import digest
+from shardfuse.multidevice.arguments import Arguments, read_arguments, size_symbols
+from shardfuse.multidevice.emit import EmittedProgram
+from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.host_ir import project
+from shardfuse.multidevice.plan import Plan, describe
+from shardfuse.multidevice.sharding import check_ranks
+from shardfuse.options import Options
+from shardfuse.runtime.cpu_backend import CpuBackend
+from shardfuse.runtime.cuda_backend import gpu_of
+from shardfuse.runtime.schedule import Schedulers
+from shardfuse.segmenter import (
+    SegmentCandidateFinder,
+    SegmentCandidateFinderOptions,
+    SegmentedFusion,
+)
+
+
+@dataclass(eq=False)
+class Planned:
+    plan: GlobalPlan
+    programs: dict[Hashable, EmittedProgram] = field(default_factory=dict)
+
+
+class Planner:
+    def __init__(
+        self,
+        source: Fusion | SegmentedFusion,
+        segmenter_options: SegmentCandidateFinderOptions | None,
+    ) -> None:
+        self._source = source
+        self._segmenter_options = segmenter_options or SegmentCandidateFinderOptions()
+        self.fusion = with_plain_views(source if isinstance(source, Fusion) else source.fusion)
+        self.meshes = {
+            t.mesh: t.name for t in reversed(self.fusion.tensors()) if t.mesh is not None
+        }
+        self.size_symbols = size_symbols(self.fusion)
+        targets = {expr.inputs[1] for expr in self.fusion.exprs() if expr.op is ASSIGN}
+        self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
+        self._kept: list[Planned] = []
+
+    def read(self, inputs: Sequence[object], rank: int, job_size: int) -> Arguments:
+        for mesh, name in self.meshes.items():
+            check_ranks(mesh, job_size, name)
+        for tensor in self.fusion.tensors():
+            self.fusion.require(check_sharding(tensor))
+        return read_arguments(self.fusion, inputs, rank, self.size_symbols)
+
+    def plan(self, sizes: Sizes, dump: Dumper) -> Planned:
+        """A new plan is forgotten unless it is `keep`-ed."""
+        for planned in self._kept:
+            if planned.plan.serves(sizes):
+                return planned
+        if dump.rank != 0:  # the others' plans are the same
+            dump = replace(dump, names=frozenset())
+        dump("fusion_ir_original", partial(print_fusion, self.fusion))
+        if isinstance(self._source, Fusion):
+            with dump.lines("segmenter_logging") as log:
+                plan = GlobalPlan.make(self.fusion, sizes, log)
+        else:
+            plan = GlobalPlan.following(self._source)
+        dump("fusion_ir", partial(print_fusion, plan.propagated))
+        dump("segmented_fusion", plan.segmented.__str__)
+        return Planned(plan)
+
+    def keep(self, planned: Planned) -> None:
+        """Only for a plan that all ranks have, or they would come to plan at different sizes."""
+        if planned not in self._kept:
+            self._kept.append(planned)
+
+    def program(
+        self, planned: Planned, arguments: Arguments, options: Options, dump: Dumper
+    ) -> EmittedProgram:
+        key = (arguments.strides, options.rules_off)
+        if key not in planned.programs:
+            with dump.lines("segmenter_logging") as log:
+                program = project(
+                    planned.plan.segmented, dump.rank, arguments.strides, self._rules(options), log
+                )
+            planned.programs[key] = emitted = EmittedProgram(program)
+            dump("host_ir", program.__str__)
+            if not dump.names.isdisjoint(("cpu_kernel", "cuda_kernel")):
+                kernels = self.describe(emitted, arguments, dump.rank).kernels
+                dump("cpu_kernel", lambda: "\n".join(dict.fromkeys(k.cpu_source for k in kernels)))
+                dump(
+                    "cuda_kernel", lambda: "\n".join(dict.fromkeys(k.cuda_source for k in kernels))
+                )
+        return planned.programs[key]
+
+    @staticmethod
+    def describe(emitted: EmittedProgram, arguments: Arguments, rank: int) -> Plan:
+        device = arguments.device or torch.device("cpu")
+        gpu = gpu_of(device)
+        processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
+        return describe(emitted.program, rank, arguments.local_sizes(processors), gpu)
+
+    def segment(self, sizes: Sizes, options: Options, dump: Dumper) -> SegmentedFusion:
+        """Into compute and communication; or, with no mesh, into kernels for row-major inputs."""
+        if not isinstance(self._source, Fusion):
+            return self._source
+        if self.meshes:
+            segmented = self.plan(sizes, dump).plan.segmented
+        else:
+            concrete, _ = concretize(self.fusion, sizes)
+            with dump.lines("segmenter_logging") as log:
+                segmented = SegmentCandidateFinder.segment(
+                    concrete, None, self._rules(options), can_merge=Schedulers({}), log=log
+                )
+        segmented.origin = digest(self._source)
+        return segmented
+
+    def _rules(self, options: Options) -> SegmentCandidateFinderOptions:
+        chosen = self._segmenter_options
+        return replace(chosen, rules_off=options.rules_off.union(chosen.rules_off))

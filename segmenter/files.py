@@ -1,0 +1,54 @@
+"""The envelope of a saved fusion: JSON, with a format name, a version and a checksum."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+
+from shardfuse.errors import FormatError
+from shardfuse.ir.serialization import Json
+
+FORMAT = "shardfuse.segmented_fusion"
+# A change of format raises this, migrates older files in `read_file`, and adds one to tests/saved.
+VERSION = 1
+
+
+def write_file(path: Path, content: Json) -> None:
+    """An earlier file of that name stays whole until the new one is."""
+    envelope = {
+        "format": FORMAT,
+        "version": VERSION,
+        "sha256": _checksum(content),
+        "content": content,
+    }
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_text(json.dumps(envelope, separators=(",", ":")) + "\n", encoding="utf-8")
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_file(path: Path) -> Json:
+    raw = path.read_bytes()
+    try:
+        envelope = json.loads(raw)
+    except (ValueError, RecursionError):
+        envelope = None
+        if FORMAT.encode() in raw[:100]:
+            raise FormatError(f"{path} is cut short or damaged; copy or save it again") from None
+    if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
+        raise FormatError(f"{path} is not a saved fusion; load a file from SegmentedFusion.save")
+    if (version := envelope.get("version")) != VERSION:
+        raise FormatError(
+            f"{path} has format version {version!r}, and this release reads up to {VERSION}; "
+            "upgrade shardfuse"
+        )
+    if envelope.get("sha256") != _checksum(envelope.get("content")):
+        raise FormatError(f"{path} has changed since it was saved; copy or save it again")
+    return envelope["content"]
+
+
+def _checksum(content: Json) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
