@@ -52,7 +52,7 @@ from shardfuse.ir.extent import (
     terms_of,
 )
 from shardfuse.ir.tensor_view import TensorView, operands, results
-from shardfuse.ir.values import Expr, Scalar, Val
+from shardfuse.ir.values import Expr, Scalar, Val, scalar_ancestry
 
 # Slices and cats can ask for one tensor many times over.
 MAX_VALUES = 2000
@@ -231,6 +231,10 @@ class _Lowering:
     def _scalar(self, scalar: Scalar) -> Value:
         dtype = scalar.data_type
         if (expr := scalar.producer) is not None:
+            # No limit on a group's ops bounds a chain of scalars, so it is done oldest first.
+            earlier = [value for value in expr.inputs if (value, (), None) not in self._elements]
+            for value in scalar_ancestry(earlier):
+                self._element(value, (), None)
             return self._apply(expr.op, dtype, *(self._element(s, (), None) for s in expr.inputs))
         if scalar.value is None:
             passed = DataType.Double if dtype.is_floating else DataType.Int
@@ -384,7 +388,7 @@ class _Lowering:
     def _intern(self, value: V) -> V:
         # repr tells 0.0 from -0.0, and 1 from True.
         fields = (repr(f) if isinstance(f, float | bool) else f for f in vars(value).values())
-        if len(self._interned) > MAX_VALUES:
+        if len(self._interned) > MAX_VALUES and len(self._inside) > 1:
             raise NotOneKernel(f"it would compute more than {MAX_VALUES} values for each element")
         return cast(V, self._interned.setdefault((type(value).__name__, *fields), value))
 

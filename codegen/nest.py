@@ -167,15 +167,13 @@ def roots_of(stores: Iterable[Store]) -> list[Value]:
 def reachable(roots: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:
     """The values under the roots, operands first, looking no further than those that `stop`."""
     found: dict[Value, None] = {}
-
-    def visit(value: Value) -> None:
-        if value not in found:
-            for operand in () if stop(value) else value.operands:
-                visit(operand)
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        value, is_ready = pending.pop()
+        if is_ready or stop(value):
             found[value] = None
-
-    for root in roots:
-        visit(root)
+        elif value not in found:
+            pending += [(value, True), *((operand, False) for operand in reversed(value.operands))]
     return list(found)
 
 

@@ -29,6 +29,7 @@ from shardfuse.codegen.nest import (
     Store,
     Value,
     frontier,
+    reachable,
     roots_of,
 )
 from shardfuse.codegen.spelling import C_TYPES, spell, spell_cast, spell_constant
@@ -164,13 +165,20 @@ class Printer:
 
     def value(self, value: Value) -> str:
         """The name of a value, which is computed here unless an open scope has it."""
-        if value not in self.names:
-            if isinstance(value, Constant):
-                return spell_constant(value.number, value.dtype)
-            text = self._expression(value, [self.value(operand) for operand in value.operands])
-            kind = "index_t" if isinstance(value, Position | Lookup) else C_TYPES[value.dtype]
-            self.names[value] = self.fresh("v")
-            self.line(f"const {kind} {self.names[value]} = {text};")
+        for needed in reachable([value], self._is_named):
+            if not self._is_named(needed):
+                text = self._expression(needed, list(map(self._name, needed.operands)))
+                kind = "index_t" if isinstance(needed, Position | Lookup) else C_TYPES[needed.dtype]
+                self.names[needed] = self.fresh("v")
+                self.line(f"const {kind} {self.names[needed]} = {text};")
+        return self._name(value)
+
+    def _is_named(self, value: Value) -> bool:
+        return isinstance(value, Constant) or value in self.names
+
+    def _name(self, value: Value) -> str:
+        if isinstance(value, Constant) and value not in self.names:
+            return spell_constant(value.number, value.dtype)
         return self.names[value]
 
     def _expression(self, value: Value, operands: list[str]) -> str:

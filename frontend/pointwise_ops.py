@@ -47,7 +47,7 @@ def _arithmetic(op: ops.Op, rule: TypeRule = _widened) -> Binary:
 
 def _comparison(op: ops.Op) -> Binary:
     def method(self: PointwiseOps, a: Operand, b: Operand, /) -> Val:
-        return self._pointwise(op, DataType.Bool, *self._promote(_widened, a, b))
+        return self._pointwise(op, DataType.Bool, *self._promote(lambda dtype: dtype, a, b))
 
     return method
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardfuse.ir.container import IrContainer
@@ -85,3 +86,15 @@ class Expr:
     def __repr__(self) -> str:
         arguments = ", ".join([*map(str, self.inputs), *self.attrs.describe()])
         return f"{', '.join(map(str, self.outputs))}\n   = {self.op.name}( {arguments} );"
+
+
+def scalar_ancestry(values: Iterable[Val]) -> list[Scalar]:
+    """The scalars among the values and all that those are computed from, operands first."""
+    found = dict.fromkeys(value for value in values if isinstance(value, Scalar))
+    pending = list(found)
+    for scalar in pending:
+        for operand in scalar.producer.inputs if scalar.producer else ():
+            if isinstance(operand, Scalar) and operand not in found:
+                found[operand] = None
+                pending.append(operand)
+    return sorted(found, key=lambda scalar: scalar.producer.number if scalar.producer else -1)

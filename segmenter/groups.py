@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.tensor_view import TensorView, operands
-from shardfuse.ir.values import Expr, Scalar
+from shardfuse.ir.values import Expr, scalar_ancestry
 
 COMMUNICATION = "communication"
 
@@ -49,15 +49,9 @@ class SegmentedGroup:
 
     def as_fusion(self) -> Fusion:
         """The group and its scalars. It shares the complete Fusion's statements and names."""
-        scalars: dict[Scalar, None] = {}
-        pending = list(self.exprs)
-        for expr in pending:
-            for value in expr.inputs:
-                if isinstance(value, Scalar) and value not in scalars:
-                    scalars[value] = None
-                    pending += filter(None, [value.producer])
+        scalars = scalar_ancestry(value for expr in self.exprs for value in expr.inputs)
         given = [s for s in scalars if s.producer is None and s.value is None]
-        exprs = sorted(pending, key=lambda expr: expr.number)
+        exprs = [*(s.producer for s in scalars if s.producer), *self.exprs]
         container = self.exprs[0].outputs[0].container
         return Fusion.over(container, [*self.inputs, *given], exprs, self.outputs)
 

@@ -118,6 +118,11 @@ def test_halves_keep_their_type_where_nvfuser_does():
     )
 
 
+def test_a_constant_is_rounded_before_it_is_compared_with_a_half():
+    x = torch.tensor([0.1, 0.2]).half()
+    check(lambda ops, x: [ops.eq(x, 0.1), ops.lt(x, 0.1)], [x == 0.1, x < 0.1], x)
+
+
 def test_casts():
     x = torch.tensor([0.0, -1.7, 2.5, 300.9, 1e-3], dtype=torch.float64)
     names = {"Float": "float32", "Half": "float16", "Int32": "int32", "Bool": "bool"}

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from shardfuse import DeviceMesh, FusionDefinition, FusionExecutorCache, ShardfuseError
+from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCache, ShardfuseError
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.multidevice.propagate import propagate
 from shardfuse.multidevice.simulator import simulate
@@ -101,6 +101,17 @@ def test_kernel_groups_are_valid_and_right_under_any_options(seed):
     covered = {expr for group in segmented.groups for expr in group.exprs}
     assert covered == {expr for expr in segmented.fusion.exprs() if not expr.is_scalar}
     assert all(edge.producer.id < edge.consumer.id for edge in segmented.edges)
+
+
+def test_long_chains_of_scalars_and_of_halves_need_no_recursion():
+    with FusionDefinition() as fd:
+        x, scale = fd.define_tensor([4], dtype=DataType.BFloat16), fd.define_scalar()
+        for _ in range(300):
+            x = fd.ops.relu(x)
+        for _ in range(1500):
+            scale = fd.ops.add(scale, 1)
+        fd.add_output(fd.ops.mul(x, scale))
+    assert fd.execute([torch.ones(4).bfloat16(), 0.5])[0].tolist() == [1500.5] * 4
 
 
 def test_a_group_is_a_fusion_with_its_own_scalars():
