@@ -257,7 +257,7 @@ class _RowPrinter(_CpuPrinter):
                 self.line(f"for (auto& lane : {name}) lane = {reducers[reduction]}::identity();")
             self.line("i64 at = begin;")
             with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
-                if len(self.nest.passes) > 2 and step is self.nest.passes[-2]:
+                if kept:
                     self._prefetch()
                 self._elements("at", str(LANES), step, kept, lanes)
             with self.block("if (at < end)"):
@@ -268,7 +268,7 @@ class _RowPrinter(_CpuPrinter):
                 self.line(f"{total} = {combine}({total}, {folded});")
 
     def _prefetch(self) -> None:
-        """A middle pass works from the cache, so it fetches what the next passes will touch."""
+        """A costly pass leaves memory idle, so it fetches the next row and this one's results."""
         nest, row = self.nest, self.nest.rows[-1:]
         ahead = {loop.variable: symbol(loop.variable) + 1 for loop in row}
         wanted = [(load.pointer, load.position, ahead) for load in nest.loads]
