@@ -2,6 +2,7 @@
 #define SF_INLINE inline __attribute__((always_inline))
 #define SF_LIBM(name) __builtin_##name
 #define SF_MEMCPY __builtin_memcpy
+#define SF_UNROLL _Pragma("GCC unroll 16")
 #include "scalar.h"
 
 typedef i64 index_t;

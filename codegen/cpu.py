@@ -166,7 +166,7 @@ class _CpuPrinter(Printer):
         for store, value in self.stored_values(stores):
             start = self.own_sums(store) if store.is_sum else self.pointer(store.pointer)
             target = f"{start}[{self.value(store.position)}]"
-            if store.mode in (Mode.SUM, Mode.SCATTER):
+            if store.mode in (Mode.SUM, Mode.SCATTER_ADD):
                 value = f"sf::add({target}, {value})"
             condition = "" if store.mask is None else f"if ({self.value(store.mask)}) "
             self.line(f"{condition}{target} = {value};")

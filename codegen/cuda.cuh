@@ -2,6 +2,7 @@
 #define SF_INLINE __device__ __forceinline__
 #define SF_LIBM(name) ::name
 #define SF_MEMCPY memcpy
+#define SF_UNROLL _Pragma("unroll")
 #include "scalar.h"
 
 namespace sf {

@@ -14,6 +14,7 @@ from shardfuse.codegen.nest import (
     Load,
     Lookup,
     LoopNest,
+    Mode,
     Reduce,
     Store,
     Value,
@@ -21,6 +22,8 @@ from shardfuse.codegen.nest import (
 )
 from shardfuse.codegen.printer import Printer, Source, translation_unit
 from shardfuse.codegen.spelling import C_TYPES, spell_reducer, spell_result, spell_step
+
+_WRITES = {Mode.SCATTER_ADD: "sf::add_to(&{}, {});"}
 
 
 class CudaPrinter(Printer):
@@ -112,10 +115,8 @@ class CudaPrinter(Printer):
             yield
             for store, value in self.stored_values(stores):
                 target = f"{outputs[store]}.at[e]" if store in outputs else self.element(store)
-                if store.mask is None:
-                    self.line(f"{target} = {value};")
-                else:
-                    self.line(f"if ({self.value(store.mask)}) sf::add_to(&{target}, {value});")
+                condition = "" if store.mask is None else f"if ({self.value(store.mask)}) "
+                self.line(condition + _WRITES.get(store.mode, "{} = {};").format(target, value))
             self.loop_names[variable] = first
         for store, pack in outputs.items():
             with self.scope():

@@ -14,7 +14,6 @@ from shardfuse.codegen.nest import (
     Lookup,
     Loop,
     LoopNest,
-    Mode,
     Position,
     Store,
     Value,
@@ -157,7 +156,7 @@ def packed_accesses(nest: LoopNest) -> list[Load | Store]:
             has_unit_stride(bound.operands[0]) for bound in bounds
         )
 
-    stores = (store for store in nest.stores if store.mode is not Mode.SCATTER)
+    stores = (store for store in nest.stores if store.mask is None)
     accesses: list[Load | Store] = [*nest.loads, *stores]
     return list(filter(is_packed, accesses))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,6 +13,7 @@ from shardfuse.ir.extent import (
     Shape,
     atom_symbols,
     dot,
+    evaluate,
     floor_div,
     from_terms,
     never_negative,
@@ -67,8 +68,7 @@ class Indexer:
             case ops.SLICE:
                 return tuple(i + start for i, start in zip(index, expr.attrs.offsets, strict=True))
             case ops.PICK:
-                pairs = zip(expr.attrs.offsets, index, strict=True)
-                return tuple(substitute(formula, {str(POSITION): i}) for formula, i in pairs)
+                return at_positions(expr.attrs.offsets, index)
             case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE:
                 return self.reshaped(index, result, source)
         return unstretched(index, source)
@@ -99,6 +99,11 @@ class Indexer:
                 return quotient
             self._on_division(rest, divisor)
         return quotient + floor_div(rest, divisor)
+
+
+def at_positions(formulas: Shape, index: Index) -> Index:
+    pairs = zip(formulas, index, strict=True)
+    return tuple(substitute(formula, {str(POSITION): i}) for formula, i in pairs)
 
 
 def unstretched(index: Index, shape: Shape) -> Index:
@@ -137,7 +142,8 @@ class Placements:
     """Where each tensor lies, if it is ever needed in memory.
 
     A view shares its operand's buffer where strides can express it, and an update in place its
-    target's. All else is row-major. Inputs go by name, which a rewritten Fusion keeps.
+    target's. Attention keeps its query's order, an ordered copy has its own, and all else is
+    row-major. Inputs go by name, which a rewritten Fusion keeps.
     """
 
     def __init__(self, inputs: Mapping[str, Placement]) -> None:
@@ -161,9 +167,25 @@ class Placements:
         if (source := _shares_memory_with(tensor)) is not None:
             placement = self._known[source]
             return placement if expr.op is ops.ASSIGN else _strided_view(expr, placement)
-        if expr.op is ops.ATTENTION and tensor is expr.outputs[0]:
-            return _ordered_like_query(tensor, operands(expr)[0])
+        if expr.op is ops.ORDERED_COPY and expr.attrs.axes:
+            return _in_order(tensor, expr.attrs.axes)
+        if expr.op is ops.ORDERED_COPY:
+            return _in_order(tensor, self._memory_order(operands(expr)[-1]))
+        if expr.op is ops.ATTENTION_BACKWARD or (
+            expr.op is ops.ATTENTION and tensor is expr.outputs[0]
+        ):
+            return _in_order(tensor, self._memory_order(operands(expr)[0]))
         return None
+
+    def _memory_order(self, tensor: TensorView) -> list[int]:
+        """Outermost first, judged at large sizes. An axis that takes no step keeps its place."""
+        strides = [
+            evaluate(stride, dict.fromkeys(symbols_of(stride), 1 << 40))
+            for stride in self[tensor].strides
+        ]
+        stepping = [a for a, size in enumerate(tensor.extents) if size != 1 and strides[a]]
+        ordered = iter(sorted(stepping, key=lambda axis: -strides[axis]))
+        return [next(ordered) if axis in stepping else axis for axis in range(tensor.ndim)]
 
 
 def _shares_memory_with(tensor: TensorView) -> TensorView | None:
@@ -173,16 +195,9 @@ def _shares_memory_with(tensor: TensorView) -> TensorView | None:
     return operands(expr)[-1]
 
 
-def _ordered_like_query(tensor: TensorView, query: TensorView) -> Placement:
-    """Attention kernels keep the order that the query had before it was permuted into heads."""
-    order = tuple(range(tensor.ndim))
-    while query.producer is not None and query.producer.op in (ops.SET, ops.SLICE, ops.PICK):
-        query = operands(query.producer)[0]
-    if query.producer is not None and query.producer.op is ops.PERMUTE:
-        order = query.producer.attrs.axes
-    stored = tuple(tensor.extents[order.index(axis)] for axis in range(tensor.ndim))
-    strides = row_major_strides(stored)
-    return Placement(tensor, tuple(strides[axis] for axis in order))
+def _in_order(tensor: TensorView, order: Sequence[int]) -> Placement:
+    strides = row_major_strides(tuple(tensor.extents[axis] for axis in order))
+    return Placement(tensor, tuple(strides[order.index(axis)] for axis in range(tensor.ndim)))
 
 
 def _strided_view(expr: Expr, source: Placement) -> Placement | None:

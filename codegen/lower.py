@@ -15,6 +15,7 @@ from shardfuse.codegen.indexing import (
     Indexer,
     Placements,
     affine_form,
+    at_positions,
     by_variable_part,
     unstretched,
 )
@@ -51,6 +52,7 @@ from shardfuse.ir.extent import (
     symbols_of,
     terms_of,
 )
+from shardfuse.ir.shapes import POSITION
 from shardfuse.ir.tensor_view import TensorView, operands, results
 from shardfuse.ir.values import Expr, Scalar, Val, scalar_ancestry
 
@@ -113,7 +115,7 @@ def _iteration_space(
             shape = operands(expr)[0].extents
             return shape, tuple(range(len(expr.attrs.axes), len(shape)))
     first = stored[0].producer
-    is_scatter = first is not None and first.op is ops.SCATTER_ADD
+    is_scatter = first is not None and first.op in ops.SCATTERS
     return (operands(first)[0] if first and is_scatter else stored[0]).extents, ()
 
 
@@ -166,7 +168,7 @@ class _Lowering:
         assert expr is not None
         if expr.op is ops.SUM_IN_PARTS:
             return self._store_sum(tensor, operands(expr)[0])
-        if expr.op is ops.SCATTER_ADD:
+        if expr.op in ops.SCATTERS:
             return self._scatter(expr)
         index, per_row = self._index_over(tensor)
         pointer, position = self._address(tensor, index)
@@ -195,20 +197,20 @@ class _Lowering:
         return Store(pointer, position, value, per_row=False, mode=Mode.SUM)
 
     def _scatter(self, expr: Expr) -> Store:
-        """The result's buffer already holds the tensor that is added to."""
+        """The result's buffer already holds the tensor that is updated."""
         (indices, updates, start), result, (axis,) = (
             operands(expr),
             results(expr)[0],
             expr.attrs.axes,
         )
         if self.domain.reduced or start.producer in self._inside:
-            raise NotOneKernel(f"{result.name} must be filled before a plain loop adds to it")
+            raise NotOneKernel(f"{result.name} must be filled before a plain loop updates it")
         index, _ = self._index_over(indices)
-        place, found = self._lookup(self._element(indices, index, None), result.extents[axis], None)
+        given = self._element(indices, index, None)
+        place, found = self._place(expr, given, result.extents[axis], None)
         pointer, position = self._address(result, (*index[:axis], place, *index[axis + 1 :]))
-        return Store(
-            pointer, position, self._element(updates, index, None), True, Mode.SCATTER, found
-        )
+        mode = Mode.SCATTER if expr.op is ops.SCATTER else Mode.SCATTER_ADD
+        return Store(pointer, position, self._element(updates, index, None), True, mode, found)
 
     def _element(self, value: Val, index: Index, mask: Value | None) -> Value:
         """The value at an index. Where `mask` is false, the index may be out of range."""
@@ -251,10 +253,13 @@ class _Lowering:
         if expr.op.kind is ops.OpKind.REDUCTION:
             return self._reduce(expr, tensor, index)
         match expr.op:
-            case ops.SUM_IN_PARTS | ops.SCATTER_ADD:
+            case ops.SUM_IN_PARTS | ops.SCATTER | ops.SCATTER_ADD:
                 raise NotOneKernel(f"{tensor.name} is not complete until the kernel ends")
             case ops.IOTA:
-                return self._index_as_data(index[0], tensor.data_type)
+                terms = at_positions(expr.attrs.offsets or (POSITION,), index)
+                return self._index_as_data(sum(terms), tensor.data_type)
+            case ops.ORDERED_COPY:
+                return self._element(expr.inputs[0], index, mask)
             case ops.CAT:
                 return self._cat(expr, index, mask)
             case ops.INDEX_SELECT | ops.GATHER:
@@ -321,8 +326,24 @@ class _Lowering:
         (indices, table), (axis,) = operands(expr), expr.attrs.axes
         end = axis + (1 if expr.op is ops.GATHER else indices.ndim)
         given = self._element(indices, index if expr.op is ops.GATHER else index[axis:end], mask)
-        place, found = self._lookup(given, table.extents[axis], mask)
-        return self._element(table, (*index[:axis], place, *index[end:]), found)
+        place, found = self._place(expr, given, table.extents[axis], mask)
+        value = self._element(table, (*index[:axis], place, *index[end:]), found)
+        if expr.attrs.offsets:  # the ranks' results are added up, and x + -0.0 is x for every x
+            nothing = -0.0 if value.dtype.is_floating else 0
+            zero = self._cast(self._intern(Constant(value.dtype.widened, (), nothing)), value.dtype)
+            value = self._apply(ops.WHERE, value.dtype, found, value, zero)
+        return self._cast(value, expr.outputs[0].data_type)
+
+    def _place(
+        self, expr: Expr, given: Value, size: Extent, mask: Value | None
+    ) -> tuple[Extent, Value]:
+        """Where a global index lies in the operand, which may be a shard, and whether it does."""
+        if not expr.attrs.offsets:
+            return self._lookup(given, size, mask)
+        index, found = self._lookup(given, expr.attrs.count, mask)
+        before, through = at_positions(expr.attrs.offsets * 2, (index, index + 1))
+        is_held = self._intern(InRange(DataType.Bool, (self._position(through - before - 1),), 1))
+        return before, self._apply(ops.BITWISE_AND, DataType.Bool, found, is_held)
 
     def _lookup(self, given: Value, size: Extent, mask: Value | None) -> tuple[Extent, Value]:
         """A checked integer, as a variable for index formulas, and whether it may be used."""

@@ -123,7 +123,9 @@ class Mode(Enum):
     WRITE = auto()
     UPDATE = auto()  # of an input, in place
     SUM = auto()  # added, over a worker's rows, into that worker's own row of the buffer
-    SCATTER = auto()  # added where `mask` is true, at a place that other elements may add to too
+    # Where `mask` is true, at a place that other elements may go to too:
+    SCATTER = auto()
+    SCATTER_ADD = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +156,7 @@ class Pass:
 
 def is_costly(value: Value) -> bool:
     """Whether it is better kept than computed again."""
-    costly = (*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD)
+    costly = (*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD, ops.PHILOX)
     return isinstance(value, Apply) and value.op in costly
 
 
@@ -268,7 +270,7 @@ class LoopNest:
 
     @property
     def scatters(self) -> bool:
-        return any(store.mode is Mode.SCATTER for store in self.stores)
+        return any(store.mask is not None for store in self.stores)
 
     @property
     def parts(self) -> Extent | None:

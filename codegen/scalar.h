@@ -1,4 +1,4 @@
-// Scalar types and ops, for both back ends. SF_INLINE, SF_LIBM and SF_MEMCPY come from before.
+// Scalar types and ops, for both back ends. Each defines the SF_ macros that are not here.
 typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned char u8;
@@ -114,6 +114,19 @@ template <class T> SF_INLINE i64 search(const T* ascending, i64 size, i64 stride
     else size = middle;
   }
   return low;
+}
+
+// The first two words of Philox4x32-10 (Salmon et al., 2011), whose counter is (index, offset).
+SF_INLINE i64 philox(i64 seed, i64 offset, i64 index) {
+  unsigned a = index, b = (u64)index >> 32, c = offset, d = (u64)offset >> 32;
+  unsigned low = seed, high = (u64)seed >> 32;
+  SF_UNROLL
+  for (int round = 0; round < 10; ++round, low += 0x9e3779b9u, high += 0xbb67ae85u) {
+    const u64 first = (u64)0xd2511f53u * a, second = (u64)0xcd9e8d57u * c;
+    a = (unsigned)(second >> 32) ^ b ^ low, b = second;
+    c = (unsigned)(first >> 32) ^ d ^ high, d = first;
+  }
+  return (u64)b << 32 | a;
 }
 
 template <class T> struct Limits {

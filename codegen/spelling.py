@@ -22,7 +22,7 @@ _CALLED = (
     *ops.FLOATING_UNARY,
     *ops.ROUNDING,
     *(ops.NEG, ops.ABS, ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMOD, ops.POW, ops.ATAN2),
-    *(ops.MINIMUM, ops.MAXIMUM),
+    *(ops.MINIMUM, ops.MAXIMUM, ops.PHILOX),
 )
 _INFIX = {
     ops.BITWISE_AND: "&",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from shardfuse.frontend.recorder import Size
+from shardfuse.frontend.recorder import Operand, Size
 from shardfuse.frontend.reduction_ops import ReductionOps
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.shapes import Attrs
 from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.values import Scalar
 
 
 class IndexOps(ReductionOps):
@@ -17,6 +18,46 @@ class IndexOps(ReductionOps):
         return self._record_tensor(
             ops.INDEX_SELECT, self._indices("index_select", index), arg, attrs=attrs
         )
+
+    def embedding_fwd(
+        self,
+        input: TensorView,
+        weight: TensorView,
+        padding_idx: Operand | None = None,
+        max_norm: Operand | None = None,
+        norm_type: Operand | None = None,
+        scale_grad_by_freq: Operand | None = None,
+        sparse: Operand | None = None,
+    ) -> TensorView:
+        """Of the options, only `max_norm` and its `norm_type` bear on the forward pass."""
+        indices, table = self._tensor(input), self._tensor(weight)
+        if indices.data_type.kind is not Kind.INTEGER or table.ndim != 2:
+            raise self._error("embedding_fwd", f"{indices} must hold integers, and {table} be 2-D")
+        rows = self.index_select(table, indices, 0)
+        if max_norm is None:
+            return rows
+        power = 2.0 if norm_type is None else norm_type
+        total = self.sum(self.pow(self.abs(rows), power), [-1], keepdim=True)
+        norm = self.pow(total, self.reciprocal(power))
+        scale = self.where(
+            self.gt(norm, max_norm), self.truediv(max_norm, self.add(norm, 1e-7)), 1.0
+        )
+        return self._tensor(self._cast(self.mul(rows, scale), table.data_type))
+
+    def select(self, arg: TensorView, index: Size, dim: int) -> TensorView:
+        """Entry `index` of axis `dim`, which goes. A negative index counts from the end."""
+        tensor, scalar = self._tensor(arg), self._value(index)
+        axis = self._axis("select", dim, tensor.ndim)
+        if not isinstance(scalar, Scalar) or scalar.data_type.kind is not Kind.INTEGER:
+            raise TypeError(f"select takes an integer scalar as its index, not {scalar}")
+        if not isinstance(scalar.value, int):  # as data, a new value needs no new plan
+            place = self.where(self.lt(scalar, 0), self.add(scalar, tensor.size(axis)), scalar)
+            return self.index_select(tensor, self.full([], place, DataType.Int), axis)
+        starts: list[Size] = [0] * tensor.ndim
+        ends: list[Size] = list(tensor.shape())
+        starts[axis] = scalar if scalar.value >= 0 else self.add(scalar, tensor.size(axis))
+        ends[axis] = self.add(starts[axis], 1)
+        return self.squeeze(self.slice(tensor, starts, ends, manual_normalization=True), [axis])
 
     def gather(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         axis = self._shared_axis("gather", dim, arg, index)
@@ -38,6 +79,15 @@ class IndexOps(ReductionOps):
         inputs = stretched(self._indices("take_along_axis", index), arg), stretched(arg, index)
         return self._record_tensor(ops.GATHER, *inputs, attrs=Attrs(axes=(axis,)))
 
+    def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
+        """`arg`, with each element of `src` put where `index` says along `dim`."""
+        if not isinstance(src, TensorView):
+            src = self.full(self._tensor(index).shape(), src, self._tensor(arg).data_type)
+        axis = self._shared_axis("scatter", dim, arg, index, src)
+        if src.data_type is not arg.data_type:
+            raise self._error("scatter", f"{arg} and {src} must have one dtype; cast one")
+        return self._scattered(ops.SCATTER, arg, index, src, axis)
+
     def scatter_add(
         self, arg: TensorView, index: TensorView, src: TensorView, dim: int
     ) -> TensorView:
@@ -45,10 +95,8 @@ class IndexOps(ReductionOps):
         axis = self._shared_axis("scatter_add", dim, arg, index, src)
         if src.data_type is not arg.data_type or arg.data_type is DataType.Bool:
             raise self._error("scatter_add", f"{arg} and {src} must have one dtype, and not Bool")
-        wide = (self.cast(x, arg.data_type.widened) for x in (self._trimmed(src, index), arg))
-        total = self._record_tensor(
-            ops.SCATTER_ADD, self._indices("scatter_add", index), *wide, attrs=Attrs(axes=(axis,))
-        )
+        start, updates = (self.cast(x, arg.data_type.widened) for x in (arg, src))
+        total = self._scattered(ops.SCATTER_ADD, start, index, updates, axis)
         return self._tensor(self._cast(total, arg.data_type))
 
     def segment_sum(
@@ -89,6 +137,12 @@ class IndexOps(ReductionOps):
     def csr_row_sum(self, indptr: TensorView, values: TensorView) -> TensorView:
         rows = self._csr_rows("csr_row_sum", indptr, values)
         return self.segment_sum(values, rows, self.sub(indptr.size(0), 1))
+
+    def _scattered(
+        self, op: ops.Op, start: TensorView, index: TensorView, src: TensorView, axis: int
+    ) -> TensorView:
+        given = self._indices(op.name, index), self._trimmed(src, index), start
+        return self._record_tensor(op, *given, attrs=Attrs(axes=(axis,)))
 
     def _csr_rows(self, op: str, indptr: TensorView, entries: TensorView) -> TensorView:
         if self._indices(op, indptr).ndim != 1 or self._tensor(entries).ndim != 1:

@@ -48,6 +48,27 @@ class ReductionOps(ShapeOps):
     def all(self, arg: TensorView, dims: Dims = None, keepdim: bool = False) -> TensorView:
         return self._reduce(ops.PROD, arg, dims, keepdim, DataType.Bool)
 
+    def mean(self, arg: TensorView, dims: Dims = None, keepdim: bool = False) -> TensorView:
+        wide = self._tensor(self._cast(self._tensor(arg), self._floating_type("mean", arg).widened))
+        tensor, axes, count = self._statistics_of("mean", wide, dims)
+        mean = self.truediv(self._reduce(ops.SUM, tensor, axes or None, keepdim), count)
+        return self._tensor(self._cast(mean, arg.data_type))
+
+    def softmax(self, arg: TensorView, dim: int) -> TensorView:
+        dtype = self._floating_type("softmax", arg)
+        tensor, axes = self.cast(arg, dtype.widened), (self._axis("softmax", dim, arg.ndim),)
+        # Unlike `max`, this may be of no elements.
+        peak = self._record_tensor(ops.MAX, tensor, attrs=Attrs(axes=axes))
+        weights = self.exp(self.sub(tensor, self._kept(peak, axes)))
+        return self._tensor(self._cast(self.div(weights, self.sum(weights, axes, True)), dtype))
+
+    def argmax(self, arg: TensorView, dim: int, keepdim: bool = False) -> TensorView:
+        """The first of equal values. A NaN wins."""
+        return self._position_of(ops.MAX, arg, dim, keepdim)
+
+    def argmin(self, arg: TensorView, dim: int, keepdim: bool = False) -> TensorView:
+        return self._position_of(ops.MIN, arg, dim, keepdim)
+
     def welford(self, arg: TensorView, dims: Dims) -> tuple[TensorView, TensorView, TensorView]:
         """The mean, the sum of squared deviations from it, and the count, in one pass."""
         tensor, axes, count = self._statistics_of("welford", arg, dims)
@@ -76,6 +97,17 @@ class ReductionOps(ShapeOps):
         self, arg: TensorView, dims: Dims, correction: float = 1, keepdim: bool = False
     ) -> TensorView:
         return self.var_mean(arg, dims, correction, keepdim)[0]
+
+    def _position_of(self, op: ops.Op, arg: TensorView, dim: int, keepdim: bool) -> TensorView:
+        axis = self._axis(f"arg{op}", dim, self._tensor(arg).ndim)
+        is_best = self.logical_or(self.eq(arg, self._reduce(op, arg, axis, True)), self.isnan(arg))
+        candidates = self.where(is_best, self._positions(arg, axis), arg.size(axis))
+        return self._reduce(ops.MIN, candidates, axis, keepdim)
+
+    def _floating_type(self, op: str, arg: TensorView) -> DataType:
+        if not self._tensor(arg).data_type.is_floating:
+            raise self._error(op, f"{arg} must be floating; cast it first")
+        return arg.data_type
 
     def _statistics_of(
         self, op: str, arg: TensorView, dims: Dims

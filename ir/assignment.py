@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from shardfuse.ir import ops
-from shardfuse.ir.digits import Digits, MeshDigit, flatten, mesh_axes, unflatten
+from shardfuse.ir.digits import (
+    Digits,
+    MeshDigit,
+    Window,
+    canonical,
+    cuts_of,
+    flatten,
+    has_window,
+    in_blocks,
+    mesh_axes,
+    unflatten,
+    ways,
+)
 from shardfuse.ir.extent import Shape, floor_div
 from shardfuse.ir.factors import Factor
 from shardfuse.ir.layout import Layout, layout_of
@@ -55,16 +67,28 @@ class Assignment:
                     axes[axis] = axis_digits
         return Layout(self.mesh, tuple(axes))
 
-    def following(self, slot: int, layout: Layout, share_reduced: bool = False) -> Assignment:
+    def lasting_layout(self, slot: int) -> Layout:
+        """As `layout`, but a stretch of an axis is cut afresh, as any other tensor would be."""
+        axes = zip(self.layout(slot).axes, self.shapes[slot], strict=True)
+        return Layout(self.mesh, tuple(canonical(cuts_of(digits), n) for digits, n in axes))
+
+    def following(self, slot: int, layout: Layout, for_result: bool = False) -> Assignment:
         """Adopts what it can of a tensor's layout. Earlier claims win.
 
-        With `share_reduced`, a mesh axis that shards a reduced factor may shard another one too.
-        That describes a result's layout (a reduce-scatter) rather than how to compute it.
+        `for_result` asks how a result should be laid out, rather than how to compute it. A mesh
+        axis that shards a reduced factor may then shard another one too (a reduce-scatter), and a
+        sharding that the op cannot keep gives way to a like one, not to none.
         """
         if not any(layout.axes):
             return self
-        offers = (self._gather(factor, layout, slot) for factor in self.factors)
-        return self._claiming(offers, share_reduced)
+        offers = (
+            self._gather(factor, layout, slot) if for_result or not factor.is_sequential else ()
+            for factor in self.factors
+        )
+        exact = self._claiming(offers, for_result)
+        if not for_result:
+            return exact
+        return exact._claiming((self._nearest(f, layout, slot) for f in self.factors), for_result)
 
     def reducing(self, reductions: Sequence[Digits]) -> Assignment:
         """Adopts digits for the reduced factors."""
@@ -76,6 +100,11 @@ class Assignment:
         for index, (factor, offer) in enumerate(zip(self.factors, offers, strict=True)):
             held = claimed[index]
             if len(offer) <= len(held) or offer[: len(held)] != held:
+                continue
+            rivals = zip(self.factors, claimed, strict=True)
+            if any(
+                cuts and other is not factor and other.axes == factor.axes for other, cuts in rivals
+            ):
                 continue
             taken = {
                 axis
@@ -105,6 +134,8 @@ class Assignment:
     def _spread(self, factor: Factor, digits: Digits, slot: int) -> tuple[Digits, ...] | None:
         """From a factor's digits to those of its axes in one tensor."""
         shape = self._shape_of(factor, slot)
+        if factor.windows:
+            return (canonical((factor.windows[slot], *digits), shape[0]),)
         if factor.period is None:
             return unflatten(digits, shape)
         return (flatten([(), digits], shape),)
@@ -115,10 +146,24 @@ class Assignment:
         if not any(axes):
             return ()
         shape = self._shape_of(factor, slot)
+        if factor.windows:
+            return axes[0] if factor.windows[slot] == Window(0, shape[0]) else ()
         if factor.period is None:
             return flatten(axes, shape)
         parts = unflatten(axes[0], shape)
         return parts[1] if parts and not parts[0] else ()
+
+    def _nearest(self, factor: Factor, layout: Layout, slot: int) -> Digits:
+        """The same mesh axes, cutting the longer axis of a cat, or the first one of a reshape."""
+        held = tuple(digit for axis in factor.axes[slot] for digit in layout.axes[axis])
+        if factor.windows:
+            return canonical(held, factor.windows[slot].total)
+        if not held or factor.period is not None or all(len(axes) < 2 for axes in factor.axes):
+            return ()
+        first, *rest = self._shape_of(factor, -1)
+        if isinstance(first, int) and first < ways(held):
+            return ()
+        return flatten([in_blocks(held), *[()] * len(rest)], (first, *rest))
 
 
 @lru_cache(maxsize=1 << 12)
@@ -129,7 +174,7 @@ def _factors(op: ops.Op, shapes: tuple[Shape, ...], attrs: Attrs) -> tuple[Facto
 def is_resharding(expr: Expr) -> bool:
     """Whether the Expr, with its tensors laid out as they are, needs data from another rank."""
     involved = [*operands(expr), *results(expr)]
-    if not involved or any(tensor.mesh is None for tensor in involved):
+    if not involved or expr.op in ops.ON_SHARDS or any(tensor.mesh is None for tensor in involved):
         return False
     layouts = [layout_of(tensor) for tensor in involved]
     if all(layout.mesh == layouts[0].mesh and not any(layout.axes) for layout in layouts):
@@ -141,6 +186,12 @@ def is_resharding(expr: Expr) -> bool:
     if partial_over:
         layouts[-1] = Layout(mesh, result[expr.attrs.partial_axes :])
     assignment = Assignment.unsharded(expr, mesh)
+    windowed = {
+        n for layout in layouts for n, digits in enumerate(layout.axes) if has_window(digits)
+    }
+    if windowed:  # a periodic factor must not claim those axes first
+        factors = [f for f in assignment.factors if f.windows or f.axes[0][0] not in windowed]
+        assignment = replace(assignment, factors=tuple(factors), digits=((),) * len(factors))
     for slot, layout in enumerate(layouts):
         assignment = assignment.following(slot, layout)
     return assignment.partial_over != partial_over or any(

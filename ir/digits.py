@@ -7,6 +7,7 @@ above left. A rank's shard is what it keeps, laid end to end. For 12 elements on
     LocalDigit(2), MeshDigit(x, 2)    010101010101   cyclic
     LocalDigit(4), MeshDigit(x, 2)    001100110011   three fused parts, each in blocks
     MeshDigit(x, 2, block=4)          000000001111   whole heads of 4
+    Window(2, 16), MeshDigit(x, 2)    000000111111   elements 2 to 13 of 16 that are in blocks
 """
 
 from __future__ import annotations
@@ -62,11 +63,35 @@ class LocalDigit:
         return self.block
 
 
+@dataclass(frozen=True)
+class Window:
+    """The axis is a stretch of a longer one, from `start`, and the digits after this cut that one.
+
+    It only ever comes first, and only between a slice or a cat and the `set` that evens it out.
+    """
+
+    start: Extent
+    total: Extent
+
+
 Digit = MeshDigit | LocalDigit
-Digits = tuple[Digit, ...]
+Digits = tuple[Digit | Window, ...]
 
 
-def mesh_axes(digits: Iterable[Digit]) -> list[ParallelType]:
+def has_window(digits: Digits) -> bool:
+    return bool(digits) and isinstance(digits[0], Window)
+
+
+def cuts_of(digits: Digits) -> tuple[Digit, ...]:
+    return tuple(digit for digit in digits if not isinstance(digit, Window))
+
+
+def in_blocks(digits: Digits) -> Digits:
+    """Plain blocks over the same mesh axes."""
+    return tuple(MeshDigit(d.axis, d.ways) for d in digits if isinstance(d, MeshDigit))
+
+
+def mesh_axes(digits: Iterable[Digit | Window]) -> list[ParallelType]:
     return [digit.axis for digit in digits if isinstance(digit, MeshDigit)]
 
 
@@ -77,6 +102,8 @@ def ways(digits: Digits) -> int:
 @lru_cache(maxsize=1 << 12)
 def canonical(digits: Digits, length: Extent) -> Digits:
     """The one spelling of these digits on an axis of this length, as far as the form shows it."""
+    if digits and isinstance(digits[0], Window):
+        return _canonical_window(digits[0], canonical(digits[1:], digits[0].total), length)
     result: list[Digit] = []
     longest, all_equal = length, True
     for digit in _without_idle(digits):
@@ -94,10 +121,21 @@ def canonical(digits: Digits, length: Extent) -> Digits:
     return tuple(result)
 
 
+def _canonical_window(window: Window, cuts: Digits, length: Extent) -> Digits:
+    if not cuts or length == 0:
+        return ()
+    if window == Window(0, length):
+        return cuts
+    first, *rest = cuts_of(cuts)
+    if window.start == 0 and not rest and first.piece(length) == first.piece(window.total):
+        return canonical(cuts, length)
+    return (window, *cuts)
+
+
 def _without_idle(digits: Digits) -> list[Digit]:
     """Drops the digits that change no owner: one-way ones, and local ones that cut nothing new."""
     kept: list[Digit] = []
-    for digit in reversed(digits):
+    for digit in reversed(cuts_of(digits)):
         if isinstance(digit, MeshDigit):
             idle = digit.ways == 1
         else:
@@ -114,11 +152,32 @@ def local_length(digits: Digits, length: Extent, at: Coordinates) -> Extent:
     if not digits or length == 0:
         return length
     digit, rest = digits[0], digits[1:]
+    if isinstance(digit, Window):
+        return held_before(digits, length, at, length)
     if isinstance(digit, MeshDigit):
         return local_length(rest, digit.kept(length, at)[1], at)
     whole_runs = floor_div(length, digit.block)
     last_run = length - whole_runs * digit.block
     return whole_runs * local_length(rest, digit.block, at) + local_length(rest, last_run, at)
+
+
+def held_before(digits: Digits, length: Extent, at: Coordinates, position: Extent) -> Extent:
+    """How many of the shard's elements lie before a global position, which is at most `length`."""
+    if not digits or position == 0:
+        return position
+    digit, rest = digits[0], digits[1:]
+    if isinstance(digit, Window):
+        first, last = (held_before(rest, digit.total, at, digit.start + n) for n in (0, position))
+        return last - first
+    if isinstance(digit, MeshDigit):
+        start, kept = digit.kept(length, at)
+        return held_before(rest, kept, at, minimum(maximum(position - start, 0), kept))
+    run = floor_div(position, digit.block)
+    run_length = digit.block
+    if exact_quotient(length, digit.block) is None:
+        run_length = minimum(digit.block, length - run * digit.block)
+    within = held_before(rest, run_length, at, position - run * digit.block)
+    return run * local_length(rest, digit.block, at) + within
 
 
 def source_position(
@@ -128,6 +187,10 @@ def source_position(
     if len(digits) <= applied or not digits:
         return position
     digit, rest = digits[0], digits[1:]
+    if isinstance(digit, Window):
+        applied = max(applied - 1, 0)
+        own, larger = (held_before(d, digit.total, at, digit.start) for d in (rest, rest[:applied]))
+        return source_position(rest, applied, digit.total, at, own + position) - larger
     if isinstance(digit, MeshDigit):
         start, kept = digit.kept(length, at)
         return (0 if applied > 0 else start) + source_position(
@@ -146,8 +209,15 @@ def source_position(
 
 def owned_ranges(digits: Digits, length: int, at: Coordinates, sizes: Sizes) -> list[range]:
     """The global positions of a rank's shard, in order, with no empty range."""
+    if digits and isinstance(digits[0], Window):
+        first, total = evaluate(digits[0].start, sizes), evaluate(digits[0].total, sizes)
+        shifted = (
+            range(max(run.start - first, 0), min(run.stop - first, length))
+            for run in owned_ranges(digits[1:], total, at, sizes)
+        )
+        return list(filter(None, shifted))
     runs = [range(length)] if length else []
-    for digit in digits:
+    for digit in cuts_of(digits):
         block = evaluate(digit.block, sizes)
         if isinstance(digit, LocalDigit):
             runs = [
@@ -168,7 +238,7 @@ def flatten(axes: Sequence[Digits], shape: Shape) -> Digits:
     digits: list[Digit] = []
     for axis, axis_digits in enumerate(axes):
         stride = product(shape[axis + 1 :])
-        digits += [replace(digit, block=digit.block * stride) for digit in axis_digits]
+        digits += [replace(digit, block=digit.block * stride) for digit in cuts_of(axis_digits)]
         digits.append(LocalDigit(stride))
     return canonical(tuple(digits), product(shape))
 
@@ -184,7 +254,7 @@ def unflatten(digits: Digits, shape: Shape) -> tuple[Digits, ...] | None:
         return None
     axes: list[list[Digit]] = [[] for _ in shape]
     axis, run = 0, product(shape)
-    for digit in digits:
+    for digit in cuts_of(digits):
         piece = digit.piece(run)
         # The digit belongs to the outermost axis that it cuts in whole rows.
         while True:

@@ -20,6 +20,8 @@ class IterDomain:
     reduced: bool = False
     rfactored: bool = False
     parallel_type: ParallelType = ParallelType.serial
+    # Known to repeat one element. Only the ops being recorded read this.
+    expanded: bool = False
 
     def extent(self) -> Scalar:
         return Scalar.of_extent(self.container, self.size)
@@ -39,11 +41,16 @@ class IterDomain:
         self.container.revision += 1
 
     def __repr__(self) -> str:
-        kind = "r" if self.reduced else "b" if self.size == 1 else "i"
+        kind = "r" if self.reduced else "b" if self.size == 1 or self.expanded else "i"
         plain = isinstance(self.size, int) or str(self.size).isidentifier()
         size = self.size if plain else f"( {self.size} )"
+        size = f"1 ex {size}" if self.expanded else size
         suffix = "rf" if self.rfactored else ""
         return f"{kind}{self.parallel_type.value}{self.number}{{{size}}}{suffix}"
+
+
+# The axes that a transform takes, and those that it makes.
+Ends = tuple[tuple[IterDomain, ...], tuple[IterDomain, ...]]
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,10 @@ class Split:
     inner_split: bool
     block: Extent = 1
 
+    @property
+    def ends(self) -> Ends:
+        return (self.source,), (self.outer, self.inner)
+
     def __str__(self) -> str:
         name, factor = ("Split", self.inner) if self.inner_split else ("Outer split", self.outer)
         blocks = "" if self.block == 1 else f" in blocks of {self.block}"
@@ -73,11 +84,47 @@ class Merge:
     inner: IterDomain
     result: IterDomain
 
+    @property
+    def ends(self) -> Ends:
+        return (self.outer, self.inner), (self.result,)
+
     def __str__(self) -> str:
         return f"Merge: {self.outer} and {self.inner} -> {self.result}"
 
 
-Transform = Split | Merge
+@dataclass(frozen=True)
+class Resize:
+    """`source` is the stretch of `result` that begins at `start`."""
+
+    source: IterDomain
+    result: IterDomain
+    start: Extent
+
+    @property
+    def ends(self) -> Ends:
+        return (self.source,), (self.result,)
+
+    def __str__(self) -> str:
+        return f"Resize: {self.source} from {self.start} -> {self.result}"
+
+
+@dataclass(frozen=True)
+class Swizzle1D:
+    """The rank at coordinate `c` of `along` takes the steps in the order c, c + 1, ..."""
+
+    source: IterDomain
+    result: IterDomain
+    along: ParallelType
+
+    @property
+    def ends(self) -> Ends:
+        return (self.source,), (self.result,)
+
+    def __str__(self) -> str:
+        return f"Swizzle1D: {self.source} by {self.along.value} -> {self.result}"
+
+
+Transform = Split | Merge | Resize | Swizzle1D
 
 
 def new_axis(
@@ -114,6 +161,16 @@ class TensorDomain:
         self.loop[min(outer_position, inner_position)] = result
         del self.loop[max(outer_position, inner_position)]
 
+    def resize(self, position: int, start: Extent, total: Extent) -> None:
+        source = self.loop[position]
+        self.loop[position] = new_axis(source.container, total, source.reduced)
+        self.transforms.append(Resize(source, self.loop[position], start))
+
+    def swizzle(self, position: int, along: ParallelType) -> None:
+        source = self.loop[position]
+        self.loop[position] = new_axis(source.container, source.size, source.reduced)
+        self.transforms.append(Swizzle1D(source, self.loop[position], along))
+
     def reorder(self, old_to_new: Mapping[int, int]) -> None:
         moved = {new: self.loop[old] for old, new in old_to_new.items()}
         others = (axis for old, axis in enumerate(self.loop) if old not in old_to_new)
@@ -125,15 +182,15 @@ class TensorDomain:
         self.root_transforms += self.transforms
         self.logical, self.transforms, self.allocation = tuple(self.loop), [], None
 
+    def all_axes(self) -> list[IterDomain]:
+        """The logical axes, then those that the transforms make."""
+        return [*self.logical, *(axis for step in self.transforms for axis in step.ends[1])]
+
     def logical_ancestors(self, axis: IterDomain) -> list[IterDomain]:
         if axis in self.logical:
             return [axis]
-        for step in self.transforms:
-            if isinstance(step, Split) and axis in (step.outer, step.inner):
-                return self.logical_ancestors(step.source)
-            if isinstance(step, Merge) and axis is step.result:
-                return self.logical_ancestors(step.outer) + self.logical_ancestors(step.inner)
-        return []
+        sources = next((step.ends[0] for step in self.transforms if axis in step.ends[1]), ())
+        return [ancestor for source in sources for ancestor in self.logical_ancestors(source)]
 
     def reset(self) -> None:
         """Forgets every transform and parallel type."""
@@ -146,15 +203,21 @@ class TensorDomain:
 
         def copied(axis: IterDomain) -> IterDomain:
             if axis not in copies:
-                flags = (axis.reduced, axis.rfactored, axis.parallel_type)
+                flags = (axis.reduced, axis.rfactored, axis.parallel_type, axis.expanded)
                 copies[axis] = IterDomain(container, axis.number, resize(axis.size), *flags)
             return copies[axis]
 
         def copied_step(step: Transform) -> Transform:
-            outer, inner = copied(step.outer), copied(step.inner)
-            if isinstance(step, Merge):
-                return Merge(outer, inner, copied(step.result))
-            return Split(copied(step.source), outer, inner, step.inner_split, resize(step.block))
+            axes = [copied(axis) for side in step.ends for axis in side]
+            match step:
+                case Split():
+                    return Split(axes[0], axes[1], axes[2], step.inner_split, resize(step.block))
+                case Merge():
+                    return Merge(*axes)
+                case Resize():
+                    return Resize(axes[0], axes[1], resize(step.start))
+                case Swizzle1D():
+                    return Swizzle1D(axes[0], axes[1], step.along)
 
         domain = TensorDomain(map(copied, self.logical))
         domain.loop = list(map(copied, self.loop))
@@ -175,6 +238,8 @@ class TensorDomain:
                     (step.inner, step.outer) if step.inner_split else (step.outer, step.inner)
                 )
                 rest.size = _rest_of_split(step.source.size, factor.size, step.block)
+            elif isinstance(step, Swizzle1D):
+                step.result.size = step.source.size
         return domain
 
     def __repr__(self) -> str:

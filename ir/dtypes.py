@@ -1,5 +1,6 @@
 """Element types."""
 
+import math
 from enum import Enum, IntEnum
 
 
@@ -49,6 +50,15 @@ class DataType(Enum):
     def widened(self) -> "DataType":
         """The type that arithmetic on this one is done in."""
         return DataType.Float if self in (DataType.Half, DataType.BFloat16) else self
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest value."""
+        if self.kind is not Kind.INTEGER:
+            return (False, True) if self.kind is Kind.BOOL else (-math.inf, math.inf)
+        count = 1 << 8 * self.itemsize
+        lowest = 0 if self is DataType.UInt64 else -count // 2
+        return lowest, lowest + count - 1
 
 
 Number = bool | int | float

@@ -6,10 +6,12 @@ no factor must be whole.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from shardfuse.ir.digits import Window
 from shardfuse.ir.extent import Extent, Shape, terms_of
 from shardfuse.ir.shapes import Attrs, reshape_groups
 
@@ -18,14 +20,18 @@ from shardfuse.ir.shapes import Attrs, reshape_groups
 class Factor:
     """`axes` has an entry for each tensor operand, then each result: the axes that this factor is.
 
-    Several axes stand for their row-major flattening. With a `period`, the factor is only the
-    position within each run of that many elements. Reduced factors come in the order of the
+    Several axes stand for their row-major flattening. Reduced factors come in the order of the
     result's reduction axes.
     """
 
     axes: tuple[tuple[int, ...], ...]
     reduced: bool = False
+    # If given, the factor is only the position within each run of that many elements.
     period: Extent | None = None
+    # If given, each tensor has only a stretch of the factor, which starts there.
+    windows: tuple[Window, ...] = ()
+    # Each step needs those before it. The result keeps a sharding, but the op cannot run on shards.
+    is_sequential: bool = False
 
 
 # Takes the shapes of the tensor operands, then of the results.
@@ -55,7 +61,10 @@ def reshape(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
 
 
 def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    """slice and cat: a resized axis keeps a sharding that repeats with every size and offset."""
+    """slice and cat. A resized axis keeps a sharding that repeats with every size and offset.
+
+    Under any other, a rank works on its shard of the longest tensor, and what falls within that.
+    """
     factors = []
     for axis in range(len(shapes[0])):
         everywhere = ((axis,),) * len(shapes)
@@ -67,32 +76,51 @@ def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
         period = math.gcd(*(scale for size in (*sizes, offset) for _, scale in terms_of(size)))
         if period > 1:
             factors.append(Factor(everywhere, period=period))
+        if axis in attrs.axes:
+            starts = [*itertools.accumulate(sizes[:-2], initial=0), 0]
+            windows = tuple(Window(start, sizes[-1]) for start in starts)
+        else:
+            windows = Window(0, sizes[0]), Window(offset, sizes[0])
+        factors.append(Factor(everywhere, windows=windows))
     return factors
 
 
 def welford(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    axes = [None if axis in attrs.axes else axis for axis in range(len(shapes[0]))]
+    axes = _other_axes(shapes[0], attrs)
     kept = [axis for axis in axes if axis is not None]
     return _by_label([axes, kept, kept])
 
 
-def index_select(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    (axis,), picks, others = (
-        attrs.axes,
-        [f"i{n}" for n in range(len(shapes[0]))],
-        range(len(shapes[1])),
+def ordered_copy(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    result = shapes[-1]
+    return _by_label(
+        [[axis if n == result[axis] else None for axis, n in enumerate(shape)] for shape in shapes]
     )
-    before, after = others[:axis], others[axis + 1 :]
-    return _by_label([picks, [*before, None, *after], [*before, *picks, *after]])
+
+
+def scan(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    return [replace(f, is_sequential=f.axes[0] == attrs.axes) for f in pointwise(shapes, attrs)]
+
+
+def topk(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    return _by_label([_other_axes(shapes[0], attrs)] * 3)
+
+
+def index_select(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    """The indexed axis is a reduced one: each rank gives the entries that it has, and zeros."""
+    (axis,), axes = attrs.axes, range(len(shapes[1]))
+    picks = [f"i{n}" for n in range(len(shapes[0]))]
+    return _by_label([picks, axes, [*axes[:axis], *picks, *axes[axis + 1 :]]], attrs.axes)
 
 
 def gather(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     axes = range(len(shapes[0]))
-    return _by_label([axes, [None if axis in attrs.axes else axis for axis in axes], axes])
+    return _by_label([axes, _other_axes(shapes[1], attrs, "indexed"), axes], ["indexed"])
 
 
 def scatter(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    return _by_label([[None if axis in attrs.axes else axis for axis in range(len(shapes[0]))]] * 4)
+    """Each rank sees every update along the indexed axis, and applies those in its shard."""
+    return _by_label([*[_other_axes(shapes[0], attrs)] * 2, *[range(len(shapes[0]))] * 2])
 
 
 def one_hot(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
@@ -122,6 +150,16 @@ def matmul(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     )
 
 
+def grouped_mm(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    """The offsets count along the grouped axis, so that one must be whole."""
+    labels = {
+        (2, 3): ["-k", "-kn", "-", "-n"],
+        (3, 2): ["-mk", "k-", "-", "m-"],
+        (2, 2): ["m-", "-n", "-", "-mn"],
+    }[len(shapes[0]), len(shapes[1])]
+    return _by_label([[None if label == "-" else label for label in row] for row in labels], ["k"])
+
+
 def attention(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     query, key, _, *masks, _, _ = shapes
     heads = range(len(query) - 2)
@@ -131,6 +169,14 @@ def attention(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     scores = (*query[:-1], key[-2])
     mask_labels = [_unstretched(mask, scores, [*rows, None]) for mask in masks]
     return _by_label([[*rows, None], keys, keys, *mask_labels, [*rows, None], rows])
+
+
+def attention_backward(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    return _by_label([[*range(len(shapes[0]) - 2), None, None]] * len(shapes))
+
+
+def _other_axes(shape: Shape, attrs: Attrs, own: Hashable = None) -> list[Hashable]:
+    return [own if axis in attrs.axes else axis for axis in range(len(shape))]
 
 
 def _unstretched(shape: Shape, full: Shape, labels: Sequence[Hashable]) -> list[Hashable]:

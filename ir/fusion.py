@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -104,6 +105,8 @@ class Fusion:
         return [*self._values, *self.recorded]
 
     def adopt(self, value: V) -> V:
+        if isinstance(value, TensorView):
+            value.fusion = self
         self._values.append(value)
         self._on_rollback(self._values.pop)
         return value
@@ -167,6 +170,16 @@ class Fusion:
             outputs = [self.new_tensor(*result) for result in zip(dtypes, domains, strict=True)]
         self.append(op, inputs, outputs, attrs, source)
         return outputs
+
+    @contextmanager
+    def replacing(self, expr: Expr) -> Iterator[None]:
+        """What is recorded inside takes the Expr's place, and must define its results."""
+        later = self.recorded[self.recorded.index(expr) + 1 :]
+        for _ in range(len(later) + 1):
+            self._remove_last_expr()
+        yield
+        for old in later:
+            self.append(old.op, old.inputs, old.outputs, old.attrs, old.source)
 
     def require(self, demands: Mapping[Requirement, str]) -> None:
         """Checks at once what can be, and keeps the rest for when the sizes are known."""

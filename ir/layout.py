@@ -6,8 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardfuse.errors import ShardingError
-from shardfuse.ir.digits import Digits, LocalDigit, MeshDigit, canonical, local_length, mesh_axes
-from shardfuse.ir.domain import IterDomain, Merge, Split
+from shardfuse.ir.digits import (
+    Digit,
+    Digits,
+    LocalDigit,
+    MeshDigit,
+    Window,
+    canonical,
+    cuts_of,
+    local_length,
+    mesh_axes,
+)
+from shardfuse.ir.domain import IterDomain, Merge, Resize, Split, Swizzle1D
 from shardfuse.ir.extent import Extent, Shape
 from shardfuse.ir.fusion import Requirement
 from shardfuse.ir.mesh import MESH_AXES, Coordinates, DeviceMesh, ParallelType
@@ -29,6 +39,10 @@ class Layout:
     def mesh_axes(self) -> list[ParallelType]:
         return mesh_axes(digit for digits in self.axes for digit in digits)
 
+    def with_axis(self, axis: int, *digits: Digits) -> Layout:
+        """With axes of these digits in the place of one."""
+        return Layout(self.mesh, (*self.axes[:axis], *digits, *self.axes[axis + 1 :]))
+
     def coordinates(self, rank: int) -> Coordinates:
         """As in nvFuser, a rank outside the mesh has the shapes of the first one in it."""
         return self.mesh.coordinates(rank if rank in self.mesh else self.mesh.ranks[0])
@@ -45,7 +59,9 @@ class Layout:
         return all(theirs[: len(ours)] == ours for ours, theirs in pairs)
 
     def __str__(self) -> str:
-        def describe(digit: MeshDigit | LocalDigit) -> str:
+        def describe(digit: Digit | Window) -> str:
+            if isinstance(digit, Window):
+                return f"from {digit.start} of {digit.total}"
             if isinstance(digit, LocalDigit):
                 return f"each {digit.block}"
             name = self.mesh.axis_name(digit.axis)
@@ -70,14 +86,16 @@ def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
 def digits_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Digits, ...]:
     if all(axis.parallel_type is ParallelType.serial for axis in tensor.domain().loop):
         return ((),) * len(axes)
-    splits = {step.source: step for step in tensor.domain().transforms if isinstance(step, Split)}
+    uses = {step.ends[0][0]: step for step in tensor.domain().transforms}
 
     def read(axis: IterDomain, unit: Extent) -> Digits:
         """`unit` is the number of elements in one step along this axis."""
         if axis.parallel_type in MESH_AXES:
             assert tensor.mesh is not None
             return (MeshDigit(axis.parallel_type, tensor.mesh.axis_size(axis.parallel_type), unit),)
-        if (split := splits.get(axis)) is None:
+        if isinstance(split := uses.get(axis), Resize):
+            return (Window(split.start, split.result.size), *read(split.result, unit))
+        if not isinstance(split, Split):  # nothing after a merge or a swizzle is sharded
             return (LocalDigit(unit),)
         chunked = not split.inner_split and split.outer.parallel_type in MESH_AXES
         outer_unit = unit * (split.block if chunked else split.inner.size)
@@ -96,7 +114,10 @@ def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Digits] 
         *zip(tensor.reduction_axes, reductions, strict=False),
     ]
     for axis, digits in wanted:
-        for position, digit in enumerate(digits, domain.loop.index(axis)):
+        first = domain.loop.index(axis)
+        if digits and isinstance(digits[0], Window):
+            domain.resize(first, digits[0].start, digits[0].total)
+        for position, digit in enumerate(cuts_of(digits), first):
             if isinstance(digit, LocalDigit):
                 domain.split(position, digit.block, inner_split=True)
                 continue
@@ -108,13 +129,12 @@ def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Digits] 
 def check_sharding(tensor: TensorView) -> dict[Requirement, str]:
     """Raises unless the transforms describe a sharding. Returns what only sizes can settle."""
     domain = tensor.domain()
-    merged: set[IterDomain] = set()
+    mixed: set[IterDomain] = set()
     for step in domain.transforms:
-        if isinstance(step, Merge):
-            merged.add(step.result)
-        elif step.source in merged:
-            merged.update((step.outer, step.inner))
-        for source in (step.outer, step.inner) if isinstance(step, Merge) else (step.source,):
+        sources, made = step.ends
+        if isinstance(step, Merge | Swizzle1D) or not mixed.isdisjoint(sources):
+            mixed.update(made)
+        for source in sources:
             if source.parallel_type in MESH_AXES:
                 raise ShardingError(
                     f"{tensor}: {source} was parallelized after it was transformed; "
@@ -132,9 +152,9 @@ def check_sharding(tensor: TensorView) -> dict[Requirement, str]:
             raise ShardingError(
                 f"{tensor}: its mesh has no {along.name}; use {names}, or a mesh of more dimensions"
             )
-        if axis in merged:
+        if axis in mixed:
             raise ShardingError(
-                f"{tensor}: {axis} comes from a merge, so a shard would not be a box; "
+                f"{tensor}: {axis} comes from a merge or a swizzle, so a shard would not be a box; "
                 "reshape the tensor and split the new axis"
             )
         if (along, axis.reduced) in taken:

@@ -54,6 +54,8 @@ NEG, ABS, BITWISE_NOT, CAST, BITCAST = _pointwise("neg abs bitwise_not cast bitc
 ADD, SUB, MUL, DIV, FMOD, POW, ATAN2 = _pointwise("add sub mul div fmod pow atan2")
 MINIMUM, MAXIMUM, WHERE = _pointwise("minimum maximum where")
 BITWISE_AND, BITWISE_OR, BITWISE_XOR = _pointwise("bitwise_and bitwise_or bitwise_xor")
+# Operands: a seed, an offset and an index. The result is 64 random bits.
+(PHILOX,) = _pointwise("philox")
 EQ, NE, LT, LE, GT, GE = _pointwise("eq ne lt le gt ge")
 
 SUM, PROD, MAX, MIN = map(_reduction, ("sum", "prod", "max", "min"))
@@ -73,14 +75,23 @@ PICK = Op("pick", OpKind.VIEW, None, factors.whole)
 
 COPY = Op("copy", OpKind.POINTWISE, shapes.pointwise, factors.pointwise)
 FULL = Op("full", OpKind.POINTWISE, None, factors.pointwise)
-IOTA = Op("iota", OpKind.INDEXED, None, factors.whole)
+# A copy whose memory order is `axes`, or that of a second operand, which it does not read.
+ORDERED_COPY = Op("ordered_copy", OpKind.INDEXED, None, factors.ordered_copy)
+# Global positions. It does not read its operand, if it has one, but is sharded like it.
+IOTA = Op("iota", OpKind.INDEXED, None, factors.pointwise)
 CAT = Op("cat", OpKind.INDEXED, shapes.cat, factors.resize)
 # Operands: indices of any rank, then the tensor whose axis they replace.
-INDEX_SELECT = Op("index_select", OpKind.INDEXED, shapes.index_select, factors.index_select)
+INDEX_SELECT = Op(
+    "index_select", OpKind.INDEXED, shapes.index_select, factors.index_select, "sum", None, (1, 0)
+)
 # Operands: indices, then a tensor of their shape but for one axis.
-GATHER = Op("gather", OpKind.INDEXED, shapes.gather, factors.gather)
-# Operands: indices, updates of their shape, and the tensor that those are added to.
-SCATTER_ADD = Op("scatter_add", OpKind.INDEXED, shapes.same_shape, factors.scatter)
+GATHER = Op("gather", OpKind.INDEXED, shapes.gather, factors.gather, "sum", priority=(1, 0))
+GATHERS = (INDEX_SELECT, GATHER)
+# Operands: indices, updates of their shape, and the tensor that those are put in or added to.
+SCATTER, SCATTER_ADD = SCATTERS = tuple(
+    Op(name, OpKind.INDEXED, shapes.same_shape, factors.scatter)
+    for name in ("scatter", "scatter_add")
+)
 ONE_HOT = Op("one_hot", OpKind.INDEXED, None, factors.one_hot)
 # From CSR row pointers, the row of each stored entry.
 CSR_ROWS = Op("csr_rows", OpKind.INDEXED, None, factors.whole)
@@ -89,6 +100,11 @@ ASSIGN = Op("assign", OpKind.INDEXED, shapes.same_shape, factors.pointwise, prio
 # Sums over leading axes into a new first axis, whose entries add up to the whole sum. How the rows
 # are dealt to those entries is the kernel's choice. Only localized Fusions have it.
 SUM_IN_PARTS = Op("sum_in_parts", OpKind.INDEXED, None, factors.whole)
+# Between a sharded axis and two: one for the ranks, and one for a rank's shard. `stack_shards` pads
+# the shards with its second operand. Neither moves data, as their tensors are laid out for them.
+STACK_SHARDS = Op("stack_shards", OpKind.INDEXED, None, factors.whole)
+UNSTACK_SHARDS = Op("unstack_shards", OpKind.INDEXED, None, factors.whole)
+ON_SHARDS = (STACK_SHARDS, UNSTACK_SHARDS)
 
 LINEAR = Op(
     "linear", OpKind.LIBRARY, shapes.linear, factors.linear, "sum", addend=2, priority=(1, 2, 0)
@@ -96,9 +112,26 @@ LINEAR = Op(
 MATMUL = Op("matmul", OpKind.LIBRARY, shapes.matmul, factors.matmul, "sum", priority=(1, 0))
 # Operands: query, key, value, and perhaps a mask (Bool, or added to the scores).
 ATTENTION = Op("attention", OpKind.LIBRARY, shapes.attention, factors.attention)
+# Operands: query, key, value, and the gradient of the output.
+ATTENTION_BACKWARD = Op(
+    "attention_backward", OpKind.LIBRARY, shapes.attention_backward, factors.attention_backward
+)
+# Operands: two matrices, and where each group ends.
+GROUPED_MM = Op(
+    "grouped_mm", OpKind.LIBRARY, shapes.grouped_mm, factors.grouped_mm, "sum", priority=(1, 0, 2)
+)
+# By the reduction that each one runs.
+SCANS = {
+    op: Op(f"cum{op}", OpKind.LIBRARY, shapes.pointwise, factors.scan)
+    for op in (SUM, PROD, MAX, MIN)
+}
+# The first `count` values in sorted order, and their indices. Equal values keep their order.
+TOPK = Op("topk", OpKind.LIBRARY, shapes.topk, factors.topk)
+# A number from torch's generator: new for each call, and the same on every rank.
+SEED = Op("seed", OpKind.LIBRARY, None, factors.whole)
 
 BY_NAME = {
     op.name: op
-    for op in (*FLOATING_UNARY, *ROUNDING, *globals().values())
+    for op in (*FLOATING_UNARY, *ROUNDING, *SCANS.values(), *globals().values())
     if isinstance(op, Op)
 }  # fmt: skip

@@ -38,7 +38,7 @@ def root_to_logical(domain: TensorDomain) -> list[ViewStep]:
             current[at : at + 2] = [step.result]
         else:
             at = current.index(step.source)
-            current[at : at + 1] = step.outer, step.inner
+            current[at : at + 1] = step.ends[1]
         if steps and steps[-1].op is ops.RESHAPE:
             steps.pop()
         steps.append(ViewStep(ops.RESHAPE, sizes(current)))
@@ -75,12 +75,7 @@ def with_plain_views(fusion: Fusion) -> Fusion:
             result.domain().root, result.domain().root_transforms = None, []
         site.keep(inputs, results)
         for tensor, computed in reordered.items():
-            order, dtype = memory_order(tensor), tensor.data_type
-            shape = tuple(tensor.extents[axis] for axis in order)
-            permuted = site.temporary(dtype, shape, ops.PERMUTE, computed, attrs=Attrs(axes=order))
-            stored = site.temporary(dtype, shape, ops.COPY, permuted)
-            back = Attrs(axes=tuple(map(order.index, range(tensor.ndim))))
-            site.define(tensor, ops.PERMUTE, stored, attrs=back)
+            site.define(tensor, ops.ORDERED_COPY, computed, attrs=Attrs(axes=memory_order(tensor)))
             tensor.domain().allocation = None
 
     return rewrite(fusion, spell_out, fusion.container.fork())[0]

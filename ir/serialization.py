@@ -12,16 +12,18 @@ from typing import Any
 
 from shardfuse.ir import extent, ops
 from shardfuse.ir.container import IrContainer
-from shardfuse.ir.domain import IterDomain, Merge, Split, TensorDomain, Transform
+from shardfuse.ir.domain import IterDomain, Merge, Resize, Split, Swizzle1D, TensorDomain, Transform
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Atom, Extent, Symbolic
 from shardfuse.ir.fusion import Fusion, Requirement
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
-from shardfuse.ir.shapes import Attrs
+from shardfuse.ir.shapes import POSITION, Attrs
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Scalar, Val
 
 Json = Any
+
+_OPTIONAL_ATTRS = ("count", "descending")
 
 
 def to_json(fusion: Fusion) -> Json:
@@ -31,7 +33,7 @@ def to_json(fusion: Fusion) -> Json:
             "op": expr.op.name,
             "inputs": [values[value] for value in expr.inputs],
             "outputs": [values[value] for value in expr.outputs],
-            "attrs": {**vars(expr.attrs), "offsets": list(map(_extent_json, expr.attrs.offsets))},
+            "attrs": _attrs_json(expr.attrs),
             "source": expr.source,
         }
         for expr in fusion.exprs()
@@ -61,14 +63,7 @@ def from_json(data: Json) -> Fusion:
         if not known.issuperset(inputs) or not known.isdisjoint(outputs):
             raise ValueError(f"the values of a {entry['op']} are not defined once and in order")
         known.update(outputs)
-        given = entry["attrs"]
-        attrs = Attrs(
-            axes=tuple(map(_integer, given["axes"])),
-            offsets=tuple(map(_extent, given["offsets"])),
-            causal=bool(given["causal"]),
-            scale=None if given["scale"] is None else float(given["scale"]),
-            partial_axes=_integer(given["partial_axes"]),
-        )
+        attrs = _attrs(entry["attrs"])
         fusion.append(ops.BY_NAME[entry["op"]], inputs, outputs, attrs, str(entry["source"]))
     for tensor in tensors([values[number] for number in data["outputs"]]):
         fusion.add_output(tensor)
@@ -85,6 +80,25 @@ def digest(fusion: Fusion) -> str:
     return hashlib.sha256(json.dumps(structure, sort_keys=True).encode()).hexdigest()
 
 
+def _attrs_json(attrs: Attrs) -> Json:
+    data = {**vars(attrs), "offsets": list(map(_extent_json, attrs.offsets))}
+    data["count"] = _extent_json(attrs.count)
+    # Saved digests must stay valid, so the optional ones are written only where they are set.
+    return {key: value for key, value in data.items() if value or key not in _OPTIONAL_ATTRS}
+
+
+def _attrs(data: Json) -> Attrs:
+    return Attrs(
+        axes=tuple(map(_integer, data["axes"])),
+        offsets=tuple(map(_extent, data["offsets"])),
+        causal=bool(data["causal"]),
+        scale=None if data["scale"] is None else float(data["scale"]),
+        partial_axes=_integer(data["partial_axes"]),
+        count=_extent(data.get("count", 0)),
+        descending=bool(data.get("descending")),
+    )
+
+
 def _extent_json(size: Extent) -> Json:
     """An integer, or a list of [coefficient, *atoms]; an atom is a name or [function, a, b]."""
 
@@ -99,7 +113,7 @@ def _extent_json(size: Extent) -> Json:
 def _extent(data: Json) -> Extent:
     def atom(entry: Json) -> Extent:
         if isinstance(entry, str):
-            return extent.symbol(_name(entry, "[is]"))
+            return POSITION if entry == str(POSITION) else extent.symbol(_name(entry, "[is]"))
         return extent.FUNCTIONS[entry[0]](_extent(entry[1]), _extent(entry[2]))
 
     if not isinstance(data, list):
@@ -162,10 +176,20 @@ def _domain_json(domain: TensorDomain) -> Json:
         return [places.setdefault(axis, len(places)) for axis in axes]
 
     def transform_json(step: Transform) -> Json:
-        if isinstance(step, Merge):
-            return ["merge", *refer(step.outer, step.inner, step.result)]
-        kind = "inner_split" if step.inner_split else "outer_split"
-        return [kind, *refer(step.source, step.outer, step.inner), _extent_json(step.block)]
+        axes = refer(*step.ends[0], *step.ends[1])
+        match step:
+            case Split(inner_split=is_inner):
+                return [
+                    "inner_split" if is_inner else "outer_split",
+                    *axes,
+                    _extent_json(step.block),
+                ]
+            case Merge():
+                return ["merge", *axes]
+            case Resize():
+                return ["resize", *axes, _extent_json(step.start)]
+            case Swizzle1D():
+                return ["swizzle1d", *axes, step.along.name]
 
     data = {
         "logical": refer(*domain.logical),
@@ -196,7 +220,12 @@ def _domain(data: Json, container: IrContainer) -> TensorDomain:
         return tuple(axes[place] for place in data[key] or ())
 
     def transform(entry: Json) -> Transform:
-        first, second, third = (axes[place] for place in entry[1:4])
+        first, second = axes[entry[1]], axes[entry[2]]
+        if entry[0] == "resize":
+            return Resize(first, second, _extent(entry[3]))
+        if entry[0] == "swizzle1d":
+            return Swizzle1D(first, second, ParallelType[entry[3]])
+        third = axes[entry[3]]
         if entry[0] == "merge":
             return Merge(first, second, third)
         is_inner = {"inner_split": True, "outer_split": False}[entry[0]]

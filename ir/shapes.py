@@ -15,15 +15,26 @@ class Attrs:
     """The arguments of an Expr that are not values. Each op reads those it needs."""
 
     axes: tuple[int, ...] = ()
-    # slice: where each axis starts. pick: each axis' source index, in terms of POSITION.
+    # slice: where each axis starts. The rest are formulas over POSITION, an axis' index:
+    # pick: each axis' source index. iota: each axis' term of the value.
+    # A gather or scatter on a shard: how many elements before a global index the shard holds.
     offsets: Shape = ()
     causal: bool = False
     scale: float | None = None
     # How many leading axes of the result hold one partial result for each rank.
     partial_axes: int = 0
+    # topk: how many to take. A gather or scatter on a shard: the global size of its axis.
+    count: Extent = 0
+    descending: bool = False
+
+    @property
+    def extents(self) -> Shape:
+        return (*self.offsets, self.count)
 
     def resized(self, resize: Callable[[Extent], Extent]) -> Attrs:
-        return replace(self, offsets=tuple(map(resize, self.offsets))) if self.offsets else self
+        if self.extents == (0,):
+            return self
+        return replace(self, offsets=tuple(map(resize, self.offsets)), count=resize(self.count))
 
     def describe(self) -> list[str]:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
@@ -90,6 +101,10 @@ def index_select(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> 
     return ((*table[:axis], *indices, *table[axis + 1 :]),)
 
 
+def topk(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return (with_size(shapes[0], attrs.axes[0], attrs.count),) * 2
+
+
 def linear(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
     rows, weight, *bias = shapes
     equal(rows[-1], weight[-1], "the last axes of the input and the weight")
@@ -106,6 +121,15 @@ def matmul(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[
     return ((*batch, *left[-2:-1], *columns, Reduced(left[-1])),)
 
 
+def grouped_mm(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    left, right, ends = shapes
+    equal(left[-1], right[-2], "the contracted axes")
+    for groups in (*left[:-2], *right[:-2]):
+        equal(groups, ends[0], "the numbers of groups and of offsets")
+    stack = ends if len(left) == len(right) else ()
+    return ((*stack, left[-2], right[-1], Reduced(left[-1])),)
+
+
 def attention(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
     query, key, value, *masks = shapes
     for other in (key, value):
@@ -118,6 +142,20 @@ def attention(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tup
             if size != 1:
                 equal(size, scores, f"axis {axis} of the mask and of the scores")
     return (*query[:-1], value[-1]), query[:-1]
+
+
+def attention_backward(
+    shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual
+) -> tuple[Domain, ...]:
+    *inputs, gradient = shapes
+    attention(inputs, attrs, equal)
+    same_shape([gradient, (*inputs[0][:-1], inputs[2][-1])], attrs, equal)
+    return tuple(inputs)
+
+
+def with_size(shape: Shape, axis: int, *sizes: Extent) -> Shape:
+    """The shape with these sizes in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 @lru_cache(maxsize=1 << 12)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING
 
 from shardfuse.errors import ShardingError
 from shardfuse.ir import ops
@@ -11,12 +13,23 @@ from shardfuse.ir.container import IrContainer
 from shardfuse.ir.domain import IterDomain, TensorDomain
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Shape
-from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
+from shardfuse.ir.rfactor import rfactor
 from shardfuse.ir.shapes import Domain, Reduced
 from shardfuse.ir.values import Expr, Scalar, Val
 
+if TYPE_CHECKING:
+    from shardfuse.ir.fusion import Fusion
+
+# `global` is a keyword, so it is reached as MemoryType["global"].
+MemoryType = Enum("MemoryType", ["local", "shared", "global", "tensor", "symmetric"])
+
+_HAVE_ROOTS = (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.CAT)
+
 
 class TensorView(Val):
+    fusion: Fusion  # the one that made it
+
     def __init__(
         self, container: IrContainer, dtype: DataType, domain: TensorDomain, name: str | None = None
     ) -> None:
@@ -60,10 +73,18 @@ class TensorView(Val):
         return list(self._domain.loop)
 
     def has_root(self) -> bool:
-        return self._domain.root is not None
+        return bool(self.get_root_domain())
 
     def get_root_domain(self) -> list[IterDomain]:
-        return list(self._domain.root or ())
+        """The axes that the logical ones were made from, if an op or a transform changed them."""
+        if self._domain.root is not None:
+            return list(self._domain.root)
+        if self.producer is None or self.producer.op not in _HAVE_ROOTS:
+            return []
+        # Beside a pad's operand there are only constants.
+        pieces = operands(self.producer)
+        given = (x for x in pieces if x.producer is None or x.producer.op is not ops.FULL)
+        return list(next(given, pieces[0]).axes)
 
     def axis(self, index: int) -> IterDomain:
         return self._domain.loop[self._loop_position(index)]
@@ -102,6 +123,32 @@ class TensorView(Val):
             raise ShardingError(f"{self}: {old2new} names a position twice; name each one once")
         self._domain.reorder(moves)
         return self
+
+    def swizzle1d(self, x: int, parallel_type: ParallelType) -> TensorView:
+        """Each rank takes the steps of loop `x` starting from its own coordinate."""
+        if parallel_type not in MESH_AXES:
+            raise ShardingError(
+                f"{self}: cannot swizzle by {parallel_type}; use a mesh type, such as mesh_x"
+            )
+        self._domain.swizzle(self._serial_position(x), parallel_type)
+        return self
+
+    def swizzle(self, x: int, y: int) -> TensorView:
+        """Asks for an order of two loops within one GPU, which the schedulers choose themselves."""
+        if self._serial_position(x) == self._serial_position(y):
+            raise ShardingError(f"{self}: cannot swizzle axis {x} with itself; pick two axes")
+        return self
+
+    def rfactor(self, axes: Sequence[int]) -> TensorView:
+        """Returns a new producer that reduces only these loops. This tensor reduces the others."""
+        producer = rfactor(self, {self.axis(index) for index in axes})
+        self._read_axes()
+        return producer
+
+    def set_memory_type(self, memory_type: MemoryType) -> None:
+        """Where a tensor lives changes no value, and the schedulers choose that themselves."""
+        if not isinstance(memory_type, MemoryType):
+            raise TypeError(f"{self.name}: set_memory_type takes a MemoryType, not {memory_type!r}")
 
     def commit_loop_to_logical(self) -> None:
         """Makes the result of a `set` the reshape and permutation that its loop domain shows."""

@@ -75,6 +75,10 @@ class Communicator:
     def barrier(self) -> None:
         self.control.exchange("", "at a barrier")
 
+    def draw(self, from_generator: Callable[[], int]) -> int:
+        """This rank's draw from its process' generator."""
+        return from_generator()
+
     def device(self) -> torch.device:
         """This rank's GPU, or the CPU where there is none."""
         if not torch.cuda.is_available():

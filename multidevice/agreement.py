@@ -19,15 +19,7 @@ def agree(communicator: Communicator, facts: Sequence[str], fingerprint: str) ->
     if all(message == own for message in messages):
         return
     reports: list[dict[str, Any]] = [json.loads(message) if message else {} for message in messages]
-    for rank, report in enumerate(reports):
-        if "error" in report:
-            raise InputError(f"rank {rank} cannot make this call. {report['error']}")
-    for rank, report in enumerate(reports):
-        if "plan" not in report:
-            raise CommunicationError(
-                f"rank {rank} is at a barrier while others run a fusion; "
-                "make the same calls on every rank"
-            )
+    _raise_unless_all_have("plan", reports)
     for rank, report in enumerate(reports):
         for ours, theirs in zip(reports[0]["facts"], report["facts"], strict=False):
             if ours != theirs:
@@ -41,3 +33,24 @@ def agree(communicator: Communicator, facts: Sequence[str], fingerprint: str) ->
         f"rank 0 and rank {rank} planned different collectives; define the same fusion, with the "
         "same meshes and splits, on every rank (compare them with fd.explain)"
     )
+
+
+def share_seed(communicator: Communicator, drawn: int) -> int:
+    """Rank 0's seed. Ranks whose generators differ must still make the same random tensor."""
+    messages = communicator.control.exchange(json.dumps({"seed": drawn}), "to share a random seed")
+    reports: list[dict[str, Any]] = [json.loads(message) if message else {} for message in messages]
+    _raise_unless_all_have("seed", reports)
+    return int(reports[0]["seed"])
+
+
+def _raise_unless_all_have(key: str, reports: Sequence[dict[str, Any]]) -> None:
+    for rank, report in enumerate(reports):
+        if "error" in report:
+            raise InputError(f"rank {rank} cannot make this call. {report['error']}")
+    for rank, report in enumerate(reports):
+        if key not in report:
+            place = "in another call" if report else "at a barrier"
+            raise CommunicationError(
+                f"rank {rank} is {place} while others run a fusion; "
+                "make the same calls on every rank"
+            )

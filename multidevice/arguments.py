@@ -15,6 +15,7 @@ from shardfuse.ir.digits import ways
 from shardfuse.ir.extent import (
     Extent,
     Shape,
+    Sizes,
     evaluate,
     evaluate_all,
     substitute,
@@ -46,7 +47,7 @@ class Arguments:
 def size_symbols(fusion: Fusion) -> frozenset[str]:
     """The symbols that a Fusion's shapes depend on. A scalar input's is its name."""
     extents = [extent for tensor in fusion.tensors() for extent in tensor.extents]
-    extents += [offset for expr in fusion.exprs() for offset in expr.attrs.offsets]
+    extents += [extent for expr in fusion.exprs() for extent in expr.attrs.extents]
     extents += [side for demand in fusion.requirements for side in (demand.left, demand.right)]
     return frozenset().union(*map(symbols_of, extents))
 
@@ -79,12 +80,11 @@ def read_arguments(
         else:
             number = _checked_number(value, argument, subject)
             if value.name in wanted:
-                if number < 0:
-                    raise InputError(
-                        f"{subject} is used as a size, but is {number}; pass 0 or more"
-                    )
                 sizes[value.name] = int(number)
                 facts.append(f"{subject} is {number}")
+    for position, value in enumerate(inputs):
+        if sizes.get(value.name, 0) < 0:
+            sizes[value.name] = _inferred_size(fusion, value.name, sizes, position)
     for value, tensor, subject in shaped:
         shape = _checked_shape(value, tensor.shape, rank, sizes, subject)
         facts.append(f"{subject} is {tensor.dtype} of global shape {list(shape)}")
@@ -129,6 +129,22 @@ def _checked_number(value: Val, argument: object, subject: str) -> float:
     raise InputError(
         f"{subject} is a {value.data_type} scalar, but got {reprlib.repr(argument)}; "
         f"pass a Python {'float' if value.data_type.is_floating else 'int of up to 64 bits'}"
+    )
+
+
+def _inferred_size(fusion: Fusion, name: str, sizes: Sizes, position: int) -> int:
+    """What a -1 stands for, as in a reshape: the size that an equality leaves."""
+    unknown = {other for other, size in sizes.items() if size < 0 and other != name}
+    known = {other: size for other, size in sizes.items() if size >= 0}
+    for requirement in fusion.requirements if sizes[name] == -1 else ():
+        zero = requirement.left - requirement.right
+        if requirement.equal and name in symbols_of(zero) and unknown.isdisjoint(symbols_of(zero)):
+            at_zero, at_one = (evaluate(zero, {**known, name: size}) for size in (0, 1))
+            if at_zero != at_one:
+                return max(at_zero // (at_zero - at_one), 0)
+    raise InputError(
+        f"input {position} ({name}) is used as a size, but is {sizes[name]}; pass 0 or more, or -1 "
+        "for the one size of a reshape that the others settle"
     )
 
 

@@ -51,8 +51,10 @@ class _Decomposer:
             self._origin = expr
             inputs = [self._copies[value] for value in expr.inputs]
             outputs = [self._copies[value] for value in expr.outputs]
-            if expr.is_scalar:
+            if expr.is_scalar or expr.op in ops.ON_SHARDS:
                 self._append(expr.op, inputs, outputs, expr.attrs)
+            elif expr.op is ops.IOTA:  # its operand has done its part
+                self._append(expr.op, [], outputs, expr.attrs)
             elif expr.op is ops.SET:
                 self._move_into(tensors(inputs)[0], tensors(outputs)[0])
             else:
@@ -69,6 +71,9 @@ class _Decomposer:
             target = self._layouts[operands(expr)[1]]
             options = [Assignment.unsharded(expr, target.mesh).following(1, target)]
             set_layout(outputs[0], target)
+        if expr.op is ops.ORDERED_COPY:  # a collective after it would lose the order
+            target = self._layouts[results(expr)[0]]
+            options = [Assignment.unsharded(expr, target.mesh).following(-1, target)]
         assignment = options[0]
         if options[-1] != assignment:
             assignment = min(options, key=lambda option: self._cost(expr, option))
@@ -170,14 +175,13 @@ class _Decomposer:
         dtype = DataType.Int if floats.data_type is DataType.Double else DataType.Int32
         ordered = self._flip_negatives(self._pointwise(ops.BITCAST, dtype, [floats]))
         is_nan = self._pointwise(ops.NE, DataType.Bool, [floats, floats])
-        winner = _highest(dtype) if combine is ops.MAX else -_highest(dtype) - 1
-        winning = self._fusion.constant(dtype, winner)
+        winning = self._fusion.constant(dtype, dtype.limits[combine is ops.MAX])
         return self._pointwise(ops.WHERE, dtype, [is_nan, winning, ordered])
 
     def _flip_negatives(self, bits: TensorView) -> TensorView:
         """Between sign-and-magnitude order and two's complement, either way."""
         dtype = bits.data_type
-        zero, magnitude = (self._fusion.constant(dtype, n) for n in (0, _highest(dtype)))
+        zero, magnitude = (self._fusion.constant(dtype, n) for n in (0, dtype.limits[1]))
         negative = self._pointwise(ops.LT, DataType.Bool, [bits, zero])
         flipped = self._pointwise(ops.BITWISE_XOR, dtype, [bits, magnitude])
         return self._pointwise(ops.WHERE, dtype, [negative, flipped, bits])
@@ -241,7 +245,3 @@ class _Decomposer:
         origin = self._origin
         source = origin.source if op is origin.op else f"{origin.source} (for {origin.op})"
         self._fusion.append(op, inputs, outputs, attrs, source)
-
-
-def _highest(dtype: DataType) -> int:
-    return int(2 ** (8 * dtype.itemsize - 1) - 1)

@@ -14,7 +14,8 @@ import torch
 
 from shardfuse.codegen.nest import Pointer
 from shardfuse.dump import Dumper
-from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
+from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all
+from shardfuse.ir.ops import SEED
 from shardfuse.ir.tensor_view import TensorView, results
 from shardfuse.ir.values import Val
 from shardfuse.launch.transport import Transport
@@ -32,6 +33,8 @@ class Binding:
     backend: Backend
     transport: Callable[[], Transport]
     dump: Dumper
+    # Filled before each call. A CUDA graph follows a tensor's contents, as it would not a number.
+    seed: torch.Tensor | None
 
     def shape(self, tensor: TensorView) -> tuple[int, ...]:
         return evaluate_all(tensor.extents, self.sizes)
@@ -81,13 +84,13 @@ class EmittedProgram:
             return f"{name} = {name}.to({self._global('device', lambda at: at.backend.device)})"
         return None
 
-    def _empty(self, tensor: TensorView) -> str:
-        return f"{self._global('empty', partial(_allocator, tensor))}()"
+    def _empty(self, tensor: TensorView, strides: Shape | None = None) -> str:
+        return f"{self._global('empty', partial(_allocator, tensor, strides))}()"
 
     def _statement(self, step: Step) -> str:
         match step:
-            case Alloc(buffer, reuse):
-                return f"{buffer.name} = {reuse.name if reuse else self._empty(buffer)}"
+            case Alloc(buffer, reuse, strides):
+                return f"{buffer.name} = {reuse.name if reuse else self._empty(buffer, strides)}"
             case Launch(kernel):
                 self._launches += 1
                 arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
@@ -119,8 +122,15 @@ class EmittedProgram:
         return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
 
 
-def _allocator(tensor: TensorView, at: Binding) -> Callable[[], torch.Tensor]:
-    return at.backend.allocator(at.shape(tensor), TORCH_DTYPES[tensor.data_type])
+def _allocator(
+    tensor: TensorView, strides: Shape | None, at: Binding
+) -> Callable[[], torch.Tensor]:
+    shape = at.shape(tensor)
+    empty = at.backend.allocator(shape, TORCH_DTYPES[tensor.data_type])
+    if strides is None:
+        return empty
+    steps = evaluate_all(strides, at.sizes)
+    return lambda: empty().as_strided(shape, steps)
 
 
 def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -132,7 +142,12 @@ def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def _library_call(step: Call, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
-    function, attrs = LIBRARY[step.expr.op], step.expr.attrs
+    if step.expr.op is SEED:
+        seed = at.seed
+        assert seed is not None
+        return lambda: [seed.clone()]
+    function = LIBRARY[step.expr.op]
+    attrs = step.expr.attrs.resized(lambda size: evaluate(size, at.sizes))
     planned = [evaluate_all(view.placement.strides, at.sizes) for view in step.outputs]
 
     def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:

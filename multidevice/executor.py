@@ -13,7 +13,7 @@ from shardfuse.errors import InputError
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.agreement import agree, announce_failure
+from shardfuse.multidevice.agreement import agree, announce_failure, share_seed
 from shardfuse.multidevice.arguments import Arguments
 from shardfuse.multidevice.emit import Binding
 from shardfuse.multidevice.global_plan import GlobalPlan
@@ -23,6 +23,7 @@ from shardfuse.options import Options, read_options
 from shardfuse.runtime.cpu_backend import cpu_backend
 from shardfuse.runtime.cuda_backend import cuda_backend
 from shardfuse.runtime.kernel import Backend, Run
+from shardfuse.runtime.library import draw_seed
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 # Sets of global sizes that stay bound. The oldest goes first, so that all ranks forget alike.
@@ -109,10 +110,10 @@ class Executor:
             planned = self._planner.plan(arguments.sizes, dump)
             program = self._planner.program(planned, arguments, options, dump)
             transport = partial(self._communicator.transport, device)
+            seed = _new_seed(device) if self._planner.draws_seed else None
+            local_sizes = arguments.local_sizes(backend.processors)
             with _made_current(device):
-                run = program.bind(
-                    Binding(arguments.local_sizes(backend.processors), backend, transport, dump)
-                )
+                run = program.bind(Binding(local_sizes, backend, transport, dump, seed))
         except Exception as error:
             if self._is_shared:
                 announce_failure(self._communicator, error)
@@ -131,8 +132,17 @@ class Executor:
         self._agreed[sizes].append(key)
         if options.cuda_graph:
             run = backend.graphed(run, self._planner.updated)
-        self._bound[key] = _isolated(run, device)
+        self._bound[key] = _isolated(run if seed is None else self._seeded(run, seed), device)
         return self._bound[key]
+
+    def _seeded(self, run: Run, seed: torch.Tensor) -> Run:
+        def seeded(*inputs: object) -> list[torch.Tensor]:
+            # Every rank draws, so that generators that were in step stay so.
+            drawn = self._communicator.draw(draw_seed)
+            seed.fill_(share_seed(self._communicator, drawn) if self._is_shared else drawn)
+            return run(*inputs)
+
+        return seeded
 
     def _device(self, found: torch.device | None, asked: torch.device | None) -> torch.device:
         if asked is not None and asked.type == "cuda" and asked.index is None:
@@ -159,6 +169,11 @@ def _signature(argument: object, is_size: bool) -> Hashable:
             argument.is_neg(),
         )
     return type(argument), argument if is_size else None
+
+
+def _new_seed(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):  # later calls write it, in any mode
+        return torch.empty((), dtype=torch.int64, device=device)
 
 
 def _made_current(device: torch.device) -> AbstractContextManager[object]:

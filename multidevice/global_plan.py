@@ -16,6 +16,7 @@ from shardfuse.ir.mesh import MESH_AXES
 from shardfuse.ir.ops import SET, OpKind
 from shardfuse.ir.tensor_view import operands
 from shardfuse.ir.values import Expr
+from shardfuse.multidevice.across_shards import summarize_shards
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.propagate import propagate
 from shardfuse.segmenter import (
@@ -37,7 +38,7 @@ class GlobalPlan:
     def make(fusion: Fusion, sizes: Sizes, log: Log | None = None) -> GlobalPlan:
         concrete, guards = concretize(fusion, sizes)
         propagated = propagate(concrete)
-        decomposed = decompose(propagated, sizes)
+        decomposed = decompose(summarize_shards(propagated, sizes), sizes)
         assert not (mixed := _mixed_exprs(decomposed)), f"{mixed} need data from other ranks"
         options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
         segmented = SegmentCandidateFinder.segment(decomposed, options=options, log=log)

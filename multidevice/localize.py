@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from shardfuse.codegen.indexing import at_positions
 from shardfuse.ir import ops
-from shardfuse.ir.digits import local_length, source_position
+from shardfuse.ir.builder import Builder
+from shardfuse.ir.digits import held_before, local_length, source_position
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.fusion import NO_ATTRS, Fusion
 from shardfuse.ir.layout import digits_of, layout_of
@@ -74,10 +76,11 @@ class Localizer:
                 op, attrs = ops.PICK, Attrs(offsets=formulas)
             # An output must not share the caller's memory, nor keep a larger buffer alive.
             must_copy = expr.outputs[0] in self._outputs and (is_cut or _is_view_of_input(expr))
-        elif op is ops.SLICE:
-            # A sharded axis is cut between periods, so its start is the shard of what lies before.
-            starts = layout_of(operands(expr)[0]).local_shape(attrs.offsets, self._rank)
-            attrs = replace(attrs, offsets=starts)
+        elif op in ops.ON_SHARDS:
+            op, attrs = ops.RESHAPE, NO_ATTRS
+            inputs = [_restacked(Builder(fusion, expr.source), expr, inputs, tensors(outputs)[0])]
+        elif op in (ops.SLICE, ops.IOTA, *ops.GATHERS, *ops.SCATTERS):
+            attrs = self._in_shards_terms(expr)
         elif op.combine and op.kind is ops.OpKind.REDUCTION and _reduces_nothing(inputs[0], attrs):
             op, attrs = ops.RESHAPE, NO_ATTRS
             if inputs[0].data_type is not outputs[0].data_type:
@@ -90,6 +93,24 @@ class Localizer:
             then(ops.COPY, tensors(outputs)[0].extents)
         fusion.append(op, inputs, outputs, attrs, expr.source)
 
+    def _in_shards_terms(self, expr: Expr) -> Attrs:
+        """For the ops that deal in global positions."""
+        attrs = expr.attrs
+        tensor = (results if expr.op is ops.IOTA else operands)(expr)[-1]
+        layout = layout_of(tensor)
+        at = layout.coordinates(self._rank)
+        axes = list(zip(layout.axes, tensor.extents, strict=True))
+        if expr.op is ops.IOTA:
+            places = tuple(source_position(digits, 0, n, at, POSITION) for digits, n in axes)
+            return replace(attrs, offsets=at_positions(attrs.offsets or (POSITION,), places))
+        if expr.op is ops.SLICE:
+            starts = zip(axes, attrs.offsets, strict=True)
+            return replace(attrs, offsets=tuple(held_before(*axis, at, n) for axis, n in starts))
+        digits, size = axes[attrs.axes[0]]
+        if not digits:
+            return attrs
+        return replace(attrs, offsets=(held_before(digits, size, at, POSITION),), count=size)
+
     def _picked_positions(self, expr: Expr) -> Shape:
         source, target = layout_of(operands(expr)[0]), layout_of(results(expr)[0])
         at = target.coordinates(self._rank)
@@ -97,6 +118,14 @@ class Localizer:
         return tuple(
             source_position(wanted, len(held), n, at, POSITION) for held, wanted, n in axes
         )
+
+
+def _restacked(build: Builder, expr: Expr, inputs: list[Val], result: TensorView) -> TensorView:
+    """The operand, padded or trimmed to as many elements as the result has."""
+    source, (axis,) = tensors(inputs)[0], expr.attrs.axes
+    if expr.op is ops.UNSTACK_SHARDS:
+        return build.first(source, axis + 1, result.extents[axis])
+    return build.padded(source, axis, 0, result.extents[axis + 1] - source.extents[axis], inputs[1])
 
 
 def _reduces_nothing(source: Val, attrs: Attrs) -> bool:

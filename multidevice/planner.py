@@ -17,7 +17,7 @@ from shardfuse.ir.concretize import concretize
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import check_sharding
-from shardfuse.ir.ops import ASSIGN
+from shardfuse.ir.ops import ASSIGN, SEED
 from shardfuse.ir.printer import print_fusion
 from shardfuse.ir.root_domain import with_plain_views
 from shardfuse.ir.serialization import digest
@@ -59,6 +59,7 @@ class Planner:
         self.size_symbols = size_symbols(self.fusion)
         targets = {expr.inputs[1] for expr in self.fusion.exprs() if expr.op is ASSIGN}
         self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
+        self.draws_seed = any(expr.op is SEED for expr in self.fusion.exprs())
         self._kept: list[Planned] = []
 
     def read(self, inputs: Sequence[object], rank: int, job_size: int) -> Arguments:

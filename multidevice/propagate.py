@@ -7,7 +7,7 @@ Backward, open operands take on the mesh and the sharding that their consumers c
 from collections.abc import Mapping, Sequence
 
 from shardfuse.ir.assignment import Assignment
-from shardfuse.ir.digits import mesh_axes
+from shardfuse.ir.digits import has_window, mesh_axes
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
@@ -41,7 +41,7 @@ def propagate(original: Fusion) -> Fusion:
 
 
 def operand_assignment(
-    expr: Expr, layouts: Mapping[TensorView, Layout], share_reduced: bool = False
+    expr: Expr, layouts: Mapping[TensorView, Layout], for_result: bool = False
 ) -> Assignment:
     """How the operands that have a layout would have the Expr run, after the user's own choice."""
     claims = by_priority(expr, layouts)
@@ -50,7 +50,7 @@ def operand_assignment(
     mesh = layouts[result].mesh if any(chosen) or not claims else claims[0][1].mesh
     assignment = Assignment.unsharded(expr, mesh).reducing(chosen)
     for slot, layout in claims:
-        assignment = assignment.following(slot, layout, share_reduced)
+        assignment = assignment.following(slot, layout, for_result)
     return assignment
 
 
@@ -72,9 +72,9 @@ def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
     exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
     for expr in exprs:
         if any(tensor in layouts for tensor in operands(expr)):
-            assignment = operand_assignment(expr, layouts, share_reduced=True)
+            assignment = operand_assignment(expr, layouts, for_result=True)
             for slot, tensor in enumerate(results(expr), len(operands(expr))):
-                layouts.setdefault(tensor, assignment.layout(slot))
+                layouts.setdefault(tensor, assignment.lasting_layout(slot))
 
     outputs = set(fusion.outputs())
     wishes: dict[TensorView, list[Layout]] = {}
@@ -96,7 +96,9 @@ def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
             layouts.setdefault(tensor, Layout.replicated(mesh, tensor.ndim))
         assignment = result_assignment(expr, layouts)
         for slot, tensor in enumerate(operands(expr)):
-            wishes.setdefault(tensor, []).append(assignment.layout(slot))
+            # What a cat takes of a piece is no layout to keep it in.
+            axes = (() if has_window(digits) else digits for digits in assignment.layout(slot).axes)
+            wishes.setdefault(tensor, []).append(Layout(assignment.mesh, tuple(axes)))
     for tensor in fusion.tensors():
         if tensor.producer is None:
             settle(tensor)

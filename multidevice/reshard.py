@@ -1,9 +1,10 @@
 """From one layout to another: the layouts in between, and the collective for each step."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
-from shardfuse.ir.digits import Digits, mesh_axes, ways
+from shardfuse.ir.digits import Digits, MeshDigit, has_window, mesh_axes, ways
 from shardfuse.ir.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.launch.transport import Kind
@@ -59,7 +60,8 @@ def movement(source: Layout, target: Layout) -> tuple[Kind, list[ParallelType]]:
     spanned = [axis for axis in source.mesh.axes if axis in leaving | arriving]
     if not arriving:
         return Kind.all_gather, spanned
-    return Kind.all_to_all if leaving == arriving else Kind.send_recv, spanned
+    is_exchange = leaving == arriving and not any(itertools.starmap(_is_shift, tails))
+    return Kind.all_to_all if is_exchange else Kind.send_recv, spanned
 
 
 def elements_received(source: Layout, target: Layout, shape: Sequence[int]) -> float:
@@ -71,6 +73,13 @@ def elements_received(source: Layout, target: Layout, shape: Sequence[int]) -> f
         return wanted
     pairs = zip(source.axes, target.axes, strict=True)
     return wanted * (1 - 1 / math.prod(ways(_beyond_common(*pair)[0]) for pair in pairs))
+
+
+def _is_shift(held: Digits, wanted: Digits) -> bool:
+    """Whether blocks stay blocks along this axis, so that a rank hears from only a few others."""
+    if has_window(held) or has_window(wanted):
+        return True
+    return bool(held and wanted) and all(isinstance(d, MeshDigit) for d in (*held, *wanted))
 
 
 def _between_meshes(source: Layout, target: Layout) -> Kind:

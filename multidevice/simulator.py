@@ -100,6 +100,10 @@ class _SimulatedCommunicator(Communicator):
         super().__init__(job, store, read_options())
         self._network = network
 
+    def draw(self, from_generator: Callable[[], int]) -> int:
+        """The ranks share one generator, and only the first one's draw counts."""
+        return 0 if self.rank() else from_generator()
+
     def device(self) -> torch.device:
         return torch.device("cpu")
 

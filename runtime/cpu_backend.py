@@ -127,7 +127,7 @@ def _launcher(kernel: Kernel, launch: CpuLaunch, sizes: Sequence[int], address: 
                 raise MemoryError(
                     f"no memory for the scratch space of the kernel at {kernel.exprs[0].source}"
                 )
-            indexed = (ops.INDEX_SELECT, ops.GATHER, ops.SCATTER_ADD, ops.ONE_HOT)
+            indexed = (*ops.GATHERS, *ops.SCATTERS, ops.ONE_HOT)
             suspects = dict.fromkeys(
                 f"{e.op} at {e.source}" for e in kernel.exprs if e.op in indexed
             )

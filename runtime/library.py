@@ -1,15 +1,18 @@
-"""The ops that go to torch's libraries: matrix products and attention."""
+"""The ops that go to torch's libraries: matrix products, attention, scans and sorting."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 
+from shardfuse.errors import InputError
 from shardfuse.ir import ops
+from shardfuse.ir.extent import evaluate
 from shardfuse.ir.shapes import Attrs
 
-# Takes the operands, the attrs, and how many of the leading results are wanted.
+# Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
 LibraryCall = Callable[[Sequence[torch.Tensor], Attrs, int], Sequence[torch.Tensor]]
 
 
@@ -25,6 +28,30 @@ def _linear(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequen
 
 def _matmul(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
     return [torch.matmul(inputs[0], inputs[1])]
+
+
+def _grouped_mm(
+    inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
+) -> Sequence[torch.Tensor]:
+    """Whatever lies past the last group is zero."""
+    left, right, offsets = inputs
+    ends = [0, *offsets.tolist()]
+    grouped = left.shape[0] if right.ndim == 3 else right.shape[left.ndim - 2]
+    if ends != sorted(ends) or ends[-1] > grouped:
+        raise InputError(
+            f"grouped_mm got the offsets {ends[1:]}; pass where each group ends, rising from 0 to "
+            f"at most {grouped}"
+        )
+    stack = offsets.shape if left.ndim == right.ndim else ()
+    result = left.new_zeros(*stack, left.shape[-2], right.shape[-1])
+    for group, span in enumerate(itertools.starmap(slice, itertools.pairwise(ends))):
+        if right.ndim == 3:
+            torch.mm(left[span], right[group], out=result[span])
+        elif left.ndim == 3:
+            result[:, span] = left[group] @ right[:, span]
+        else:
+            torch.mm(left[:, span], right[span], out=result[group])
+    return [result]
 
 
 def _attention(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
@@ -48,6 +75,44 @@ def _attention(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Seq
     return [output, (scores if mask is None else scores + _additive(mask)).logsumexp(-1).float()]
 
 
+def _attention_backward(
+    inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
+) -> Sequence[torch.Tensor]:
+    """Runs the forward again, so that torch picks a matching pair of kernels on any device."""
+    *given, gradient = inputs
+    if not gradient.numel() or not given[2].numel():
+        return [torch.zeros_like(x) for x in given[:wanted]]
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [(x.clone() if x.is_inference() else x).detach().requires_grad_() for x in given]
+        return torch.autograd.grad(_attention(leaves, attrs, 1), leaves[:wanted], [gradient])
+
+
+def _scan(function: Callable[[torch.Tensor, int], torch.Tensor]) -> LibraryCall:
+    return lambda inputs, attrs, wanted: [function(inputs[0], attrs.axes[0])]
+
+
+def _topk(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
+    (tensor,), (axis,), count = inputs, attrs.axes, evaluate(attrs.count, {})
+    rows, descending = tensor.movedim(axis, -1), attrs.descending
+    length = rows.shape[-1]
+    if not 0 < 4 * count <= length:
+        found = [x[..., :count] for x in rows.sort(stable=True, descending=descending)]
+    elif wanted == 1:
+        found = [rows.topk(count, largest=descending).values]
+    else:
+        # torch.topk breaks ties as it likes, so those with its last value are chosen again.
+        values, indices = rows.topk(count, largest=descending)
+        last, positions = values[..., -1:], torch.arange(length, device=rows.device)
+        is_tied = (rows == last) | (rows.isnan() & last.isnan())
+        earliest = torch.where(is_tied, positions, length).topk(count, largest=False).values
+        was_tied = is_tied.gather(-1, indices)
+        earliest = earliest.gather(-1, (was_tied.cumsum(-1) - 1).clamp(min=0))
+        chosen = torch.where(was_tied, earliest, indices).sort().values
+        values, order = rows.gather(-1, chosen).sort(stable=True, descending=descending)
+        found = [values, chosen.gather(-1, order)]
+    return [x.movedim(-1, axis) for x in found[:wanted]]
+
+
 def _additive(mask: torch.Tensor) -> torch.Tensor:
     return torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
 
@@ -56,4 +121,16 @@ LIBRARY: dict[ops.Op, LibraryCall] = {
     ops.LINEAR: _linear,
     ops.MATMUL: _matmul,
     ops.ATTENTION: _attention,
+    ops.ATTENTION_BACKWARD: _attention_backward,
+    ops.GROUPED_MM: _grouped_mm,
+    ops.SCANS[ops.SUM]: _scan(lambda x, axis: x.cumsum(axis, dtype=x.dtype)),
+    ops.SCANS[ops.PROD]: _scan(lambda x, axis: x.cumprod(axis, dtype=x.dtype)),
+    ops.SCANS[ops.MAX]: _scan(lambda x, axis: x.cummax(axis).values),
+    ops.SCANS[ops.MIN]: _scan(lambda x, axis: x.cummin(axis).values),
+    ops.TOPK: _topk,
 }
+
+
+def draw_seed() -> int:
+    """From torch's CPU generator, which `torch.manual_seed` sets and no GPU is waited for."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))

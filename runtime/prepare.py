@@ -1,7 +1,7 @@
 """Rewrites that give a mesh-free Fusion the form that kernels want.
 
     sum(x, [0])           ->  sum(sum_in_parts(x, [0]), [0])   if x is also reduced along its rows
-    scatter_add(i, u, x)  ->  scatter_add(i, u, copy(x))       which then adds in place
+    scatter(i, u, x)      ->  scatter(i, u, copy(x))           which then works in place
 
 The first lets one kernel sum a tensor both ways, as a norm's backward must: its first half rides
 on the kernel that works row by row, and the second is small.
@@ -39,7 +39,7 @@ def prepare(fusion: Fusion) -> Fusion:
             dtype = source.data_type.widened
             parts = site.temporary(dtype, shape, ops.SUM_IN_PARTS, *site.inputs, attrs=attrs)
             site.define(site.outputs[0], ops.SUM, parts, attrs=Attrs(axes=(0,)))
-        elif site.expr.op is ops.SCATTER_ADD:
+        elif site.expr.op in ops.SCATTERS:
             start = operands(site.expr)[2]
             own = site.temporary(start.data_type, start.extents, ops.COPY, site.inputs[2])
             site.keep([*site.inputs[:2], own])
@@ -47,7 +47,7 @@ def prepare(fusion: Fusion) -> Fusion:
             site.keep()
 
     column_sums = set(filter(crosses_a_row_reduction, reductions))
-    if column_sums or any(expr.op is ops.SCATTER_ADD for expr in exprs):
+    if column_sums or any(expr.op in ops.SCATTERS for expr in exprs):
         return rewrite(fusion, rule)[0]
     return fusion
 

@@ -1,6 +1,7 @@
 """Evaluates a Fusion op by op with torch, on whole tensors. It is the oracle, never a fallback."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 
@@ -9,9 +10,10 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, Symbolic, evaluate, evaluate_all
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.root_domain import memory_order, root_to_logical
+from shardfuse.ir.shapes import POSITION
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Expr, Scalar, Val
-from shardfuse.runtime.library import LIBRARY
+from shardfuse.runtime.library import LIBRARY, draw_seed
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 
@@ -27,11 +29,25 @@ def _product(tensor: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
+def _philox(seed: torch.Tensor, offset: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    def words(bits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return bits & 0xFFFFFFFF, (bits >> 32) & 0xFFFFFFFF
+
+    (a, b), (c, d), (low, high) = words(index), words(offset), words(seed)
+    for step in range(10):
+        (next_d, from_a), (next_b, from_c) = words(0xD2511F53 * a), words(0xCD9E8D57 * c)
+        a = (from_c ^ b ^ (low + step * 0x9E3779B9)) & 0xFFFFFFFF
+        c = (from_a ^ d ^ (high + step * 0xBB67AE85)) & 0xFFFFFFFF
+        b, d = next_b, next_d
+    return b << 32 | a
+
+
 _POINTWISE: dict[ops.Op, Callable[..., torch.Tensor]] = {
     op: getattr(torch, op.name)
     for op in ops.BY_NAME.values()
-    if op.kind is ops.OpKind.POINTWISE and op not in (ops.CAST, ops.BITCAST, ops.COPY, ops.FULL)
-} | {ops.DIV: _divide}
+    if op.kind is ops.OpKind.POINTWISE
+    and op not in (ops.CAST, ops.BITCAST, ops.COPY, ops.FULL, ops.PHILOX)
+} | {ops.DIV: _divide, ops.PHILOX: _philox}
 _REDUCTIONS: dict[ops.Op, Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]] = {
     ops.SUM: torch.sum,
     ops.PROD: _product,
@@ -47,12 +63,14 @@ def evaluate_reference(
     device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), torch.device("cpu"))
     values: dict[Val, torch.Tensor] = {}
     sizes: dict[str, int] = {}
-    for value, given in zip(fusion.inputs(), inputs, strict=True):
-        values[value] = torch.as_tensor(given, dtype=TORCH_DTYPES[value.data_type], device=device)
+    for value, argument in zip(fusion.inputs(), inputs, strict=True):
+        values[value] = torch.as_tensor(
+            argument, dtype=TORCH_DTYPES[value.data_type], device=device
+        )
         if isinstance(value, TensorView):
             sizes.update(zip(map(str, value.extents), values[value].shape, strict=True))
-        elif isinstance(given, int):
-            sizes[value.name] = given
+        elif isinstance(argument, int):
+            sizes[value.name] = argument
 
     def read(value: Val) -> torch.Tensor:
         if value in values:
@@ -61,8 +79,10 @@ def evaluate_reference(
         number = evaluate(value.value, sizes) if isinstance(value.value, Symbolic) else value.value
         return torch.tensor(number, dtype=TORCH_DTYPES[value.data_type], device=device)
 
+    seed = cache(lambda: torch.tensor(draw_seed(), device=device))
     for expr in fusion.exprs():
-        computed = _evaluate(expr, [read(value) for value in expr.inputs], sizes, device)
+        given = [read(value) for value in expr.inputs]
+        computed = [seed()] if expr.op is ops.SEED else _evaluate(expr, given, sizes, device)
         for value, result in zip(expr.outputs, computed, strict=True):
             values[value] = _in_memory_order(result.to(TORCH_DTYPES[value.data_type]), value)
     return [values[tensor] for tensor in fusion.outputs()]
@@ -83,7 +103,10 @@ def _in_memory_order(tensor: torch.Tensor, value: Val) -> torch.Tensor:
     """With the strides of the allocation domain, if there is one; a view, if it has them."""
     if not isinstance(value, TensorView) or value.domain().allocation is None:
         return tensor
-    order = memory_order(value)
+    return _ordered(tensor, memory_order(value))
+
+
+def _ordered(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     return tensor.permute(order).contiguous().permute([order.index(n) for n in range(len(order))])
 
 
@@ -93,7 +116,7 @@ def _evaluate(
     op, attrs, result = expr.op, expr.attrs, expr.outputs[0]
     shape = evaluate_all(result.extents, sizes) if isinstance(result, TensorView) else ()
     if op in LIBRARY:
-        return LIBRARY[op](inputs, attrs, len(expr.outputs))
+        return LIBRARY[op](inputs, attrs.resized(lambda n: evaluate(n, sizes)), len(expr.outputs))
     if op in _POINTWISE:
         return [_POINTWISE[op](*inputs)]
     if op in (ops.MAX, ops.MIN) and result.data_type is DataType.Bool:  # these may be empty
@@ -116,7 +139,15 @@ def _evaluate(
             spans = zip(evaluate_all(attrs.offsets, sizes), shape, strict=True)
             return [inputs[0][tuple(slice(start, start + size) for start, size in spans)]]
         case ops.IOTA:
-            return [torch.arange(shape[0], device=device)]
+            total = torch.zeros(shape, dtype=torch.int64, device=device)
+            for axis, term in enumerate(attrs.offsets or (POSITION,)):
+                steps = torch.arange(shape[axis], device=device)
+                total.movedim(axis, -1).add_(steps * evaluate(term, {**sizes, str(POSITION): 1}))
+            return [total]
+        case ops.ORDERED_COPY:
+            return [_ordered(inputs[0], attrs.axes or inputs[-1].dim_order())]
+        case ops.SCATTER:
+            return [inputs[2].scatter(attrs.axes[0], inputs[0].long(), inputs[1])]
         case ops.CAT:
             return [torch.cat(list(inputs), attrs.axes[0])]
         case ops.INDEX_SELECT:

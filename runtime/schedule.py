@@ -77,8 +77,10 @@ def schedule(
             continue
         for tensor in stored_tensors(group.exprs, group.outputs, placements):
             assert tensor.producer is not None
-            if tensor.producer.op is ops.SCATTER_ADD and 0 not in tensor.extents:
+            if tensor.producer.op in ops.SCATTERS and 0 not in tensor.extents:
                 steps.append(Alloc(tensor, reuse=operands(tensor.producer)[2]))
+            elif tensor.producer.op is ops.ORDERED_COPY:
+                steps.append(Alloc(tensor, strides=placements[tensor].strides))
             elif tensor.producer.op is not ops.ASSIGN:
                 steps.append(Alloc(tensor))
         if isinstance(nest := schedulers.nest(group.exprs, group.outputs), LoopNest):

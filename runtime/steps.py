@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardfuse.codegen.indexing import Placement
+from shardfuse.ir.extent import Shape
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Expr
 from shardfuse.runtime.kernel import Kernel
@@ -38,6 +39,7 @@ class Alloc:
 
     buffer: TensorView
     reuse: TensorView | None = None
+    strides: Shape | None = None  # dense, but in another order than row-major
 
     @property
     def buffers(self) -> list[TensorView]:
@@ -47,7 +49,8 @@ class Alloc:
         buffer = self.buffer
         if self.reuse is not None:
             return f"{buffer.name} = Reuse({self.reuse.name})"
-        return f"{buffer.name} = Allocate({buffer.data_type.label}{list(buffer.extents)})"
+        strides = "" if self.strides is None else f", strides={list(self.strides)}"
+        return f"{buffer.name} = Allocate({buffer.data_type.label}{list(buffer.extents)}{strides})"
 
 
 @dataclass(frozen=True)

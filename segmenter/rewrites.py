@@ -54,22 +54,21 @@ def translate_welfords(
     fusion: Fusion, chosen: Collection[Expr]
 ) -> tuple[Fusion, dict[Expr, list[Expr]]]:
     """Two plain passes are cheaper and more exact, for a row that is at hand anyway."""
+    return rewrite(
+        fusion, lambda site: welford_in_two_passes(site) if site.expr in chosen else site.keep()
+    )
 
-    def two_passes(site: Site) -> None:
-        if site.expr not in chosen:
-            site.keep()
-            return
-        source, (mean, squares) = tensors(site.inputs)[0], tensors(site.outputs)
-        attrs, dtype, shape = site.expr.attrs, source.data_type, operands(site.expr)[0].extents
-        size = product(shape[axis] for axis in attrs.axes)
-        count = site.fusion.adopt(Scalar(site.fusion.container, dtype))
-        site.define(count, ops.CAST, Scalar.of_extent(site.fusion.container, size))
-        total = site.temporary(dtype, mean.logical_shape, ops.SUM, source, attrs=attrs)
-        site.define(mean, ops.DIV, total, count)
-        kept = tuple(1 if axis in attrs.axes else n for axis, n in enumerate(shape))
-        spread = site.temporary(dtype, kept, ops.BROADCAST, mean)
-        deviation = site.temporary(dtype, shape, ops.SUB, source, spread)
-        square = site.temporary(dtype, shape, ops.MUL, deviation, deviation)
-        site.define(squares, ops.SUM, square, attrs=attrs)
 
-    return rewrite(fusion, two_passes)
+def welford_in_two_passes(site: Site) -> None:
+    source, (mean, squares) = tensors(site.inputs)[0], tensors(site.outputs)
+    attrs, dtype, shape = site.expr.attrs, source.data_type, operands(site.expr)[0].extents
+    size = product(shape[axis] for axis in attrs.axes)
+    count = site.fusion.adopt(Scalar(site.fusion.container, dtype))
+    site.define(count, ops.CAST, Scalar.of_extent(site.fusion.container, size))
+    total = site.temporary(dtype, mean.logical_shape, ops.SUM, source, attrs=attrs)
+    site.define(mean, ops.DIV, total, count)
+    kept = tuple(1 if axis in attrs.axes else n for axis, n in enumerate(shape))
+    spread = site.temporary(dtype, kept, ops.BROADCAST, mean)
+    deviation = site.temporary(dtype, shape, ops.SUB, source, spread)
+    square = site.temporary(dtype, shape, ops.MUL, deviation, deviation)
+    site.define(squares, ops.SUM, square, attrs=attrs)

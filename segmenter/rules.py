@@ -20,7 +20,7 @@ class Pattern(IntEnum):
 RESHAPES = (ops.RESHAPE, ops.SQUEEZE)
 BROADCASTS = (ops.BROADCAST, ops.EXPAND)
 REORDERINGS = (ops.PERMUTE, ops.SLICE, ops.PICK, ops.CAT)
-GATHERS = (ops.INDEX_SELECT, ops.GATHER, ops.CSR_ROWS)
+GATHERS = (*ops.GATHERS, ops.CSR_ROWS)
 
 
 def pattern_of(op: ops.Op) -> Pattern:
@@ -52,8 +52,8 @@ RULES: dict[str, Callable[[Link], bool]] = {
     "assign": lambda link: link.target is ops.ASSIGN,
     # A gather, into whatever reads it, and with the producers of its indices.
     "gather": lambda link: link.touches(*GATHERS),
-    # Scatter-add, segment sum and one-hot with their producers; one-hot with its consumers too.
-    "scatter": lambda link: link.touches(ops.SCATTER_ADD, ops.ONE_HOT),
+    # Scatters, segment sum and one-hot with their producers; one-hot with its consumers too.
+    "scatter": lambda link: link.touches(*ops.SCATTERS, ops.ONE_HOT),
     # A reduction with later broadcasts and reductions, through registers or shared memory.
     "stitch": lambda link: link.producer is Pattern.REDUCE and link.consumer >= Pattern.BROADCAST,
     "reduce_output": lambda link: link.producer is Pattern.REDUCE,

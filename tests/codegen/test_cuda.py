@@ -179,7 +179,7 @@ def test_64_bit_indices_reach_past_2_to_the_31():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.int64], ids=str)
 def test_every_pointwise_op(dtype):
     inputs = [torch.arange(1, 9).to(dtype), 3]
-    names = [op.name for op in SPELLINGS if op not in (table.WHERE, table.BITCAST)]
+    names = [op.name for op in SPELLINGS if op not in (table.WHERE, table.BITCAST, table.PHILOX)]
     with FusionDefinition() as fd:
         x = fd.from_pytorch(inputs[0])
         operands = [x, fd.define_scalar(x.dtype())]

@@ -135,7 +135,7 @@ def test_a_reshape_that_must_move_data():
         x = fd.define_tensor([12, 8])
         fd.add_output(fd.ops.reshape(x, [16, 6]))
         shard(x, DeviceMesh(range(4)), 1)
-    assert kinds(fd, [numbered((12, 8))], 4) == ["all_gather"]
+    assert kinds(fd, [numbered((12, 8))], 4) == ["all_to_all"]
 
 
 def test_a_mesh_set_before_the_ops_keeps_nvfusers_replicated_output():
