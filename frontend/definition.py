@@ -2,109 +2,78 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
-from typing import Self
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import torch
 
-from shardfuse.errors import DefinitionError
-from shardfuse.frontend.operators import Operators
+from shardfuse.errors import DefinitionError, ShardfuseError
+from shardfuse.frontend.calls import Call
+from shardfuse.frontend.descriptor import Descriptor
+from shardfuse.frontend.executor_cache import Device, FusionExecutorCache, flattened
+from shardfuse.frontend.fusion import Fusion, FusionGuard, operators_of, translate_fusion
+from shardfuse.frontend.hand_scheduling import refuse
 from shardfuse.frontend.recorder import Operand, check_dtype, constant, user_line
+from shardfuse.frontend.repro import call_source, repro_script
+from shardfuse.frontend.validation import validate_against, validate_op_by_op
 from shardfuse.ir import fusion as ir
 from shardfuse.ir.dtypes import DataType, Number
 from shardfuse.ir.extent import symbol
-from shardfuse.ir.printer import print_math
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Scalar
-from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.plan import Plan
-from shardfuse.multidevice.sharding import Sharding
-from shardfuse.options import DISABLES, ENABLES, check_names
 from shardfuse.runtime.torch_types import DATA_TYPES
-from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
-
-Device = int | str | torch.device | None
-
-
-class Fusion(ir.Fusion):
-    def print_math(self) -> str:
-        return print_math(self)
-
-
-class FusionExecutorCache:
-    """A Fusion's plans. They are made again if its ops or shardings change.
-
-    A SegmentedFusion, such as a loaded one, runs in the groups that it has.
-    """
-
-    def __init__(
-        self,
-        fusion: ir.Fusion | SegmentedFusion,
-        options: SegmentCandidateFinderOptions | None = None,
-    ) -> None:
-        self._source = fusion
-        self._fusion = fusion if isinstance(fusion, ir.Fusion) else fusion.fusion
-        self._options = options
-        self._revision: int | None = None
-
-    def fusion(self) -> ir.Fusion:
-        return self._fusion
-
-    def execute(
-        self,
-        inputs: Iterable[object],
-        *,
-        device: Device = None,
-        _enable_options: Sequence[str] = (),
-        _disable_options: Sequence[str] = (),
-    ) -> list[torch.Tensor]:
-        switches: tuple[str, ...] = ()
-        if _enable_options or _disable_options:
-            enabled = check_names("_enable_options", _enable_options, ENABLES)
-            switches = (
-                *sorted(enabled | check_names("_disable_options", _disable_options, DISABLES)),
-            )
-        return self._current().run(_flattened(inputs), _device(device), switches)
-
-    def explain(self, inputs: Iterable[object]) -> Plan:
-        return self._current().explain(_flattened(inputs))
-
-    def segment(self, inputs: Iterable[object]) -> SegmentedFusion:
-        return self._current().segment(_flattened(inputs))
-
-    def get_output_shardings(self) -> list[Sharding]:
-        return list(map(Sharding, self._current().output_layouts()))
-
-    def _current(self) -> Executor:
-        if self._revision != self._fusion.container.revision:
-            if not self._fusion.outputs():
-                raise NotImplementedError("the fusion has no outputs; call fd.add_output(tensor)")
-            self._executor = Executor(self._source, segmenter_options=self._options)
-            self._revision = self._fusion.container.revision
-        return self._executor
+from shardfuse.segmenter import SegmentedFusion
 
 
 class FusionDefinition:
     """With `beside`, its Fusion shares that one's container, so that their names never clash."""
 
+    _fec: FusionExecutorCache | None
+    _saved_call: str | None
+
     def __init__(self, *, beside: ir.Fusion | None = None) -> None:
-        self._beside = beside
-        self._fusion = Fusion(None if beside is None else beside.container)
-        self.ops = Operators(self._fusion)
-        self.fec = FusionExecutorCache(self._fusion)
+        self._container = None if beside is None else beside.container
+        self._guards: list[FusionGuard] = []
+        self.ops = operators_of(lambda: self._recorded)
+        self._start_fusion()
 
     def __enter__(self) -> Self:
-        """Starts a new Fusion."""
-        FusionDefinition.__init__(self, beside=self._beside)
+        """Starts a new Fusion, and makes it the current one."""
+        self._start_fusion()
+        self._guards.append(FusionGuard(self._recorded))
         return self
 
     def __exit__(self, *error: object) -> None:
-        pass
+        self._guards.pop().__exit__()
+
+    def __repr__(self) -> str:
+        return translate_fusion(self._recorded)
 
     @property
     def fusion(self) -> Fusion:
-        return self._fusion
+        return self._recorded
+
+    @property
+    def fec(self) -> FusionExecutorCache:
+        """As in nvFuser it is missing at first, which is how callers tell whether to assign one."""
+        if self._fec is None:
+            raise AttributeError(
+                "fd.fec is made by the first execute; call that, or FusionExecutorCache(fd.fusion)"
+            )
+        return self._executor_cache()
+
+    @fec.setter
+    def fec(self, cache: FusionExecutorCache) -> None:
+        self._fec, self._fec_revision = cache, self._recorded.container.revision
+
+    @property
+    def sched(self) -> NoReturn:
+        refuse("fd.sched")
+
+    def manual_execute(self, *arguments: object, **named: object) -> NoReturn:
+        refuse("fd.manual_execute")
 
     def define_tensor(
         self,
@@ -121,26 +90,26 @@ class FusionDefinition:
         """Adds an input of this global shape: -1 is a size known at run time, and 1 broadcasts.
 
         Given `sizes` and `strides`, sizes other than 1 become -1, unless `static_sizes`.
-        Contiguity and order promise nothing that is relied on: a call's real strides are read.
+        A contiguity of None, or a stride of 0, declares an expanded axis. Other than that,
+        contiguity and order promise nothing that is relied on: a call's real strides are read.
         """
         if not isinstance(contiguity, bool) and any(type(entry) is int for entry in contiguity):
             # The second form, given by position: (sizes, strides, dtype, static_sizes, is_cpu).
-            sizes, static_sizes, is_cpu = shape, static_sizes or is_cpu, bool(stride_order)
-            strides, contiguity, stride_order = [entry or 0 for entry in contiguity], False, ()
-        if sizes is not None:
-            shape = [size if static_sizes or size == 1 else -1 for size in sizes]
-        if shape is None:
+            static_sizes, is_cpu = static_sizes or is_cpu, bool(stride_order)
+            strides = [entry or 0 for entry in contiguity]
+        if (given := shape if sizes is None else sizes) is None:
             raise TypeError("define_tensor needs a shape, such as [-1, 768]")
-        shape = list(map(operator.index, shape))
-        problem = _problem_with_descriptor(shape, contiguity, stride_order, strides, is_cpu)
-        if problem is not None:
-            raise DefinitionError(f"define_tensor at {user_line()}: {problem}")
-        container = self._fusion.container
-        extents = (symbol(f"i{container.next_number('size')}") if n == -1 else n for n in shape)
-        tensor = self._fusion.new_tensor(check_dtype(dtype), tuple(extents))
-        tensor.is_host_scalar = is_cpu
-        self._fusion.add_input(tensor)
-        return tensor
+        if strides is not None:
+            descriptor = Descriptor.measured(given, strides, static_sizes)
+        elif sizes is None:
+            descriptor = Descriptor.declared(given, contiguity, stride_order)
+        else:
+            raise TypeError("define_tensor needs strides with sizes; or pass a shape alone")
+        if is_cpu and descriptor.shape:
+            raise DefinitionError(
+                f"define_tensor at {user_line()}: is_cpu=True is for 0-d tensors; drop it"
+            )
+        return self._add_tensor(descriptor, check_dtype(dtype), is_cpu)
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
         if tensor.dtype not in DATA_TYPES:
@@ -150,6 +119,7 @@ class FusionDefinition:
             )
         return self.define_tensor(
             sizes=tensor.shape,
+            strides=tensor.stride(),
             dtype=DATA_TYPES[tensor.dtype],
             static_sizes=static_sizes,
             is_cpu=tensor.is_cpu and tensor.ndim == 0,
@@ -161,11 +131,12 @@ class FusionDefinition:
         """A constant; or, with no value, an input."""
         if isinstance(value, DataType):
             value, dtype = None, value
-        dtype = None if dtype is DataType.Null else dtype
+        fusion, dtype = self._recorded, None if dtype is DataType.Null else dtype
         if value is not None:
-            return constant(self._fusion, value, dtype)
-        scalar = Scalar(self._fusion.container, check_dtype(dtype or DataType.Double))
-        self._fusion.add_input(self._fusion.adopt(scalar))
+            return constant(fusion, value, dtype)
+        scalar = Scalar(fusion.container, check_dtype(dtype or DataType.Double))
+        fusion.add_input(fusion.adopt(scalar))
+        fusion._log(Call.of("define_scalar", scalar, None, dtype=scalar.data_type))
         return scalar
 
     def define_vector(self, size: int) -> list[Scalar]:
@@ -176,64 +147,91 @@ class FusionDefinition:
 
         A scalar comes back as a 0-d tensor.
         """
-        value = self.ops._value(output)
-        tensor = (
-            value if isinstance(value, TensorView) else self.ops.full([], value, value.data_type)
-        )
-        self._fusion.add_output(self.ops._assign(tensor, alias_input) if alias_input else tensor)
+        self._recorded.add_output(output, alias_input)
 
     def execute(
         self,
         inputs: Iterable[object],
         *,
         device: Device = None,
+        save_repro_inputs: bool = False,
         _enable_options: Sequence[str] = (),
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Takes and returns this rank's shards. Every rank of the job makes the same calls."""
-        return self.fec.execute(
+        if save_repro_inputs:
+            inputs = flattened(inputs)
+            options = {"_enable_options": _enable_options, "_disable_options": _disable_options}
+            given = {name: names for name, names in options.items() if names}
+            self._saved_call = call_source(self._recorded, inputs, given)
+        return self._executor_cache().execute(
             inputs,
             device=device,
             _enable_options=_enable_options,
             _disable_options=_disable_options,
         )
 
+    def validate(
+        self,
+        inputs: Iterable[object],
+        reference_outputs: Sequence[torch.Tensor] | None = None,
+        device: Device = None,
+        **kwargs: Any,
+    ) -> list[torch.Tensor]:
+        """Executes, and raises unless the outputs match the references, or else torch's own ops."""
+        inputs = flattened(inputs)
+        execute = partial(self.execute, inputs, device=device, **kwargs)
+        if reference_outputs is None:
+            return validate_op_by_op(self._executor_cache(), execute, inputs)
+        return validate_against(self._executor_cache(), execute, reference_outputs)
+
     def explain(self, inputs: Iterable[object]) -> Plan:
         """What `execute` would do on this rank. Meta tensors will do as inputs."""
-        return self.fec.explain(inputs)
+        return self._executor_cache().explain(inputs)
 
     def segment(self, inputs: Iterable[object]) -> SegmentedFusion:
         """The groups, to draw or save: kernels, or with a mesh, compute and communication."""
-        return self.fec.segment(inputs)
+        return self._executor_cache().segment(inputs)
 
+    def repro_script_for(self, inputs: Iterable[object] | None = None) -> str:
+        """A script that defines and shards this fusion, and runs it on inputs like those given."""
+        fusion = self._recorded
+        call = "" if inputs is None else call_source(fusion, flattened(inputs), {})
+        return repro_script(fusion, fusion._logged_calls(), call)
 
-def _problem_with_descriptor(
-    shape: Sequence[int],
-    contiguity: bool | Sequence[object],
-    stride_order: Sequence[int],
-    strides: Sequence[int] | None,
-    is_cpu: bool,
-) -> str | None:
-    if any(size < -1 for size in shape):
-        return f"{shape} has a size below -1; use -1 for a size known at run time"
-    for name, entries in (("contiguity", contiguity), ("strides", strides)):
-        if isinstance(entries, Sequence) and len(entries) != len(shape):
-            return f"{name} has {len(entries)} entries; give one for each axis of {shape}"
-    if stride_order and sorted(stride_order) != list(range(len(shape))):
-        return f"stride_order {stride_order} must hold each of 0 to {len(shape) - 1} once"
-    return "is_cpu=True is for 0-d tensors; drop it" if is_cpu and shape else None
+    def last_repro_script(self) -> str:
+        if self._saved_call is None:
+            raise ShardfuseError(
+                "no inputs were saved; call fd.execute(inputs, save_repro_inputs=True) first"
+            )
+        return repro_script(self._recorded, self._recorded._logged_calls(), self._saved_call)
 
+    def _start_fusion(self) -> None:
+        # Nothing reads `_fusion`: it is there for nvFuser's callers to delete.
+        self._recorded = self._fusion = Fusion(self._container)
+        self._fec = None
+        self._saved_call = None
 
-def _flattened(inputs: Iterable[object]) -> list[object]:
-    if isinstance(inputs, torch.Tensor):
-        raise TypeError("inputs must be a list; write [tensor]")
-    flat: list[object] = []
-    for item in inputs:
-        flat += item if isinstance(item, list | tuple) else (item,)
-    return flat
+    def _executor_cache(self) -> FusionExecutorCache:
+        """An assigned one may be shared with other definitions, so an edit leaves it behind."""
+        fusion, cache = self._recorded, self._fec
+        if cache is None or (
+            cache.fusion() is not fusion and self._fec_revision != fusion.container.revision
+        ):
+            self.fec = cache = FusionExecutorCache(fusion)
+        return cache
 
-
-def _device(device: Device) -> torch.device | None:
-    if device is None:
-        return None
-    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    def _add_tensor(self, descriptor: Descriptor, dtype: DataType, is_cpu: bool) -> TensorView:
+        fusion, shape = self._recorded, descriptor.shape
+        extents = (
+            symbol(f"i{fusion.container.next_number('size')}") if n < 0 else n for n in shape
+        )
+        tensor = fusion.new_tensor(dtype, tuple(extents))
+        tensor.is_host_scalar = is_cpu
+        for axis in descriptor.expanded_axes:
+            tensor.axes[axis].expanded = True
+        fusion.add_input(tensor)
+        named = {"shape": shape, "contiguity": descriptor.contiguity, "dtype": dtype}
+        order = {} if descriptor.is_row_major else {"stride_order": descriptor.stride_order}
+        fusion._log(Call.of("define_tensor", tensor, **named, is_cpu=is_cpu, **order))
+        return tensor

@@ -24,7 +24,7 @@ def concretize(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, list[Requirement]]
     """Returns the simpler Fusion, and the guards under which it serves other sizes too.
 
     Symbols that must be equal become one, each min and max (a slice's clamp) is settled, and an
-    input's sharded axis shows that it divides evenly. `sizes` must meet the Fusion's requirements.
+    input's sharded axis shows it if it divides evenly. `sizes` must meet the Fusion's requirements.
     """
     guards: dict[Requirement, None] = {}
 
@@ -44,7 +44,8 @@ def concretize(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, list[Requirement]]
         if requirement.equal:
             zero = substitute(requirement.left - requirement.right, solved, functions)
             solved = _eliminate_one_symbol(zero, solved)
-    even = _even_shards(fusion, solved)
+    even = _even_shards(fusion, solved, sizes)
+    guards |= dict.fromkeys(Requirement(symbol(name), even[name], equal=True) for name in even)
 
     def resize(extent: Extent) -> Extent:
         return substitute(substitute(extent, solved, functions), even)
@@ -71,15 +72,16 @@ def _eliminate_one_symbol(zero: Extent, solved: dict[str, Extent]) -> dict[str, 
     return solved
 
 
-def _even_shards(fusion: Fusion, solved: dict[str, Extent]) -> dict[str, Extent]:
-    """Rewrites n as d * (n / d) for each dynamic input axis that d ranks share."""
+def _even_shards(fusion: Fusion, solved: dict[str, Extent], sizes: Sizes) -> dict[str, Extent]:
+    """Rewrites n as d * (n / d) for each dynamic input axis that d ranks share evenly."""
     divisors: dict[str, int] = {}
     for tensor in tensors(fusion.inputs()):
         if tensor.mesh is not None:
             for extent, digits in zip(tensor.extents, layout_of(tensor).axes, strict=True):
                 if (name := str(substitute(extent, solved))).isidentifier():
                     divisors[name] = math.lcm(divisors.get(name, 1), ways(digits))
-    return {name: floor_div(symbol(name), count) * count for name, count in divisors.items()}
+    even = ((name, d) for name, d in divisors.items() if d > 1 and sizes[name] % d == 0)
+    return {name: floor_div(symbol(name), count) * count for name, count in even}
 
 
 def _newest_first(names: Iterable[str]) -> list[str]:

@@ -81,7 +81,8 @@ def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
             windows = tuple(Window(start, sizes[-1]) for start in starts)
         else:
             windows = Window(0, sizes[0]), Window(offset, sizes[0])
-        factors.append(Factor(everywhere, windows=windows))
+        if windows[0].total != 0:
+            factors.append(Factor(everywhere, windows=windows))
     return factors
 
 

@@ -11,7 +11,7 @@ def indented(lines: Iterable[object], depth: int = 1) -> list[str]:
     return [margin + line for item in lines for line in str(item).splitlines()]
 
 
-def print_math(fusion: Fusion) -> str:
+def print_math(fusion: Fusion, from_outputs_only: bool = True) -> str:
     return "\n".join(
         [
             "Inputs:",
@@ -20,7 +20,7 @@ def print_math(fusion: Fusion) -> str:
             *indented(fusion.outputs()),
             "",
             "%kernel_math {",
-            *map(str, fusion.exprs()),
+            *map(str, fusion.exprs() if from_outputs_only else fusion.recorded),
             "} // %kernel_math",
         ]
     )

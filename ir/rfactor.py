@@ -40,8 +40,7 @@ def rfactor(tensor: TensorView, chosen: Collection[IterDomain]) -> TensorView:
     own.transforms = [
         t for s, t in zip(domain.transforms, own.transforms, strict=True) if s in others
     ]
-    own.root, own.logical = own.logical, tuple(twins[piece] for piece in pieces)
-    own.allocation = None
+    own.logical, own.allocation = tuple(twins[piece] for piece in pieces), None
     is_reduction = expr.op.kind is ops.OpKind.REDUCTION
     dtype = tensor.data_type.widened if is_reduction else tensor.data_type
     producer = fusion.adopt(type(tensor)(tensor.container, dtype, own))

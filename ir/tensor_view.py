@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING
 
@@ -198,7 +198,7 @@ class TensorView(Val):
         return f"{self.name}_{memory}_{self.data_type.label}{self._domain}{mesh}"
 
 
-def tensors(values: tuple[Val, ...] | list[Val]) -> list[TensorView]:
+def tensors(values: Iterable[object]) -> list[TensorView]:
     return [value for value in values if isinstance(value, TensorView)]
 
 

@@ -25,10 +25,13 @@ from shardfuse.ir.extent import (
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.ir.mesh import DeviceMesh
-from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Val
 from shardfuse.runtime.prepare import PROCESSORS
 from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+# Global sizes that the caller knows, by symbol. Shards alone show only even ones.
+KnownSizes = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,11 @@ def size_symbols(fusion: Fusion) -> frozenset[str]:
 
 
 def read_arguments(
-    fusion: Fusion, given: Sequence[object], rank: int, wanted: frozenset[str]
+    fusion: Fusion,
+    given: Sequence[object],
+    rank: int,
+    wanted: frozenset[str],
+    known: KnownSizes = (),
 ) -> Arguments:
     """`wanted` is the Fusion's `size_symbols`."""
     inputs = fusion.inputs()
@@ -62,7 +69,7 @@ def read_arguments(
             f"the fusion has {len(inputs)} inputs, but {len(given)} were given; pass one for each "
             f"of {', '.join(value.name for value in inputs)}, in that order"
         )
-    sizes: dict[str, int] = {}
+    sizes = dict(known)
     stride_values: dict[str, int] = {}
     strides, facts, shaped = [], [], []
     devices: dict[torch.device, str] = {}
@@ -95,6 +102,12 @@ def read_arguments(
         places = " and ".join(f"{subject} is on {device}" for device, subject in devices.items())
         raise InputError(f"{places}; move all inputs to one device")
     return Arguments(sizes, tuple(strides), stride_values, next(iter(devices), None), tuple(facts))
+
+
+def typical_arguments(fusion: Fusion) -> Arguments:
+    """For showing a plan with no inputs: row-major, with a size that many meshes divide."""
+    strides = (None,) * len(tensors(fusion.inputs()))
+    return Arguments(dict.fromkeys(size_symbols(fusion), 960), strides, {}, None, ())
 
 
 def _checked_tensor(value: TensorView, argument: object, subject: str) -> torch.Tensor:

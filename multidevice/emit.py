@@ -26,6 +26,9 @@ from shardfuse.runtime.library import LIBRARY
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
+# Wraps what runs a step, to measure it.
+Wrap = Callable[[Launch | Call | Post, Callable[..., Any]], Callable[..., Any]]
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -35,6 +38,7 @@ class Binding:
     dump: Dumper
     # Filled before each call. A CUDA graph follows a tensor's contents, as it would not a number.
     seed: torch.Tensor | None
+    wrap: Wrap = lambda step, function: function
 
     def shape(self, tensor: TensorView) -> tuple[int, ...]:
         return evaluate_all(tensor.extents, self.sizes)
@@ -64,7 +68,9 @@ class EmittedProgram:
         """Compiles the kernels that these sizes need. It moves no data."""
         launchers = binding.backend.bind(self.program.kernels, binding.sizes)
         namespace: dict[str, Any] = {name: make(binding) for name, make in self._globals.items()}
-        namespace.update({f"launch{n}": launcher for n, launcher in enumerate(launchers)})
+        launches = (step for step in self.program.steps if isinstance(step, Launch))
+        for number, launcher in enumerate(map(binding.wrap, launches, launchers)):
+            namespace[f"launch{number}"] = launcher
         namespace["mark_changed"] = torch.autograd.graph.increment_version
         exec(self._code, namespace)
         run: Run = namespace["run"]
@@ -97,11 +103,11 @@ class EmittedProgram:
                 arguments += [parameter.scalar.name for parameter in kernel.nest.parameters]
                 return f"launch{self._launches - 1}({', '.join(arguments)})"
             case Call(expr, inputs, outputs):
-                call = self._global(expr.op.name, partial(_library_call, step))
+                call = self._global(expr.op.name, lambda at: at.wrap(step, _library_call(step, at)))
                 targets = "".join(f"{view.buffer.name}, " for view in outputs)
                 return f"{targets}= {call}({', '.join(map(self._view, inputs))})"
             case Post(communication, source):
-                post = self._global(communication.kind, partial(_poster, step))
+                post = self._global(communication.kind, lambda at: at.wrap(step, _poster(step, at)))
                 return f"wait{communication.expr.number} = {post}({source and self._view(source)})"
             case Wait(post):
                 name = f"wait{post.communication.expr.number}"

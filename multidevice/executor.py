@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,14 +13,18 @@ import torch
 from shardfuse.dump import Dumper
 from shardfuse.errors import InputError
 from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.layout import Layout, layout_of
+from shardfuse.ir.layout import layout_of
+from shardfuse.ir.printer import print_fusion
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.agreement import agree, announce_failure, share_seed
-from shardfuse.multidevice.arguments import Arguments
-from shardfuse.multidevice.emit import Binding
+from shardfuse.multidevice.arguments import Arguments, KnownSizes
+from shardfuse.multidevice.emit import Binding, EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.plan import Plan
 from shardfuse.multidevice.planner import Planner
+from shardfuse.multidevice.profiler import ACTIVE_PROFILER, FusionProfile, Stopwatch
+from shardfuse.multidevice.sharding import Sharding
+from shardfuse.multidevice.unit_dimensions import widened_output_layouts
 from shardfuse.options import Options, read_options
 from shardfuse.runtime.cpu_backend import cpu_backend
 from shardfuse.runtime.cuda_backend import cuda_backend
@@ -30,6 +36,7 @@ from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 MAX_BOUND_SIZES = 256
 
 Switches = tuple[str, ...]
+Key = tuple[Hashable, ...] | None
 ChooseBackend = Callable[[torch.device, Options], Backend]
 
 
@@ -39,6 +46,16 @@ def default_backend(device: torch.device, options: Options) -> Backend:
     if device.type == "cpu":
         return cpu_backend(options.compiler, options.cache_dir)
     raise InputError(f"the inputs are on {device}, which cannot run kernels; use the CPU or a GPU")
+
+
+@dataclass(frozen=True)
+class BoundCall:
+    """A program, ready for inputs of one set of sizes and strides."""
+
+    run: Run
+    plan: GlobalPlan
+    program: EmittedProgram
+    binding: Binding
 
 
 class Executor:
@@ -57,43 +74,85 @@ class Executor:
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
         self._is_size = [value.name in planner.size_symbols for value in planner.fusion.inputs()]
-        self._latest: GlobalPlan | None = None
-        self._bound: dict[Hashable, Run] = {}
-        self._agreed: dict[Hashable, list[Hashable]] = {}
+        self.latest: BoundCall | None = None
+        self._bound: dict[Key, BoundCall] = {}
+        self._agreed: dict[Hashable, list[Key]] = {}
 
     def run(
-        self, inputs: Sequence[object], device: torch.device | None = None, switches: Switches = ()
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None = None,
+        switches: Switches = (),
+        known: KnownSizes = (),
     ) -> list[torch.Tensor]:
         """`switches` names cuda_graph, or rules to turn off, for this call."""
-        try:
-            key: Hashable = (device, switches, *map(_signature, inputs, self._is_size), len(inputs))
-            run = self._bound.get(key)
-        except (RuntimeError, TypeError):  # an input that _prepare will name
-            key, run = None, None
-        return (run or self._prepare(inputs, device, switches, key))(*inputs)
+        key = self._key(inputs, device, switches, known)
+        bound, compile_ms = self._bound.get(key), 0.0
+        if bound is None:
+            started = time.perf_counter()
+            bound = self._prepare(inputs, device, switches, known, key)
+            compile_ms = (time.perf_counter() - started) * 1e3
+        self.latest = bound
+        if (profiler := ACTIVE_PROFILER.get()) is None:
+            return bound.run(*inputs)
+        outputs, profiler.latest = self._profile(bound, inputs, compile_ms)
+        return outputs
 
-    def explain(self, inputs: Sequence[object]) -> Plan:
+    def is_bound(self, inputs: Sequence[object]) -> bool:
+        """Whether such inputs have been run, with any switches."""
+        wanted = self._key(inputs, None, (), ())
+        return wanted is not None and any(key and key[3:] == wanted[3:] for key in self._bound)
+
+    def explain(self, inputs: Sequence[object], known: KnownSizes = ()) -> Plan:
         """Plans without compiling, running, or waiting for another rank."""
-        arguments, options, dump = self._begin(inputs, ())
+        arguments, options, dump = self._begin(inputs, (), known)
         planned = self._planner.plan(arguments.sizes, dump)
         program = self._planner.program(planned, arguments, options, dump)
         return self._planner.describe(program, arguments, dump.rank)
 
+    def print_scheduled(self, inputs: Sequence[object]) -> str:
+        arguments, options, dump = self._begin(inputs, (), ())
+        planned = self._planner.plan(arguments.sizes, dump)
+        emitted = self._planner.program(planned, arguments, options, dump)
+        return f"{print_fusion(planned.plan.segmented.fusion)}\n\n{emitted.program}"
+
+    def print_host_program(self) -> str:
+        """That of the latest call, or else the one for typical sizes."""
+        if self.latest is not None:
+            return str(self.latest.program.program)
+        return str(self._planner.preview(self._communicator.rank())[0].program)
+
     def segment(self, inputs: Sequence[object]) -> SegmentedFusion:
-        arguments, options, dump = self._begin(inputs, ())
+        arguments, options, dump = self._begin(inputs, (), ())
         return self._planner.segment(arguments.sizes, options, dump)
 
-    def output_layouts(self) -> list[Layout]:
-        """Those of the newest plan; none if there is none yet, or the Fusion has no mesh."""
-        if self._latest is None or not self._planner.meshes:
+    def output_shardings(self) -> list[Sharding]:
+        """Those of the latest call; none if there was none yet, or the Fusion has no mesh."""
+        if self.latest is None or not self._planner.meshes:
             return []
-        return [layout_of(tensor) for tensor in self._latest.propagated.returned()]
+        layouts = [layout_of(tensor) for tensor in self.latest.plan.propagated.returned()]
+        if not any(1 in mesh.shape for mesh in self._planner.meshes):
+            return list(map(Sharding, layouts))
+        widened = widened_output_layouts(self._planner.fusion, self.latest.binding.sizes)
+        return list(map(Sharding, layouts, widened))
+
+    def _key(
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None,
+        switches: Switches,
+        known: KnownSizes,
+    ) -> Key:
+        try:
+            return (device, switches, known, *map(_signature, inputs, self._is_size), len(inputs))
+        except RuntimeError:  # an input that _prepare will name
+            return None
 
     def _begin(
-        self, inputs: Sequence[object], switches: Switches
+        self, inputs: Sequence[object], switches: Switches, known: KnownSizes
     ) -> tuple[Arguments, Options, Dumper]:
         communicator, options = self._communicator, read_options().switched(switches)
-        arguments = self._planner.read(inputs, communicator.rank(), communicator.size())
+        arguments = self._planner.read(inputs, communicator.rank(), communicator.size(), known)
         return arguments, options, Dumper(options.dumps, communicator.rank(), communicator.write)
 
     def _prepare(
@@ -101,10 +160,11 @@ class Executor:
         inputs: Sequence[object],
         device: torch.device | None,
         switches: Switches,
-        key: Hashable,
-    ) -> Run:
+        known: KnownSizes,
+        key: Key,
+    ) -> BoundCall:
         try:
-            arguments, options, dump = self._begin(inputs, switches)
+            arguments, options, dump = self._begin(inputs, switches, known)
             device = self._device(arguments.device, device)
             backend = self._choose_backend(device, options)
             planned = self._planner.plan(arguments.sizes, dump)
@@ -112,14 +172,15 @@ class Executor:
             transport = partial(self._communicator.transport, device)
             seed = _new_seed(device) if self._planner.draws_seed else None
             local_sizes = arguments.local_sizes(backend.processors)
+            binding = Binding(local_sizes, backend, transport, dump, seed)
             with _made_current(device):
-                run = program.bind(Binding(local_sizes, backend, transport, dump, seed))
+                run = program.bind(binding)
         except Exception as error:
             if self._is_shared:
                 announce_failure(self._communicator, error)
             raise
         mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
-        sizes = (mode, *arguments.sizes.values())
+        sizes = (mode, *sorted(arguments.sizes.items()))
         if sizes not in self._agreed:
             if self._is_shared:
                 agree(self._communicator, [*arguments.facts, mode], planned.plan.fingerprint)
@@ -128,12 +189,28 @@ class Executor:
                     del self._bound[forgotten]
             self._agreed[sizes] = []
         self._planner.keep(planned)
-        self._latest = planned.plan
         self._agreed[sizes].append(key)
         if options.cuda_graph:
             run = backend.graphed(run, self._planner.updated)
-        self._bound[key] = _isolated(run if seed is None else self._seeded(run, seed), device)
+        self._bound[key] = BoundCall(self._finished(run, binding), planned.plan, program, binding)
         return self._bound[key]
+
+    def _profile(
+        self, bound: BoundCall, inputs: Sequence[object], compile_ms: float
+    ) -> tuple[list[torch.Tensor], FusionProfile]:
+        """Binds the program again with a clock on each step, so that other calls pay nothing."""
+        device = bound.binding.backend.device
+        stopwatch = Stopwatch(device, bound.binding.sizes)
+        with _made_current(device):
+            run = bound.program.bind(replace(bound.binding, wrap=stopwatch.timed))
+        started = time.perf_counter()
+        outputs = self._finished(run, bound.binding)(*inputs)
+        host_ms = (time.perf_counter() - started) * 1e3
+        return outputs, FusionProfile(stopwatch.kernel_profiles(), host_ms, compile_ms)
+
+    def _finished(self, run: Run, binding: Binding) -> Run:
+        seeded = run if binding.seed is None else self._seeded(run, binding.seed)
+        return _isolated(seeded, binding.backend.device)
 
     def _seeded(self, run: Run, seed: torch.Tensor) -> Run:
         def seeded(*inputs: object) -> list[torch.Tensor]:
@@ -168,7 +245,7 @@ def _signature(argument: object, is_size: bool) -> Hashable:
             type(argument),
             argument.is_neg(),
         )
-    return type(argument), argument if is_size else None
+    return type(argument), argument if is_size and isinstance(argument, Hashable) else None
 
 
 def _new_seed(device: torch.device) -> torch.Tensor:

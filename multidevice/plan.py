@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shardfuse.codegen.cpu import schedule_cpu
 from shardfuse.codegen.cuda_schedule import Gpu, schedule_cuda
-from shardfuse.codegen.nest import Load, Store
+from shardfuse.codegen.nest import Load, LoopNest, Store
 from shardfuse.ir.extent import Sizes, evaluate, product
 from shardfuse.ir.ops import OpKind
 from shardfuse.ir.tensor_view import results
@@ -73,6 +73,10 @@ class Plan:
     def library_calls(self) -> list[LibraryCallReport]:
         return [step for step in self.steps if isinstance(step, LibraryCallReport)]
 
+    @property
+    def cuda_source(self) -> str:
+        return "\n".join(dict.fromkeys(kernel.cuda_source for kernel in self.kernels))
+
     def __str__(self) -> str:
         moved = _bytes(sum(collective.nbytes for collective in self.collectives))
         heading = (
@@ -98,9 +102,7 @@ def describe(program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
     return Plan(rank, tuple(steps))
 
 
-def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
-    nest = kernel.nest
-    accesses: Sequence[Load | Store] = [*nest.loads, *nest.stores]
+def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:
     touched = dict.fromkeys((access.pointer.buffer for access in accesses), 0)
     for access in accesses:
         varies = nest.variables[access.position]
@@ -108,14 +110,18 @@ def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
             loop.size for loop in (*nest.rows, *nest.reduced) if loop.variable in varies
         )
         touched[access.pointer.buffer] += evaluate(steps, sizes)
-    moved = sum(
+    return sum(
         min(count, evaluate(product(buffer.extents), sizes)) * buffer.data_type.itemsize
         for buffer, count in touched.items()
     )
+
+
+def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
+    nest = kernel.nest
     computing = [expr for expr in kernel.exprs if expr.op.kind is not OpKind.VIEW]
     return KernelReport(
         nest.scheduler,
-        moved,
+        bytes_touched(nest, [*nest.loads, *nest.stores], sizes),
         tuple(expr.op.name for expr in computing or kernel.exprs),
         kernel.cpu_source(schedule_cpu(nest, sizes).splits > 1).text,
         kernel.cuda_source(schedule_cuda(nest, sizes, gpu).variant).text,

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from shardfuse.dump import Dumper
+from shardfuse.dump import Dumper, write_to_stdout
 from shardfuse.ir.concretize import concretize
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.fusion import Fusion
@@ -21,13 +21,19 @@ from shardfuse.ir.ops import ASSIGN, SEED
 from shardfuse.ir.printer import print_fusion
 from shardfuse.ir.root_domain import with_plain_views
 from shardfuse.ir.serialization import digest
-from shardfuse.multidevice.arguments import Arguments, read_arguments, size_symbols
+from shardfuse.multidevice.arguments import (
+    Arguments,
+    KnownSizes,
+    read_arguments,
+    size_symbols,
+    typical_arguments,
+)
 from shardfuse.multidevice.emit import EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.host_ir import project
 from shardfuse.multidevice.plan import Plan, describe
 from shardfuse.multidevice.sharding import check_ranks
-from shardfuse.options import Options
+from shardfuse.options import Options, read_options
 from shardfuse.runtime.cpu_backend import CpuBackend
 from shardfuse.runtime.cuda_backend import gpu_of
 from shardfuse.runtime.schedule import Schedulers
@@ -62,12 +68,25 @@ class Planner:
         self.draws_seed = any(expr.op is SEED for expr in self.fusion.exprs())
         self._kept: list[Planned] = []
 
-    def read(self, inputs: Sequence[object], rank: int, job_size: int) -> Arguments:
+    def read(
+        self, inputs: Sequence[object], rank: int, job_size: int, known: KnownSizes
+    ) -> Arguments:
         for mesh, name in self.meshes.items():
             check_ranks(mesh, job_size, name)
-        for tensor in self.fusion.tensors():
-            self.fusion.require(check_sharding(tensor))
-        return read_arguments(self.fusion, inputs, rank, self.size_symbols)
+        self._check_shardings()
+        return read_arguments(self.fusion, inputs, rank, self.size_symbols, known)
+
+    def preview(self, rank: int | None = None) -> tuple[EmittedProgram, Plan]:
+        """With no inputs and no job, for a rank: by default, the first one of the first mesh."""
+        self._check_shardings()
+        if rank is None:
+            rank = next((t.mesh.ranks[0] for t in self.fusion.tensors() if t.mesh is not None), 0)
+        arguments, quiet = (
+            typical_arguments(self.fusion),
+            Dumper(frozenset(), rank, write_to_stdout),
+        )
+        emitted = self.program(self.plan(arguments.sizes, quiet), arguments, read_options(), quiet)
+        return emitted, self.describe(emitted, arguments, rank)
 
     def plan(self, sizes: Sizes, dump: Dumper) -> Planned:
         """A new plan is forgotten unless it is `keep`-ed."""
@@ -131,6 +150,10 @@ class Planner:
                 )
         segmented.origin = digest(self._source)
         return segmented
+
+    def _check_shardings(self) -> None:
+        for tensor in self.fusion.tensors():
+            self.fusion.require(check_sharding(tensor))
 
     def _rules(self, options: Options) -> SegmentCandidateFinderOptions:
         chosen = self._segmenter_options

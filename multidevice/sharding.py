@@ -1,6 +1,6 @@
 """Cutting whole tensors into this rank's shards, and reading how an output is sharded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -31,6 +31,8 @@ class DeviceMesh(mesh.DeviceMesh):
 @dataclass(frozen=True)
 class Sharding:
     _layout: Layout
+    # On a mesh with dimensions of size 1, the layout that it would be if they had more ranks.
+    _widened: Layout | None = field(default=None, compare=False, repr=False)
 
     @property
     def mesh(self) -> mesh.DeviceMesh:
@@ -38,7 +40,8 @@ class Sharding:
 
     def axis_sharded_on(self, parallel_type: ParallelType) -> int:
         """The logical axis that this mesh axis shards, or -1."""
-        axes = enumerate(self._layout.axes)
+        is_unit = parallel_type in self.mesh.axes and self.mesh.axis_size(parallel_type) == 1
+        axes = enumerate((self._widened if is_unit and self._widened else self._layout).axes)
         return next((axis for axis, digits in axes if parallel_type in mesh_axes(digits)), -1)
 
 

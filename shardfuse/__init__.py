@@ -1,35 +1,56 @@
 """shardfuse: write one single-device program, shard a few tensors, and run it on every rank."""
 
-from shardfuse import ir, multidevice, segmenter
+from shardfuse import ir, multidevice, pytorch_utils, segmenter
 from shardfuse.errors import ShardfuseError
-from shardfuse.frontend.definition import Fusion, FusionDefinition, FusionExecutorCache
+from shardfuse.frontend.definition import FusionDefinition
+from shardfuse.frontend.descriptor import compute_tensor_descriptor
+from shardfuse.frontend.dtensors import execute_with_dtensors
+from shardfuse.frontend.executor_cache import FusionExecutorCache
+from shardfuse.frontend.fusion import Fusion, FusionGuard, ops, translate_fusion
+from shardfuse.frontend.hand_scheduling import KernelExecutor, schedule
+from shardfuse.frontend.lru_cache import LRUCache, LruFusionCache
 from shardfuse.ir.domain import IterDomain, TensorDomain
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.mesh import ParallelType
-from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.tensor_view import MemoryType, TensorView
 from shardfuse.ir.values import Expr, Val
 from shardfuse.multidevice import DeviceMesh
+from shardfuse.multidevice.multi_device_executor import CommunicatorBackend
 from shardfuse.multidevice.plan import Plan
+from shardfuse.multidevice.profiler import PythonProfiler
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CommunicatorBackend",
     "DataType",
     "DeviceMesh",
     "Expr",
     "Fusion",
     "FusionDefinition",
     "FusionExecutorCache",
+    "FusionGuard",
     "IterDomain",
+    "KernelExecutor",
+    "LRUCache",
+    "LruFusionCache",
+    "MemoryType",
     "ParallelType",
     "Plan",
+    "PythonProfiler",
     "ShardfuseError",
     "TensorDomain",
     "TensorView",
     "Val",
+    "compute_tensor_descriptor",
+    "execute_with_dtensors",
     "ir",
     "multidevice",
+    "ops",
+    "pytorch_utils",
+    "schedule",
     "segmenter",
+    "translate_fusion",
     "version",
 ]
 

@@ -8,6 +8,11 @@ import torch
 collect_ignore = ["on_ranks"]
 
 
+def pytest_addoption(parser):
+    described = "the seeds of tests/multidevice/test_random_programs.py"
+    parser.addoption("--draws", nargs=2, type=int, metavar=("START", "STOP"), help=described)
+
+
 def pytest_configure(config):
     """Kernels are compiled afresh in each run, unless SHARDFUSE_CACHE_DIR is set."""
     if "SHARDFUSE_CACHE_DIR" not in os.environ:

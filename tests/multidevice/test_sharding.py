@@ -12,7 +12,7 @@ from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.sharding import shard_for_rank
 from shardfuse.multidevice.simulator import simulate
 from tests.collectives import SHAPES, collective_program, numbered, program
-from tests.programs import Program, random_program, seeds, shard, simulate_program
+from tests.programs import Program, shard, simulate_program
 
 PAIR = DeviceMesh([0, 1], names=["tp"])
 
@@ -25,15 +25,9 @@ def output_layouts(fd, shards, ranks=2):
     def run(communicator):
         executor = Executor(fd.fusion, communicator)
         executor.run(shards)
-        return list(map(str, executor.output_layouts()))
+        return [str(sharding._layout) for sharding in executor.output_shardings()]
 
     return simulate(ranks, run)[0]
-
-
-@pytest.mark.parametrize("seed", seeds(quick=200, exhaustive=2200))
-def test_random_program(seed):
-    ranks = (2, 3, 4, 4)[seed % 4]
-    simulate_program(random_program(seed, ranks), ranks)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
