@@ -8,7 +8,8 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import timedelta
 from types import TracebackType
 from typing import ClassVar
@@ -21,11 +22,14 @@ from shardfuse.errors import CommunicationError
 from shardfuse.launch.console import Console
 from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.distributed import DistributedTransport, gloo_backends, nccl_backends
+from shardfuse.launch.groups import UserGroups, make_default_group
 from shardfuse.launch.job import Job, detect_job
 from shardfuse.launch.mpi import MpiTransport, start_mpi
 from shardfuse.launch.rendezvous import open_store, store_outlives_ranks
 from shardfuse.launch.transport import Transport
 from shardfuse.options import Options, read_options
+
+_STAND_IN: ContextVar[Communicator | None] = ContextVar("stand_in", default=None)
 
 
 class Communicator:
@@ -36,12 +40,16 @@ class Communicator:
         self._store = store
         self._options = options
         self._transports: dict[str, Transport] = {}
+        self._user_groups = UserGroups(job)
+        self._default_groups_made = 0
         self.control = ControlChannel(job, store, options.timeout)
         self.write: Callable[[str], None] = write_to_stdout
 
     @classmethod
     def instance(cls) -> Communicator:
         """The job's communicator. Every rank must ask for it; the first call connects them."""
+        if (stand_in := _STAND_IN.get()) is not None:
+            return stand_in
         if cls._instance is None:
             job, options = detect_job(), read_options()
             if job.launcher == "mpirun" and job.size > 1:
@@ -60,6 +68,15 @@ class Communicator:
         )(text)
         return communicator
 
+    @contextlib.contextmanager
+    def as_instance(self) -> Iterator[None]:
+        """Makes `instance` return this one, in the calling thread."""
+        token = _STAND_IN.set(self)
+        try:
+            yield
+        finally:
+            _STAND_IN.reset(token)
+
     def rank(self) -> int:
         return self._job.rank
 
@@ -74,6 +91,19 @@ class Communicator:
 
     def barrier(self) -> None:
         self.control.exchange("", "at a barrier")
+
+    def process_group(self) -> dist.ProcessGroup:
+        """torch's default group. If there is none, all ranks make it here, under any launcher."""
+        if not dist.is_initialized():
+            self._default_groups_made += 1
+            store = dist.PrefixStore(f"default/{self._default_groups_made}", self._store)
+            make_default_group(self._job, store, self.device(), self._options.timeout)
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+
+    def adopt(self, group: dist.ProcessGroup) -> None:
+        """Lets the team of exactly these ranks use the group's backend, if it has none yet."""
+        self._user_groups.add(group)
 
     def draw(self, from_generator: Callable[[], int]) -> int:
         """This rank's draw from its process' generator."""
@@ -107,7 +137,7 @@ class Communicator:
         if name == "mpi":
             return MpiTransport(job, timeout)
         backends = nccl_backends(timeout) if name == "nccl" else gloo_backends(job, timeout)
-        transport = DistributedTransport(name, job.rank, self._store, backends)
+        transport = DistributedTransport(name, job.rank, self._store, backends, self._user_groups)
         atexit.register(transport.close)
         return transport
 

@@ -1,10 +1,12 @@
 """NCCL and Gloo, through torch.distributed. Both run this same code.
 
 Each team gets a backend of its own, outside torch's registry of groups. So only members make it,
-and a default group that the user makes, before or after, is left alone.
+and a default group that the user makes, before or after, is left alone. A team whose ranks
+already share a group of the user's borrows that backend instead, as NCCL's cost GPU memory.
 """
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
+from shardfuse.launch.groups import UserGroups, is_alive
 from shardfuse.launch.job import Job
 from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes
 
@@ -57,12 +60,17 @@ def nccl_backends(timeout: float) -> MakeBackend:
 
 
 class DistributedTransport:
-    def __init__(self, name: str, rank: int, store: dist.Store, make_backend: MakeBackend) -> None:
+    def __init__(
+        self, name: str, rank: int, store: dist.Store, make_backend: MakeBackend, users: UserGroups
+    ) -> None:
         self.name = name
         self._rank = rank
         self._store = store
         self._make_backend = make_backend
-        self._teams: dict[tuple[int, ...], Any] = {}
+        self._users = users
+        # Each team's backend, and the user's group if it is borrowed from one.
+        self._teams: dict[tuple[int, ...], tuple[Any, dist.ProcessGroup | None]] = {}
+        self._times_made: Counter[tuple[int, ...]] = Counter()
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         work = self._start(collective, send, receive)
@@ -80,8 +88,9 @@ class DistributedTransport:
         return wait
 
     def close(self) -> None:
-        for backend in self._teams.values():
-            backend.shutdown()
+        for backend, owner in self._teams.values():
+            if owner is None:
+                backend.shutdown()
         self._teams.clear()
 
     def _start(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Any:
@@ -121,7 +130,19 @@ class DistributedTransport:
         return team.alltoall_base(received, sent, receives, sends, dist.AllToAllOptions())
 
     def _team(self, ranks: tuple[int, ...]) -> Any:
-        if ranks not in self._teams:
-            store = dist.PrefixStore(f"{self.name}/{'-'.join(map(str, ranks))}", self._store)
-            self._teams[ranks] = self._make_backend(store, ranks.index(self._rank), ranks)
-        return self._teams[ranks]
+        backend, owner = self._teams.get(ranks, (None, None))
+        if backend is None or (owner is not None and not is_alive(owner)):
+            backend, _ = self._teams[ranks] = self._new_team(ranks)
+        return backend
+
+    def _new_team(self, ranks: tuple[int, ...]) -> tuple[Any, dist.ProcessGroup | None]:
+        """Members borrow a user's backend only if every one of them offers the same group."""
+        self._times_made[ranks] += 1
+        name = f"{self.name}/{'-'.join(map(str, ranks))}/{self._times_made[ranks]}"
+        store, position = dist.PrefixStore(name, self._store), ranks.index(self._rank)
+        backend, group = self._users.find(ranks, self.name)
+        store.set(f"offer/{position}", "" if group is None else f"group {group.group_name}")
+        offers = set(store.multi_get([f"offer/{member}" for member in range(len(ranks))]))
+        if group is not None and len(offers) == 1:
+            return backend, group
+        return self._make_backend(store, position, ranks), None

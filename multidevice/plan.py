@@ -96,7 +96,7 @@ def describe(program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
         if isinstance(step, Launch):
             steps.append(_describe_kernel(step.kernel, sizes, gpu))
         elif isinstance(step, Call):
-            steps.append(LibraryCallReport(step.expr.op.name, step.expr.source))
+            steps.append(LibraryCallReport(step.name, step.expr.source))
         elif isinstance(step, Post):
             steps.append(_describe_collective(step, sizes))
     return Plan(rank, tuple(steps))

@@ -34,6 +34,7 @@ from shardfuse.multidevice.host_ir import project
 from shardfuse.multidevice.plan import Plan, describe
 from shardfuse.multidevice.sharding import check_ranks
 from shardfuse.options import Options, read_options
+from shardfuse.progress import progress
 from shardfuse.runtime.cpu_backend import CpuBackend
 from shardfuse.runtime.cuda_backend import gpu_of
 from shardfuse.runtime.schedule import Schedulers
@@ -97,7 +98,7 @@ class Planner:
             dump = replace(dump, names=frozenset())
         dump("fusion_ir_original", partial(print_fusion, self.fusion))
         if isinstance(self._source, Fusion):
-            with dump.lines("segmenter_logging") as log:
+            with progress("planning"), dump.lines("segmenter_logging") as log:
                 plan = GlobalPlan.make(self.fusion, sizes, log)
         else:
             plan = GlobalPlan.following(self._source)
@@ -115,7 +116,7 @@ class Planner:
     ) -> EmittedProgram:
         key = (arguments.strides, options.rules_off)
         if key not in planned.programs:
-            with dump.lines("segmenter_logging") as log:
+            with progress("planning kernels"), dump.lines("segmenter_logging") as log:
                 program = project(
                     planned.plan.segmented, dump.rank, arguments.strides, self._rules(options), log
                 )

@@ -137,7 +137,7 @@ class Stopwatch:
         def timed(*inputs: torch.Tensor) -> Any:
             interval = _Interval(self._device)
             outputs = call(*inputs)
-            entry = (LIBRARY, step.expr.op.name, interval.stop(), _bytes(inputs), _bytes(outputs))
+            entry = (LIBRARY, step.name, interval.stop(), _bytes(inputs), _bytes(outputs))
             self._steps.append(entry)
             return outputs
 

@@ -39,9 +39,10 @@ def simulate(size: int, rank_program: Callable[[Communicator], Result]) -> list[
 
     def run(rank: int) -> Result:
         try:
-            return rank_program(
-                _SimulatedCommunicator(Job("simulator", rank, size, rank, size), store, network)
-            )
+            job = Job("simulator", rank, size, rank, size)
+            communicator = _SimulatedCommunicator(job, store, network)
+            with communicator.as_instance():
+                return rank_program(communicator)
         except BaseException as error:
             errors.append(error)
             raise
@@ -103,6 +104,12 @@ class _SimulatedCommunicator(Communicator):
     def draw(self, from_generator: Callable[[], int]) -> int:
         """The ranks share one generator, and only the first one's draw counts."""
         return 0 if self.rank() else from_generator()
+
+    def process_group(self) -> dist.ProcessGroup:
+        raise CommunicationError(
+            "simulated ranks share one process, which has one torch process group; "
+            "start real ranks with `shardfuse run`"
+        )
 
     def device(self) -> torch.device:
         return torch.device("cpu")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from shardfuse.codegen.printer import Source
+from shardfuse.progress import progress
 
 Function = TypeVar("Function")
 
@@ -24,8 +25,9 @@ class Modules(Generic[Function]):
             source.text: source.entry for source in sources if source.text not in self._loaded
         }
         if missing:
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                paths = list(pool.map(self._build, missing))
-            for (text, entry), path in zip(missing.items(), paths, strict=True):
-                self._loaded[text] = self._load(path, entry)
+            with progress("compiling") as show, ThreadPoolExecutor(os.cpu_count()) as pool:
+                paths = pool.map(self._build, missing)
+                for number, (text, entry) in enumerate(missing.items(), 1):
+                    show(f"compiling kernel {number} of {len(missing)}")
+                    self._loaded[text] = self._load(next(paths), entry)
         return [self._loaded[source.text] for source in sources]

@@ -79,9 +79,14 @@ class Call:
     outputs: tuple[View, ...]
 
     @property
+    def name(self) -> str:
+        """For people to read. It may be a user's text, so it stays out of generated source."""
+        return str(getattr(self.expr.attrs, "call", None) or self.expr.op.name)
+
+    @property
     def buffers(self) -> list[TensorView]:
         return [view.buffer for view in (*self.inputs, *self.outputs)]
 
     def __str__(self) -> str:
         arguments = ", ".join([*map(str, self.inputs), *self.expr.attrs.describe()])
-        return f"{', '.join(map(str, self.outputs))} = {self.expr.op}({arguments})"
+        return f"{', '.join(map(str, self.outputs))} = {self.name}({arguments})"

@@ -86,6 +86,11 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
     )
 
 
+def is_first_rank(environ: Mapping[str, str] = os.environ) -> bool:
+    names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+    return next((environ[name] for name in names if name in environ), "0") == "0"
+
+
 def check_names(flag: str, names: Iterable[str], valid: Sequence[str]) -> frozenset[str]:
     """Returns the names in lower case, without blanks; raises on one that is not valid."""
     given = frozenset(name.strip().lower() for name in names) - {""}
