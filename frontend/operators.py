@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn
 
-from shardfuse.frontend.attention_ops import AttentionOps
+from shardfuse.frontend.loss_ops import LossOps
 from shardfuse.frontend.recorder import atomic
 from shardfuse.ir import ops
 from shardfuse.ir.tensor_view import TensorView
@@ -18,7 +18,7 @@ def _fp4(name: str) -> Callable[..., NoReturn]:
     return method
 
 
-class Operators(AttentionOps):
+class Operators(LossOps):
     cutlass_nvfp4_grouped_mm = _fp4("cutlass_nvfp4_grouped_mm")
     nv_block_quantize = _fp4("nv_block_quantize")
     nv_grouped_block_quantize = _fp4("nv_grouped_block_quantize")

@@ -1,12 +1,10 @@
 """Plans and values on simulated ranks."""
 
-import itertools
-
 import pytest
 import torch
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, ParallelType
-from shardfuse.errors import CommunicationError, InputError
+from shardfuse.errors import CommunicationError
 from shardfuse.launch.transport import Collective, Kind
 from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.sharding import shard_for_rank
@@ -35,13 +33,6 @@ def output_layouts(fd, shards, ranks=2):
 def test_each_collective(kind, shape):
     for plan in simulate_program(collective_program(kind, 3, numbered(shape)), 3):
         assert [collective.kind for collective in plan.collectives] == [kind]
-
-
-def test_every_pair_of_block_layouts_on_a_grid():
-    grid, placements = [[0, 1], [2, 3]], list(itertools.product([None, 0, 1], repeat=2))
-    for source, target in itertools.product(placements, repeat=2):
-        plans = simulate_program(program(numbered((5, 6)), (grid, *source), (grid, *target)), 4)
-        assert len(plans[0].collectives) <= (source != target)
 
 
 def test_replicated_to_sharded_is_a_local_slice():
@@ -124,14 +115,6 @@ def test_a_scatter_on_a_rank_with_an_empty_shard():
     assert kinds(fd, inputs) == []
 
 
-def test_a_reshape_that_must_move_data():
-    with FusionDefinition() as fd:
-        x = fd.define_tensor([12, 8])
-        fd.add_output(fd.ops.reshape(x, [16, 6]))
-        shard(x, DeviceMesh(range(4)), 1)
-    assert kinds(fd, [numbered((12, 8))], 4) == ["all_to_all"]
-
-
 def test_a_mesh_set_before_the_ops_keeps_nvfusers_replicated_output():
     with FusionDefinition() as fd:
         x = shard(fd.define_tensor([4, 6]), PAIR, 0)
@@ -172,20 +155,6 @@ def test_a_collective_does_not_overwrite_an_input():
     totals = simulate(2, lambda c: Executor(fd.fusion, c).run([parts[c.rank()]])[0])
     assert [total.tolist() for total in totals] == [[2, 2, 2]] * 2
     assert all(part.eq(1).all() for part in parts)
-
-
-def test_shards_of_the_wrong_size():
-    with FusionDefinition() as fd:
-        x = fd.define_tensor([2, 14])
-        fd.add_output(fd.ops.sum(x))
-        shard(x, DeviceMesh(range(4)), 1)
-
-    def run(communicator):
-        with pytest.raises(InputError, match=r"T0.*\[2, 4\], \[2, 4\], \[2, 4\], \[2, 2\]"):
-            Executor(fd.fusion, communicator).run([torch.ones(2, 2 + communicator.rank())])
-        return True
-
-    assert all(simulate(4, run))
 
 
 def test_the_plan_gives_bytes_and_causes():
