@@ -37,6 +37,8 @@ COLUMNS = 512  # rows that reduce side by side when the reduced loops are the ou
 ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not repay waking a thread
 TASKS_WANTED = 64
 
+_WIDE_SUMS = {DataType.Float: DataType.Double, DataType.ComplexFloat: DataType.ComplexDouble}
+
 
 @dataclass(frozen=True)
 class CpuLaunch:
@@ -79,8 +81,8 @@ def _unit_count(nest: LoopNest) -> Extent:
 
 def _total_type(reduction: Reduce) -> str:
     """Long float sums are totalled in double, so their error does not grow with their length."""
-    is_float_sum = reduction.op is ops.SUM and reduction.dtype is DataType.Float
-    return "double" if is_float_sum else C_TYPES[reduction.dtype]
+    dtype = reduction.dtype
+    return C_TYPES[_WIDE_SUMS.get(dtype, dtype) if reduction.op is ops.SUM else dtype]
 
 
 def _totalling(reduction: Reduce) -> str:
@@ -127,7 +129,7 @@ class _CpuPrinter(Printer):
             f"  return sf::run(sizes[0], {stages}, {slots}, threads, work);",
             "}",
         ]
-        return Source(translation_unit("cpu.h", kernel), self.entry, tuple(self.sizes))
+        return Source(translation_unit("cpu.h", self.nest, kernel), self.entry, tuple(self.sizes))
 
     def set_up(self) -> None:
         """Prints what a thread does before its first task."""

@@ -1,4 +1,5 @@
 // Support for CUDA kernels. It includes no toolkit header, so NVRTC needs no include path.
+#define SF_CUDA
 #define SF_INLINE __device__ __forceinline__
 #define SF_LIBM(name) ::name
 #define SF_MEMCPY memcpy

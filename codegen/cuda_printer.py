@@ -57,7 +57,9 @@ class CudaPrinter(Printer):
             *self.lines,
             "}",
         ]
-        return Source(translation_unit("cuda.cuh", kernel), self.entry, tuple(self.sizes))
+        return Source(
+            translation_unit("cuda.cuh", self.nest, kernel), self.entry, tuple(self.sizes)
+        )
 
     @property
     def launch_bounds(self) -> str:

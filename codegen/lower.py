@@ -39,7 +39,7 @@ from shardfuse.codegen.nest import (
     Value,
 )
 from shardfuse.ir import ops
-from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.dtypes import DataType, Kind, Number
 from shardfuse.ir.extent import (
     Extent,
     Shape,
@@ -60,6 +60,10 @@ from shardfuse.ir.values import Expr, Scalar, Val, scalar_ancestry
 MAX_VALUES = 2000
 # A CUDA kernel takes at most 4 KB of arguments.
 MAX_POINTERS = 64
+
+_PASSED_AS = {Kind.FLOATING: DataType.Double, Kind.COMPLEX: DataType.ComplexDouble}
+# x + -0.0 is x for every x.
+_NOTHING = {Kind.FLOATING: -0.0, Kind.COMPLEX: complex(-0.0, -0.0)}
 
 V = TypeVar("V", bound=Value)
 
@@ -239,7 +243,7 @@ class _Lowering:
                 self._element(value, (), None)
             return self._apply(expr.op, dtype, *(self._element(s, (), None) for s in expr.inputs))
         if scalar.value is None:
-            passed = DataType.Double if dtype.is_floating else DataType.Int
+            passed = _PASSED_AS.get(dtype.kind, DataType.Int)
             return self._cast(self._intern(Parameter(passed, (), scalar)), dtype)
         if isinstance(scalar.value, Symbolic) or dtype is DataType.Index:
             return self._index_as_data(cast(Extent, scalar.value), dtype)
@@ -328,9 +332,9 @@ class _Lowering:
         given = self._element(indices, index if expr.op is ops.GATHER else index[axis:end], mask)
         place, found = self._place(expr, given, table.extents[axis], mask)
         value = self._element(table, (*index[:axis], place, *index[end:]), found)
-        if expr.attrs.offsets:  # the ranks' results are added up, and x + -0.0 is x for every x
-            nothing = -0.0 if value.dtype.is_floating else 0
-            zero = self._cast(self._intern(Constant(value.dtype.widened, (), nothing)), value.dtype)
+        if expr.attrs.offsets:  # the ranks' results are added up
+            value = self._cast(value, value.dtype.widened)
+            zero = self._intern(Constant(value.dtype, (), _NOTHING.get(value.dtype.kind, 0)))
             value = self._apply(ops.WHERE, value.dtype, found, value, zero)
         return self._cast(value, expr.outputs[0].data_type)
 
@@ -400,7 +404,7 @@ class _Lowering:
     def _cast(self, value: Value, dtype: DataType) -> Value:
         if value.dtype is dtype:
             return value
-        # Half types convert to and from float alone.
+        # Half and 8-bit types convert to and from float alone.
         for step in (value.dtype.widened, dtype.widened, dtype):
             if value.dtype is not step:
                 value = self._intern(Apply(step, (value,), ops.CAST))
@@ -408,7 +412,7 @@ class _Lowering:
 
     def _intern(self, value: V) -> V:
         # repr tells 0.0 from -0.0, and 1 from True.
-        fields = (repr(f) if isinstance(f, float | bool) else f for f in vars(value).values())
+        fields = (repr(f) if isinstance(f, Number) else f for f in vars(value).values())
         if len(self._interned) > MAX_VALUES and len(self._inside) > 1:
             raise NotOneKernel(f"it would compute more than {MAX_VALUES} values for each element")
         return cast(V, self._interned.setdefault((type(value).__name__, *fields), value))

@@ -49,7 +49,7 @@ class Constant(Value):
 
 @dataclass(eq=False)
 class Parameter(Value):
-    """A scalar input, which arrives as a double or a 64-bit integer."""
+    """A scalar input, which arrives in the widest type of its kind."""
 
     scalar: Scalar
 
@@ -156,7 +156,7 @@ class Pass:
 
 def is_costly(value: Value) -> bool:
     """Whether it is better kept than computed again."""
-    costly = (*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD, ops.PHILOX)
+    costly = (*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD, ops.GCD, ops.PHILOX)
     return isinstance(value, Apply) and value.op in costly
 
 

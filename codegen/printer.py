@@ -32,7 +32,7 @@ from shardfuse.codegen.nest import (
     reachable,
     roots_of,
 )
-from shardfuse.codegen.spelling import C_TYPES, spell, spell_cast, spell_constant
+from shardfuse.codegen.spelling import C_TYPES, headers_for, spell, spell_cast, spell_constant
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Atom, Extent, Shape, maximum
 
@@ -46,8 +46,9 @@ class Source:
     sizes: Shape
 
 
-def translation_unit(support: str, kernel: Sequence[str]) -> str:
-    return "\n".join([_header(support), *kernel, ""])
+def translation_unit(support: str, nest: LoopNest, kernel: Sequence[str]) -> str:
+    headers = [support, *headers_for({value.dtype for value in nest.values})]
+    return "\n".join([*map(_header, headers), *kernel, ""])
 
 
 @cache

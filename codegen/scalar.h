@@ -1,6 +1,7 @@
 // Scalar types and ops, for both back ends. Each defines the SF_ macros that are not here.
 typedef long long i64;
 typedef unsigned long long u64;
+typedef signed char i8;
 typedef unsigned char u8;
 typedef unsigned short half_bits;
 typedef unsigned short bfloat_bits;
@@ -62,6 +63,8 @@ SF_INLINE half_bits to_half(float x) {
 
 // Integers wrap, as torch's do; C++ defines that only for unsigned types.
 template <class T> struct Wrapping { typedef T type; };
+template <> struct Wrapping<i8> { typedef u8 type; };
+template <> struct Wrapping<short> { typedef unsigned short type; };
 template <> struct Wrapping<int> { typedef unsigned type; };
 template <> struct Wrapping<i64> { typedef u64 type; };
 template <class T> using wrapping = typename Wrapping<T>::type;
@@ -69,6 +72,7 @@ template <class T> using wrapping = typename Wrapping<T>::type;
 template <class T> SF_INLINE T add(T a, T b) { return (wrapping<T>)a + (wrapping<T>)b; }
 template <class T> SF_INLINE T sub(T a, T b) { return (wrapping<T>)a - (wrapping<T>)b; }
 template <class T> SF_INLINE T mul(T a, T b) { return (wrapping<T>)a * (wrapping<T>)b; }
+SF_INLINE short mul(short a, short b) { return a * b; }  // unsigned ones could overflow an int
 template <class T> SF_INLINE T neg(T a) { return -(wrapping<T>)a; }
 template <class T> SF_INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> SF_INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
@@ -87,6 +91,23 @@ template <class T> SF_INLINE T pow(T base, T exponent) {
     if (exponent & 1) result = mul(result, base);
   }
   return result;
+}
+template <class T> SF_INLINE T gcd(T a, T b) {
+  while (b != 0) {
+    const T rest = fmod(a, b);
+    a = b, b = rest;
+  }
+  return abs(a);
+}
+template <class T> SF_INLINE bool shifts_all_out(T count) { return (u64)count >= 8 * sizeof(T); }
+template <class T> SF_INLINE T bitwise_left_shift(T a, T count) {
+  return shifts_all_out(count) ? 0 : (wrapping<T>)a << count;
+}
+template <class T> SF_INLINE T logical_right_shift(T a, T count) {
+  return shifts_all_out(count) ? 0 : (wrapping<T>)a >> count;
+}
+template <class T> SF_INLINE T bitwise_right_shift(T a, T count) {
+  return shifts_all_out(count) ? a >> (8 * sizeof(T) - 1) >> 1 : a >> count;
 }
 SF_INLINE float div(float a, float b) { return a / b; }
 SF_INLINE double div(double a, double b) { return a / b; }
@@ -138,7 +159,9 @@ template <class T> struct Limits {
     static SF_INLINE T highest() { return high; } \
     static SF_INLINE T lowest() { return low; }   \
   };
-SF_LIMITS(u8, 0, 1)
+SF_LIMITS(u8, 0, 0xff)
+SF_LIMITS(i8, -0x80, 0x7f)
+SF_LIMITS(short, -0x8000, 0x7fff)
 SF_LIMITS(int, -0x7fffffff - 1, 0x7fffffff)
 SF_LIMITS(i64, -0x7fffffffffffffffLL - 1, 0x7fffffffffffffffLL)
 SF_LIMITS(u64, 0, ~0ULL)
@@ -152,6 +175,7 @@ SF_REDUCER(Sum, 0, add)
 SF_REDUCER(Prod, 1, mul)
 SF_REDUCER(Max, Limits<T>::lowest(), maximum)
 SF_REDUCER(Min, Limits<T>::highest(), minimum)
+SF_REDUCER(All, 1, minimum)
 
 // SF_LIBM(name) is the C library's function of that name.
 #define SF_UNARY_DOUBLE(name, c_name) \
@@ -170,7 +194,7 @@ SF_SAME_NAME(log) SF_SAME_NAME(log2) SF_SAME_NAME(log10) SF_SAME_NAME(log1p)
 SF_SAME_NAME(sin) SF_SAME_NAME(cos) SF_SAME_NAME(tan) SF_SAME_NAME(sinh) SF_SAME_NAME(cosh)
 SF_SAME_NAME(asin) SF_SAME_NAME(acos) SF_SAME_NAME(atan)
 SF_SAME_NAME(asinh) SF_SAME_NAME(acosh) SF_SAME_NAME(atanh)
-SF_BINARY(fmod) SF_BINARY(pow) SF_BINARY(atan2)
+SF_BINARY(fmod) SF_BINARY(pow) SF_BINARY(atan2) SF_BINARY(nextafter)
 SF_UNARY_DOUBLE(exp, exp) SF_UNARY_DOUBLE(tanh, tanh) SF_UNARY_DOUBLE(erf, erf)
 
 // Each back end has its own.
@@ -181,6 +205,35 @@ SF_INLINE float erf(float x);
 template <class T> SF_INLINE T reciprocal(T x) { return 1 / x; }
 template <class T> SF_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> SF_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+
+#ifdef __CUDA_ARCH__
+SF_SAME_NAME(erfinv) SF_SAME_NAME(erfcinv)
+#else
+// The x whose erf is `y`, which is not negative, and whose erfc is `rest`. Only the smaller of the
+// two need be exact. Winitzki's estimate has three digits, and Newton's method finds the others.
+template <class T> SF_INLINE T inverse_erf(T y, T rest) {
+  if (!(rest > 0)) return rest == 0 ? infinity() : not_a_number();
+  const T logarithm = log(rest) + log1p(y), middle = 4.330746750799873 + logarithm / 2;
+  T x = y < 1e-3 ? y : sqrt(sqrt(middle * middle - logarithm / 0.147) - middle);
+  for (int step = 0; step < 4; ++step) {
+    if (y < rest) {
+      x += (y - erf(x)) * 0.886226925452758 * exp(x * x);
+    } else {  // the tail is far from straight, and its logarithm is not
+      const T tail = log(max(erfc(x), 0x1p-1074));
+      x += (tail - log(rest)) * 0.886226925452758 * exp(x * x + tail);
+    }
+  }
+  return x;
+}
+template <class T> SF_INLINE T erfinv(T y) {
+  const double x = inverse_erf<double>(abs(y), 1.0 - abs(y));
+  return y == 0 ? y : y < 0 ? -x : x;
+}
+template <class T> SF_INLINE T erfcinv(T rest) {
+  const double x = inverse_erf<double>(abs(1.0 - rest), rest > 1 ? 2.0 - rest : rest);
+  return rest > 1 ? -x : x;
+}
+#endif
 
 // The sum of exp(x - max), for the max so far.
 template <class T> struct SumOfExps {

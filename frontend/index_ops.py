@@ -95,7 +95,8 @@ class IndexOps(ReductionOps):
         axis = self._shared_axis("scatter_add", dim, arg, index, src)
         if src.data_type is not arg.data_type or arg.data_type is DataType.Bool:
             raise self._error("scatter_add", f"{arg} and {src} must have one dtype, and not Bool")
-        start, updates = (self.cast(x, arg.data_type.widened) for x in (arg, src))
+        wide = DataType.Int32 if arg.data_type.is_small_integer else arg.data_type.widened
+        start, updates = (self.cast(x, wide) for x in (arg, src))
         total = self._scattered(ops.SCATTER_ADD, start, index, updates, axis)
         return self._tensor(self._cast(total, arg.data_type))
 
@@ -110,10 +111,10 @@ class IndexOps(ReductionOps):
         self._require_equal(
             "segment_sum", "the numbers of ids and of rows", segment_ids.extents[0], data.extents[0]
         )
-        zeros = self.full([num_segments, *data.shape()[1:]], 0, data.data_type)
-        return self.scatter_add(
-            zeros, self.broadcast_in_dim(segment_ids, data.shape(), [0]), data, 0
-        )
+        rows = self.cast(data, data.data_type.widened)  # Float8_e8m0fnu has no zero
+        zeros = self.full([num_segments, *data.shape()[1:]], 0, rows.data_type)
+        ids = self.broadcast_in_dim(segment_ids, data.shape(), [0])
+        return self._tensor(self._cast(self.scatter_add(zeros, ids, rows, 0), data.data_type))
 
     def one_hot(self, arg: TensorView, num_classes: Size) -> TensorView:
         indices, classes = self._indices("one_hot", arg), self._shape("one_hot", [num_classes])
@@ -129,7 +130,7 @@ class IndexOps(ReductionOps):
         self._require_equal(
             "csr_gather", "the numbers of rows", indptr.extents[0] - 1, dense.extents[0]
         )
-        width = dense.size(1)
+        width, indices = dense.size(1), self.cast(indices, DataType.Int)
         is_column = self.logical_and(self.ge(indices, 0), self.lt(indices, width))
         flat = self.where(is_column, self.add(self.mul(rows, width), indices), -1)
         return self.index_select(self.reshape(dense, [self.mul(dense.size(0), width)]), flat, 0)

@@ -89,7 +89,8 @@ class MatrixOps(RandomOps):
 
     def _scaled(self, matrix: TensorView, scale: Operand) -> TensorView:
         """A scale broadcasts, so it may be one for the tensor, for each row, or for each column."""
-        return self._tensor(self.mul(*(self.cast(x, DataType.Float) for x in (matrix, scale))))
+        factors = (self.cast(self._real(x), DataType.Float) for x in (matrix, scale))
+        return self._tensor(self.mul(*factors))
 
     def _finished(
         self,
@@ -109,4 +110,8 @@ class MatrixOps(RandomOps):
         given = list(map(self._tensor, arguments))
         if len({tensor.data_type for tensor in given}) > 1 or given[0].data_type is DataType.Bool:
             raise self._error(op, f"{given} must have one dtype, and not Bool; cast them")
+        if given[0].data_type.is_float8:
+            self._refuse(given[0], "cast it, or give it scales in scaled_mm or grouped_mm")
+        if given[0].data_type is DataType.UInt64:
+            self._refuse(given[0], "cast it to Int")
         return given

@@ -20,9 +20,9 @@ def _scan(reduction: ops.Op, step: str) -> Callable[..., TensorView]:
         op, tensor = ops.SCANS[reduction], self._tensor(arg)
         attrs, dtype = Attrs(axes=(self._axis(op.name, dim, tensor.ndim),)), tensor.data_type
         if reduction in (ops.MAX, ops.MIN):
-            tensor = self._comparable(op.name, tensor)
+            tensor = self._comparable(tensor)
         else:
-            dtype = dtype if dtype.is_floating else DataType.Int
+            dtype = dtype if dtype.is_inexact else DataType.Int
             tensor = self.cast(tensor, dtype.widened)
         result = self._record_tensor(op, tensor, attrs=attrs)
         if init is not None:
@@ -40,7 +40,7 @@ class OrderOps(IndexOps):
         self, arg: TensorView, k: Size, dim: int = -1, largest: bool = True, sorted: bool = False
     ) -> tuple[TensorView, TensorView]:
         """Values and indices, always sorted. The earlier of equals wins; NaN is the largest."""
-        tensor = self._comparable("topk", arg)
+        tensor = self._comparable(arg)
         axis, (count,) = self._axis("topk", dim, tensor.ndim), self._shape("topk", [k])
         self._require_at_least("topk", f"axis {axis} of {arg.name}", [tensor.extents[axis]], count)
         attrs = Attrs(axes=(axis,), count=count, descending=bool(largest))
@@ -55,10 +55,11 @@ class OrderOps(IndexOps):
         axis = self._axis("argsort", dim, self._tensor(arg).ndim)
         return self.topk(arg, arg.size(axis), axis, descending)[1]
 
-    def _comparable(self, op: str, arg: TensorView) -> TensorView:
+    def _comparable(self, arg: TensorView) -> TensorView:
         """The same order, in a type that torch sorts and scans."""
-        if self._tensor(arg).data_type is DataType.UInt64:
-            raise self._error(op, f"it does not take {arg.data_type}; cast {arg.name} to Int")
-        return self._tensor(
-            self._cast(arg, DataType.Int32) if arg.data_type is DataType.Bool else arg
-        )
+        dtype = self._real(self._tensor(arg)).data_type
+        if dtype is DataType.UInt64:
+            self._refuse(arg, f"cast {arg.name} to Int")
+        if dtype is DataType.Bool or dtype.is_float8:
+            dtype = DataType.Float if dtype.is_float8 else DataType.Int32
+        return self._tensor(self._cast(arg, dtype))

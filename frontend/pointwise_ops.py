@@ -1,4 +1,4 @@
-"""Elementwise ops. As in nvFuser, arithmetic on halves gives Float."""
+"""Elementwise ops. As in nvFuser, arithmetic on halves and 8-bit floats gives Float."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from shardfuse.frontend.promotion import promoted
 from shardfuse.frontend.recorder import Operand, Recorder, check_dtype
 from shardfuse.ir import ops
-from shardfuse.ir.dtypes import DataType, Kind
+from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.values import Scalar, Val
 
 # The results are typed Any: a tensor if any operand is one, else a scalar.
@@ -25,7 +25,12 @@ def _widened(dtype: DataType) -> DataType:
 
 
 def _floating(dtype: DataType) -> DataType:
-    return dtype.widened if dtype.is_floating else DataType.Float
+    return dtype.widened if dtype.is_inexact else DataType.Float
+
+
+def _compared(dtype: DataType) -> DataType:
+    """As in torch, a constant is rounded to a half. An 8-bit type may lack even 0 or infinity."""
+    return dtype.widened if dtype.is_float8 else dtype
 
 
 def _math(name: str) -> Unary:
@@ -35,7 +40,7 @@ def _math(name: str) -> Unary:
 def _rounding(name: str) -> Unary:
     def method(self: PointwiseOps, arg: Operand, /) -> Val:
         value = self._value(arg)
-        op = ops.BY_NAME[name] if value.data_type.is_floating else ops.COPY
+        op = ops.BY_NAME[name] if value.data_type.is_inexact else ops.COPY
         return self._pointwise(op, value.data_type, value)
 
     return method
@@ -47,13 +52,13 @@ def _arithmetic(op: ops.Op, rule: TypeRule = _widened) -> Binary:
 
 def _comparison(op: ops.Op) -> Binary:
     def method(self: PointwiseOps, a: Operand, b: Operand, /) -> Val:
-        return self._pointwise(op, DataType.Bool, *self._promote(lambda dtype: dtype, a, b))
+        return self._pointwise(op, DataType.Bool, *self._promote(_compared, a, b))
 
     return method
 
 
 def _bitwise(op: ops.Op) -> Binary:
-    return lambda self, a, b, /: self._apply(op, _widened, self._bits(op, a), self._bits(op, b))
+    return lambda self, a, b, /: self._apply(op, _widened, self._bits(a), self._bits(b))
 
 
 def _logical(op: ops.Op) -> Binary:
@@ -66,15 +71,17 @@ class PointwiseOps(Recorder):
     sin, cos, tan, asin, acos, atan = map(_math, ("sin", "cos", "tan", "asin", "acos", "atan"))
     sinh, cosh, tanh, asinh, acosh = map(_math, ("sinh", "cosh", "tanh", "asinh", "acosh"))
     atanh, erf, erfc, sigmoid = map(_math, ("atanh", "erf", "erfc", "sigmoid"))
-    reciprocal = _math("reciprocal")
+    reciprocal, erfinv, erfcinv = map(_math, ("reciprocal", "erfinv", "erfcinv"))
     ceil, floor, round, trunc = map(_rounding, ("ceil", "floor", "round", "trunc"))
 
     add, sub, mul, div, fmod = map(_arithmetic, (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMOD))
+    mod, nextafter = _arithmetic(ops.FMOD), _arithmetic(ops.NEXTAFTER, _floating)
     minimum, maximum = map(_arithmetic, (ops.MINIMUM, ops.MAXIMUM))
     truediv, atan2 = _arithmetic(ops.DIV, _floating), _arithmetic(ops.ATAN2, _floating)
     eq, ne, lt, le, gt, ge = map(_comparison, (ops.EQ, ops.NE, ops.LT, ops.LE, ops.GT, ops.GE))
     bitwise_and, bitwise_or = map(_bitwise, (ops.BITWISE_AND, ops.BITWISE_OR))
-    bitwise_xor = _bitwise(ops.BITWISE_XOR)
+    bitwise_xor, gcd = map(_bitwise, (ops.BITWISE_XOR, ops.GCD))
+    bitwise_left_shift, bitwise_right_shift, logical_right_shift = map(_bitwise, ops.SHIFTS)
     logical_and, logical_or = map(_logical, (ops.BITWISE_AND, ops.BITWISE_OR))
 
     def cast(self, arg: Operand, dtype: DataType) -> Any:
@@ -88,7 +95,38 @@ class PointwiseOps(Recorder):
 
     def abs(self, arg: Operand, /) -> Any:
         value = self._value(arg)
-        return self._pointwise(ops.ABS, value.data_type, value)
+        return self._pointwise(ops.ABS, value.data_type.real, value)
+
+    def sign(self, arg: Operand, /) -> Any:
+        """-1, 0 or 1; as in torch, 0 for NaN."""
+        dtype = self._value(arg).data_type
+        counted = DataType.Int8 if dtype is DataType.Bool else dtype.widened
+        above, below = (self._cast(test(arg, 0), counted) for test in (self.gt, self.lt))
+        return self._cast(self.sub(above, below), dtype)
+
+    def signbit(self, arg: Operand, /) -> Any:
+        value = self._value(arg)
+        if value.data_type.is_floating and value.data_type.limits[0] < 0:  # for -0.0 and NaN
+            value = self._pointwise(ops.BITCAST, value.data_type.bits, value)
+        return self.lt(value, 0)
+
+    def frac(self, arg: Operand, /) -> Any:
+        value = self._value(arg)
+        return self._cast(self.sub(value, self.trunc(value)), value.data_type)
+
+    def complex(self, real: Operand, imag: Operand, /) -> Any:
+        parts = self._promote(_floating, real, imag)
+        return self._pointwise(ops.COMPLEX, parts[0].data_type.complex, *parts)
+
+    def real(self, arg: Operand, /) -> Any:
+        value = self._value(arg)
+        op = ops.REAL if value.data_type.is_complex else ops.COPY
+        return self._pointwise(op, value.data_type.real, value)
+
+    def imag(self, arg: Operand, /) -> Any:
+        if not (value := self._value(arg)).data_type.is_complex:
+            self._refuse(value, "cast it to a complex type first")
+        return self._pointwise(ops.IMAG, value.data_type.real, value)
 
     def relu(self, arg: Operand, /) -> Any:
         value = self._value(arg)
@@ -116,7 +154,7 @@ class PointwiseOps(Recorder):
         return self.eq(arg, False)
 
     def bitwise_not(self, arg: Operand, /) -> Any:
-        value = self._bits(ops.BITWISE_NOT, arg)
+        value = self._bits(arg)
         if value.data_type is DataType.Bool:
             return self.logical_not(value)
         return self._pointwise(ops.BITWISE_NOT, value.data_type, value)
@@ -125,9 +163,24 @@ class PointwiseOps(Recorder):
         return self.ne(arg, arg)
 
     def isinf(self, arg: Operand, /) -> Any:
+        if self._value(arg).data_type.is_complex:
+            return self.logical_or(self.isinf(self.real(arg)), self.isinf(self.imag(arg)))
         return self.eq(self.abs(arg), math.inf)
 
+    def isposinf(self, arg: Operand, /) -> Any:
+        return self.eq(self._real(arg), math.inf)
+
+    def isneginf(self, arg: Operand, /) -> Any:
+        return self.eq(self._real(arg), -math.inf)
+
+    def isreal(self, arg: Operand, /) -> Any:
+        if self._value(arg).data_type.is_complex:
+            return self.eq(self.imag(arg), 0)
+        return self.logical_or(arg, True)
+
     def isfinite(self, arg: Operand, /) -> Any:
+        if self._value(arg).data_type.is_complex:
+            return self.logical_and(self.isfinite(self.real(arg)), self.isfinite(self.imag(arg)))
         return self.lt(self.abs(arg), math.inf)
 
     def where(self, condition: Operand, a: Operand, b: Operand, /) -> Any:
@@ -147,11 +200,19 @@ class PointwiseOps(Recorder):
                 result = self._apply(op, lambda dtype: dtype, result, bound)
         return result
 
+    def threshold(self, arg: Operand, limit: Operand, value: Operand, /) -> Any:
+        """`value` wherever `arg` is at most `limit`. The result has the type of `arg`."""
+        dtype = self._value(arg).data_type
+        own, bound = (self._cast(self._value(x), dtype.widened) for x in (arg, limit))
+        return self.where(self.le(own, bound), self._cast(self._value(value), dtype), arg)
+
     def lerp(self, start: Operand, end: Operand, weight: Operand, /) -> Any:
         distance = self.sub(end, start)
         from_start = self.add(start, self.mul(weight, distance))
         from_end = self.sub(end, self.mul(self.sub(1, weight), distance))
-        return self.where(self.lt(weight, 0.5), from_start, from_end)  # exact at both ends
+        is_complex = self._value(weight).data_type.is_complex
+        is_near_start = self.lt(self.real(weight) if is_complex else weight, 0.5)
+        return self.where(is_near_start, from_start, from_end)  # exact at both ends
 
     def addcmul(self, a: Operand, b: Operand, c: Operand, alpha: Operand, /) -> Any:
         return self.add(a, self.mul(self.mul(b, alpha), c))
@@ -164,12 +225,12 @@ class PointwiseOps(Recorder):
     def _apply(self, op: ops.Op, rule: TypeRule, *arguments: Operand) -> Val:
         values = self._promote(rule, *arguments)
         if (dtype := values[0].data_type) is DataType.Bool:
-            if op in (ops.NEG, ops.SUB, ops.DIV, ops.FMOD, ops.POW):
-                raise self._error(op.name, "it does not take Bool; cast to an integer type first")
+            if op in (ops.NEG, ops.SUB, ops.DIV, ops.FMOD, ops.POW, ops.GCD, *ops.SHIFTS):
+                self._refuse(values[0], "cast to an integer type first")
             op = _ON_BOOLS.get(op, op)
         return self._pointwise(op, dtype, *values)
 
-    def _bits(self, op: ops.Op, arg: Operand) -> Val:
-        if (value := self._value(arg)).data_type.kind is Kind.FLOATING:
-            raise self._error(op.name, f"{value} is floating; cast it to an integer type or Bool")
+    def _bits(self, arg: Operand) -> Val:
+        if (value := self._value(arg)).data_type.is_inexact:
+            self._refuse(value, "cast to an integer type first")
         return value

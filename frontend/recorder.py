@@ -6,9 +6,9 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral, Real
+from numbers import Complex, Integral, Real
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from shardfuse.errors import DefinitionError
 from shardfuse.ir import extent, ops
@@ -34,6 +34,7 @@ _SIZE_ARITHMETIC: dict[ops.Op, Callable[..., Extent]] = {
     ops.MINIMUM: extent.minimum,
     ops.MAXIMUM: extent.maximum,
 }
+_PYTHON_TYPES = (DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexDouble)
 _INHERIT_MESH = (ops.BROADCAST, ops.SQUEEZE, ops.LINEAR)
 
 
@@ -54,29 +55,38 @@ def check_dtype(dtype: DataType) -> DataType:
 
 
 def constant(fusion: Fusion, number: object, dtype: DataType | None = None) -> Scalar:
-    if not isinstance(number, Real):
-        raise TypeError(f"expected a value of this fusion or a real number, not {number!r}")
+    if not isinstance(number, Complex):
+        raise TypeError(f"expected a value of this fusion or a number, not {number!r}")
+    if dtype is None and not isinstance(number, Real):
+        dtype = DataType.ComplexDouble
     if dtype is None:
         integer = DataType.Bool if isinstance(number, bool) else DataType.Int
         dtype = integer if isinstance(number, Integral) else DataType.Double
-    if check_dtype(dtype).kind is not Kind.INTEGER:
-        return fusion.constant(dtype, float(number) if dtype.is_floating else bool(number))
-    bits = 8 * dtype.itemsize
-    lowest = 0 if dtype is DataType.UInt64 else -(1 << bits - 1)
+    if check_dtype(dtype).is_complex or dtype is DataType.Bool:
+        return fusion.constant(dtype, complex(number) if dtype.is_complex else bool(number))
+    if not isinstance(number, Real):
+        raise DefinitionError(f"{number} at {user_line()} does not fit {dtype}; use a complex type")
+    if dtype.is_floating:
+        return fusion.constant(dtype, float(number))
+    lowest, highest = dtype.limits
     whole = int(number) if isinstance(number, Integral) else float(number)
-    if not lowest <= whole < lowest + (1 << bits):
+    if not lowest <= whole < highest + 1:
         raise DefinitionError(f"{number} at {user_line()} does not fit {dtype}; use a wider type")
     return fusion.constant(dtype, int(whole))
 
 
-def atomic(method: Callable[..., Any]) -> Callable[..., Any]:
+def atomic(method: Callable[..., Any], name: str = "") -> Callable[..., Any]:
     """An op that raises leaves nothing behind in the Fusion."""
 
     @functools.wraps(method)
     def guarded(self: Recorder, *arguments: object, **named: object) -> Any:
-        with StatementGuard(self._fusion) as guard:
-            result = method(self, *arguments, **named)
-            guard.keep()
+        self._open_ops.append(name or method.__name__)
+        try:
+            with StatementGuard(self._fusion) as guard:
+                result = method(self, *arguments, **named)
+                guard.keep()
+        finally:
+            self._open_ops.pop()
         return result
 
     return guarded
@@ -86,13 +96,22 @@ class Recorder:
     def __init_subclass__(cls) -> None:
         for name, member in list(vars(cls).items()):
             if callable(member) and not name.startswith("_"):
-                setattr(cls, name, atomic(member))
+                setattr(cls, name, atomic(member, name))
 
     def __init__(self, fusion: Fusion) -> None:
         self._fusion = fusion
+        self._open_ops: list[str] = []  # the one that the user called, then those it is made of
 
     def _error(self, op: str, problem: str) -> DefinitionError:
         return DefinitionError(f"{op} at {user_line()}: {problem}")
+
+    def _refuse(self, value: Val, remedy: str) -> NoReturn:
+        raise self._error(self._open_ops[0], f"it does not take {value.data_type}; {remedy}")
+
+    def _real(self, operand: Operand) -> Val:
+        if (value := self._value(operand)).data_type.is_complex:
+            self._refuse(value, "use real, imag or abs first")
+        return value
 
     def _value(self, operand: Operand) -> Val:
         if not isinstance(operand, Val):
@@ -164,6 +183,8 @@ class Recorder:
         attrs: Attrs = NO_ATTRS,
         shape: Shape | None = None,
     ) -> Val:
+        for value in inputs if op in ops.REAL_ONLY else ():
+            self._real(value)
         (result,) = self._fusion.record(op, inputs, [dtype], user_line(), attrs, shape)
         if op.kind in (ops.OpKind.POINTWISE, ops.OpKind.REDUCTION) or op in _INHERIT_MESH:
             mesh = next((tensor.mesh for tensor in tensors(list(inputs)) if tensor.mesh), None)
@@ -181,7 +202,7 @@ class Recorder:
         if value.data_type is dtype:
             return value
         # Only what a Python number holds exactly is folded. A size stays an argument of a kernel.
-        is_exact = value.data_type in (DataType.Bool, DataType.Int, DataType.Double)
+        is_exact = value.data_type in _PYTHON_TYPES
         if is_exact and isinstance(value, Scalar) and isinstance(value.value, Number):
             return constant(self._fusion, value.value, dtype)
         return self._record(ops.CAST, [value], dtype)

@@ -49,8 +49,10 @@ class ReductionOps(ShapeOps):
         return self._reduce(ops.PROD, arg, dims, keepdim, DataType.Bool)
 
     def mean(self, arg: TensorView, dims: Dims = None, keepdim: bool = False) -> TensorView:
-        wide = self._tensor(self._cast(self._tensor(arg), self._floating_type("mean", arg).widened))
-        tensor, axes, count = self._statistics_of("mean", wide, dims)
+        if not self._tensor(arg).data_type.is_inexact:
+            self._refuse(arg, "cast it to a floating type first")
+        tensor = self.cast(arg, arg.data_type.widened)
+        axes, count = self._counted("mean", tensor, dims)
         mean = self.truediv(self._reduce(ops.SUM, tensor, axes or None, keepdim), count)
         return self._tensor(self._cast(mean, arg.data_type))
 
@@ -115,9 +117,12 @@ class ReductionOps(ShapeOps):
         tensor = self._tensor(arg)
         if tensor.data_type not in (DataType.Float, DataType.Double):
             raise self._error(op, f"{tensor} must be Float or Double; cast it first")
+        return tensor, *self._counted(op, tensor, dims)
+
+    def _counted(self, op: str, tensor: TensorView, dims: Dims) -> tuple[tuple[int, ...], Scalar]:
         axes = self._reduced_axes(op, tensor, dims)
         count = product(tensor.extents[axis] for axis in axes)
-        return tensor, axes, Scalar.of_extent(tensor.container, count)
+        return axes, Scalar.of_extent(tensor.container, count)
 
     def _reduce(
         self,
@@ -134,7 +139,7 @@ class ReductionOps(ShapeOps):
                 raise self._error(op.name, "it takes no dtype; cast the operand or the result")
             what = f"a reduced axis of {tensor.name}"
             self._require_at_least(op.name, what, (tensor.extents[axis] for axis in axes), 1)
-        elif dtype is not DataType.Null or not tensor.data_type.is_floating:
+        elif dtype is not DataType.Null or not tensor.data_type.is_inexact:
             dtype = DataType.Int if dtype is DataType.Null else check_dtype(dtype)
             tensor = self._tensor(self._cast(tensor, dtype))
             op = _ON_BOOLS[op] if dtype is DataType.Bool else op

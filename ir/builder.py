@@ -45,7 +45,9 @@ class Builder:
         self.fusion.append(op, inputs, [result], Attrs(tuple(axes)), self.source)
 
     def constant(self, number: Number, dtype: DataType) -> Val:
-        return self.fusion.constant(dtype, float(number) if dtype.is_floating else number)
+        if dtype.is_inexact:
+            number = complex(number) if dtype.is_complex else float(number.real)
+        return self.fusion.constant(dtype, number)
 
     def reshape(self, tensor: TensorView, shape: Shape) -> TensorView:
         return tensor if tensor.extents == shape else self.record(ops.RESHAPE, tensor, shape=shape)

@@ -46,7 +46,7 @@ def _reduction(name: str) -> Op:
 
 FLOATING_UNARY = _pointwise(
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal tanh sigmoid erf erfc "
-    "sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma"
+    "sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma erfinv erfcinv"
 )
 EXP = FLOATING_UNARY[0]
 ROUNDING = _pointwise("ceil floor round trunc")
@@ -54,6 +54,9 @@ NEG, ABS, BITWISE_NOT, CAST, BITCAST = _pointwise("neg abs bitwise_not cast bitc
 ADD, SUB, MUL, DIV, FMOD, POW, ATAN2 = _pointwise("add sub mul div fmod pow atan2")
 MINIMUM, MAXIMUM, WHERE = _pointwise("minimum maximum where")
 BITWISE_AND, BITWISE_OR, BITWISE_XOR = _pointwise("bitwise_and bitwise_or bitwise_xor")
+NEXTAFTER, GCD, COMPLEX, REAL, IMAG = _pointwise("nextafter gcd complex real imag")
+# A count that is negative, or the type's width or more, shifts every bit out.
+SHIFTS = _pointwise("bitwise_left_shift bitwise_right_shift logical_right_shift")
 # Operands: a seed, an offset and an index. The result is 64 random bits.
 (PHILOX,) = _pointwise("philox")
 EQ, NE, LT, LE, GT, GE = _pointwise("eq ne lt le gt ge")
@@ -132,6 +135,15 @@ SEED = Op("seed", OpKind.LIBRARY, None, factors.whole)
 
 BY_NAME = {
     op.name: op
-    for op in (*FLOATING_UNARY, *ROUNDING, *SCANS.values(), *globals().values())
+    for op in (*FLOATING_UNARY, *ROUNDING, *SHIFTS, *SCANS.values(), *globals().values())
     if isinstance(op, Op)
 }  # fmt: skip
+
+# The ops that have no meaning on complex operands.
+REAL_ONLY = frozenset(
+    (
+        *(BY_NAME[name] for name in ("erf", "erfc", "erfinv", "erfcinv", "lgamma")),
+        *(*ROUNDING, FMOD, ATAN2, NEXTAFTER, COMPLEX),
+        *(LT, LE, GT, GE, MINIMUM, MAXIMUM, MIN, MAX),
+    )
+)

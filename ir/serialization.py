@@ -139,6 +139,8 @@ def _value_json(value: Val) -> Json:
         return entry | {"scalar": value.name}
     if isinstance(value.value, float):  # JSON has no infinity and no NaN
         return entry | {"float": value.value.hex()}
+    if isinstance(value.value, complex):
+        return entry | {"complex": [value.value.real.hex(), value.value.imag.hex()]}
     return entry | {
         "integer": _extent_json(
             value.value if isinstance(value.value, Symbolic) else int(value.value)
@@ -150,6 +152,9 @@ def _value(data: Json, container: IrContainer) -> Val:
     dtype = DataType[data["dtype"]]
     if "float" in data:
         return Scalar(container, dtype, float.fromhex(data["float"]))
+    if "complex" in data:
+        real, imaginary = map(float.fromhex, data["complex"])
+        return Scalar(container, dtype, complex(real, imaginary))
     if "integer" in data:
         number = _extent(data["integer"])
         return Scalar(container, dtype, bool(number) if dtype is DataType.Bool else number)

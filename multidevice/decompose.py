@@ -31,6 +31,13 @@ def decompose(fusion: Fusion, sizes: Sizes) -> Fusion:
     return _Decomposer(fusion, sizes).run()
 
 
+def _joined_as(dtype: DataType) -> DataType:
+    """Halves would round at each step of a collective, and not every library has every integer."""
+    if dtype.is_small_integer:
+        return DataType.Int32
+    return DataType.Int if dtype is DataType.UInt64 else dtype.widened
+
+
 class _Decomposer:
     _origin: Expr  # the one being rewritten
 
@@ -133,18 +140,27 @@ class _Decomposer:
 
         assert expr.op.combine is not None
         combine = ops.BY_NAME[expr.op.combine]
-        # Halves would round at every step of a collective.
-        shares = self._cast(partial, partial.data_type.widened)
-        is_ordered = combine in (ops.MAX, ops.MIN) and shares.data_type.is_floating
+        shares = self._cast(partial, _joined_as(dtype))
+        is_extreme = combine in (ops.MAX, ops.MIN)
+        is_ordered = is_extreme and dtype.is_floating
+        is_offset = is_extreme and dtype is DataType.UInt64
         if is_ordered:
             shares = self._as_ordered_integers(shares, combine)
+        if is_offset:
+            shares = self._flip_sign_bit(shares)
         joined = self._fusion.new_tensor(shares.data_type, (*map(Reduced, counts), *output.extents))
-        layout = after_reduction(result, assignment.partial_over, layout_of(output))
-        set_layout(joined, layout, parts if layout.mesh == mesh else ())
+        if combine is ops.PROD and dtype.is_complex:  # which neither NCCL nor Gloo can multiply
+            shares = self._moved(shares, Layout(mesh, (*[()] * len(parts), *result.axes)))
+            set_layout(joined, result)
+        else:
+            layout = after_reduction(result, assignment.partial_over, layout_of(output))
+            set_layout(joined, layout, parts if layout.mesh == mesh else ())
         self._append(combine, [shares], [joined], Attrs(axes=tuple(range(len(parts)))))
         if is_ordered:
             flipped = self._flip_negatives(joined)
             joined = self._pointwise(ops.BITCAST, partial.data_type.widened, [flipped])
+        if is_offset:
+            joined = self._flip_sign_bit(joined)
         for addend in addends:
             joined = self._add_once(joined, addend, assignment, len(inputs))
         self._move_into(self._cast(joined, output.data_type), output)
@@ -172,7 +188,7 @@ class _Decomposer:
 
     def _as_ordered_integers(self, floats: TensorView, combine: ops.Op) -> TensorView:
         """Integers in the floats' order, where NaN wins: MPI and Gloo drop a floating NaN."""
-        dtype = DataType.Int if floats.data_type is DataType.Double else DataType.Int32
+        dtype = floats.data_type.bits
         ordered = self._flip_negatives(self._pointwise(ops.BITCAST, dtype, [floats]))
         is_nan = self._pointwise(ops.NE, DataType.Bool, [floats, floats])
         winning = self._fusion.constant(dtype, dtype.limits[combine is ops.MAX])
@@ -185,6 +201,11 @@ class _Decomposer:
         negative = self._pointwise(ops.LT, DataType.Bool, [bits, zero])
         flipped = self._pointwise(ops.BITWISE_XOR, dtype, [bits, magnitude])
         return self._pointwise(ops.WHERE, dtype, [negative, flipped, bits])
+
+    def _flip_sign_bit(self, bits: TensorView) -> TensorView:
+        """Between unsigned order and signed, either way."""
+        sign = self._fusion.constant(bits.data_type, bits.data_type.limits[0])
+        return self._pointwise(ops.BITWISE_XOR, bits.data_type, [bits, sign])
 
     def _cast(self, tensor: TensorView, dtype: DataType) -> TensorView:
         return tensor if tensor.data_type is dtype else self._pointwise(ops.CAST, dtype, [tensor])

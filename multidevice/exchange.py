@@ -7,6 +7,7 @@ import torch
 
 from shardfuse.launch.transport import Kind, Transport
 from shardfuse.multidevice.communication import Pieces, Transfer
+from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
 
 _IN_PLACE = (Kind.all_reduce, Kind.reduce, Kind.broadcast)
 
@@ -39,12 +40,12 @@ class _Staging:
 
     def pack(self, tensor: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         for index, span, shape in self._copies:
-            buffer[span].view(shape).copy_(tensor.reshape(self._shape or ())[index])
+            _bits(buffer)[span].view(shape).copy_(_bits(tensor).reshape(self._shape or ())[index])
         return buffer
 
     def unpack(self, buffer: torch.Tensor, tensor: torch.Tensor) -> None:
         for index, span, shape in self._copies:
-            tensor[index] = buffer[span].view(shape)
+            _bits(tensor)[index] = _bits(buffer)[span].view(shape)
 
 
 class Exchange:
@@ -83,7 +84,8 @@ class Exchange:
             send, receive = self._nothing, send if is_ours else send.clone()
         else:
             receive = new(self._received.count)
-        wait = self._transport.post(collective, _reducible(send), _reducible(receive))
+        buffers = map(_reducible, (send, receive)) if collective.reduction else (send, receive)
+        wait = self._transport.post(collective, *buffers)
 
         def finish(held_until_now: torch.Tensor = send) -> torch.Tensor | None:
             wait()
@@ -98,6 +100,14 @@ class Exchange:
         return finish
 
 
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot index every type."""
+    dtype = DATA_TYPES[tensor.dtype]
+    return tensor if dtype.is_complex else tensor.view(TORCH_DTYPES[dtype.bits])
+
+
 def _reducible(buffer: torch.Tensor) -> torch.Tensor:
-    """The libraries disagree on bools, and agree on min and max of bytes."""
+    """The libraries disagree on bools and complex numbers, and agree on bytes and on parts."""
+    if buffer.is_complex():  # which are only ever summed
+        return torch.view_as_real(buffer).view(-1)
     return buffer.view(torch.uint8) if buffer.dtype is torch.bool else buffer

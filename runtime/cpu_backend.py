@@ -15,6 +15,7 @@ import torch
 from shardfuse.codegen.cpu import CpuLaunch, schedule_cpu
 from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.runtime.cpu_memory import cpu_allocator
 from shardfuse.runtime.disk_cache import cached_file
@@ -32,6 +33,21 @@ _TARGET_FLAGS = {
 }
 _OUT_OF_MEMORY = 2
 _INSTALL = "install g++ (apt install g++), or set CXX to a C++17 compiler with OpenMP"
+
+
+class _Complex(ctypes.Structure):
+    _fields_ = (("re", ctypes.c_double), ("im", ctypes.c_double))
+
+    @classmethod
+    def from_param(cls, number: complex) -> "_Complex":
+        return cls(number.real, number.imag)
+
+
+_SCALAR_TYPES: dict[DataType, Any] = {
+    DataType.Int: ctypes.c_int64,
+    DataType.Double: ctypes.c_double,
+    DataType.ComplexDouble: _Complex,
+}
 
 
 class CpuBackend:
@@ -114,7 +130,7 @@ def cpu_backend(compiler: tuple[str, ...] | None, cache_dir: Path) -> CpuBackend
 
 def _launcher(kernel: Kernel, launch: CpuLaunch, sizes: Sequence[int], address: int) -> Launcher:
     nest = kernel.nest
-    scalars = (ctypes.c_double if p.dtype.is_floating else ctypes.c_int64 for p in nest.parameters)
+    scalars = (_SCALAR_TYPES[parameter.dtype] for parameter in nest.parameters)
     pointers = [ctypes.c_void_p] * len(nest.pointers)
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, *pointers, *scalars)
     function: Any = signature(address)

@@ -1,5 +1,6 @@
 """Evaluates a Fusion op by op with torch, on whole tensors. It is the oracle, never a fallback."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -14,12 +15,12 @@ from shardfuse.ir.shapes import POSITION
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Expr, Scalar, Val
 from shardfuse.runtime.library import LIBRARY, draw_seed
-from shardfuse.runtime.torch_types import TORCH_DTYPES
+from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
 
 
 def _divide(dividend: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
     return torch.div(
-        dividend, divisor, rounding_mode=None if dividend.is_floating_point() else "trunc"
+        dividend, divisor, rounding_mode=None if DATA_TYPES[dividend.dtype].is_inexact else "trunc"
     )
 
 
@@ -42,12 +43,29 @@ def _philox(seed: torch.Tensor, offset: torch.Tensor, index: torch.Tensor) -> to
     return b << 32 | a
 
 
+def _erfcinv(tensor: torch.Tensor) -> torch.Tensor:
+    """erfinv(1 - x) would lose a small x."""
+    result: torch.Tensor = torch.special.ndtri(tensor.double() / 2) * -math.sqrt(0.5)
+    return result
+
+
+def _logical_right_shift(bits: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    """After one step that clears the sign, the arithmetic shift is the logical one."""
+    halved = (bits >> 1) & torch.iinfo(bits.dtype).max
+    return torch.where(count == 0, bits, halved >> (count - 1))
+
+
+_NOT_IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+    "div": _divide,
+    "erfcinv": _erfcinv,
+    "logical_right_shift": _logical_right_shift,
+    "philox": _philox,
+}
 _POINTWISE: dict[ops.Op, Callable[..., torch.Tensor]] = {
-    op: getattr(torch, op.name)
+    op: _NOT_IN_TORCH.get(op.name) or getattr(torch, op.name)
     for op in ops.BY_NAME.values()
-    if op.kind is ops.OpKind.POINTWISE
-    and op not in (ops.CAST, ops.BITCAST, ops.COPY, ops.FULL, ops.PHILOX)
-} | {ops.DIV: _divide, ops.PHILOX: _philox}
+    if op.kind is ops.OpKind.POINTWISE and op not in (ops.CAST, ops.BITCAST, ops.COPY, ops.FULL)
+}
 _REDUCTIONS: dict[ops.Op, Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]] = {
     ops.SUM: torch.sum,
     ops.PROD: _product,
@@ -57,7 +75,7 @@ _REDUCTIONS: dict[ops.Op, Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor
 
 
 def evaluate_reference(
-    fusion: Fusion, inputs: Sequence[torch.Tensor | float]
+    fusion: Fusion, inputs: Sequence[torch.Tensor | complex]
 ) -> list[torch.Tensor]:
     """An update in place leaves its input alone, and is returned like any other output."""
     device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), torch.device("cpu"))
@@ -82,10 +100,24 @@ def evaluate_reference(
     seed = cache(lambda: torch.tensor(draw_seed(), device=device))
     for expr in fusion.exprs():
         given = [read(value) for value in expr.inputs]
+        given = given if expr.op is ops.BITCAST else _computable(given)
         computed = [seed()] if expr.op is ops.SEED else _evaluate(expr, given, sizes, device)
         for value, result in zip(expr.outputs, computed, strict=True):
-            values[value] = _in_memory_order(result.to(TORCH_DTYPES[value.data_type]), value)
+            values[value] = _in_memory_order(_converted(result, value.data_type), value)
     return [values[tensor] for tensor in fusion.outputs()]
+
+
+def _computable(given: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The same values in other types, where torch has few ops for their own."""
+    if all((x.long() >= 0).all() for x in given if x.dtype is torch.uint64):
+        given = [x.long() if x.dtype is torch.uint64 else x for x in given]
+    return [x.float() if DATA_TYPES[x.dtype].is_float8 else x for x in given]
+
+
+def _converted(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:
+    if tensor.is_complex() and not dtype.is_complex and dtype is not DataType.Bool:
+        tensor = tensor.real  # torch would warn
+    return tensor.to(TORCH_DTYPES[dtype])
 
 
 def _from_root(tensor: torch.Tensor, result: TensorView, sizes: Sizes) -> torch.Tensor:
@@ -151,13 +183,15 @@ def _evaluate(
         case ops.CAT:
             return [torch.cat(list(inputs), attrs.axes[0])]
         case ops.INDEX_SELECT:
-            return [inputs[1].index_select(attrs.axes[0], inputs[0].flatten()).reshape(shape)]
+            return [
+                inputs[1].index_select(attrs.axes[0], inputs[0].flatten().long()).reshape(shape)
+            ]
         case ops.GATHER:
             return [inputs[1].gather(attrs.axes[0], inputs[0].long())]
         case ops.SCATTER_ADD:
             return [inputs[2].scatter_add(attrs.axes[0], inputs[0].long(), inputs[1])]
         case ops.ONE_HOT:
-            return [inputs[0].unsqueeze(-1) == torch.arange(shape[-1], device=device)]
+            return [inputs[0].long().unsqueeze(-1) == torch.arange(shape[-1], device=device)]
         case ops.CSR_ROWS:
             entries = torch.arange(shape[0], device=device)
             return [torch.searchsorted(inputs[0].contiguous(), entries, right=True) - 1]

@@ -4,7 +4,6 @@ Every launch here is also compiled, so a program added to SCHEDULER_PROGRAMS, or
 random programs, meets all three checks.
 """
 
-import inspect
 import itertools
 import math
 import random
@@ -18,8 +17,6 @@ from benchmarks.programs import PROGRAMS, Program, define
 from benchmarks.schedulers import SCHEDULER_PROGRAMS
 from shardfuse import FusionDefinition
 from shardfuse.codegen.cuda_schedule import Gpu
-from shardfuse.codegen.spelling import SPELLINGS
-from shardfuse.ir import ops as table
 from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.nvrtc import compile_cuda
@@ -174,23 +171,6 @@ def test_64_bit_indices_reach_past_2_to_the_31():
     assert Executor(fd.fusion, choose_backend=emulator.backend).run([x])[0].tolist() == [7, 6]
     assert fd.execute([x])[0].tolist() == [7, 6]
     check_compiles(emulator)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.int64], ids=str)
-def test_every_pointwise_op(dtype):
-    inputs = [torch.arange(1, 9).to(dtype), 3]
-    names = [op.name for op in SPELLINGS if op not in (table.WHERE, table.BITCAST, table.PHILOX)]
-    with FusionDefinition() as fd:
-        x = fd.from_pytorch(inputs[0])
-        operands = [x, fd.define_scalar(x.dtype())]
-        for name in (n for n in names if not (dtype.is_floating_point and "bitwise" in n)):
-            op = getattr(fd.ops, name)
-            fd.add_output(op(*operands[: len(inspect.signature(op).parameters)]))
-    emulator = new_emulator(SMALL_GPU)
-    outputs = Executor(fd.fusion, choose_backend=emulator.backend).run(inputs)
-    torch.testing.assert_close(outputs, evaluate_reference(fd.fusion, inputs), equal_nan=True)
-    for launch in emulator.launches:
-        assert parameter_widths(compiled(launch.source, "sm_90").ptx) == list(launch.argument_bytes)
 
 
 @pytest.mark.parametrize("seed", seeds(quick=30, exhaustive=400))

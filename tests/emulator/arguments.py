@@ -4,13 +4,13 @@ import numpy as np
 
 from tests.emulator.records import Finding
 
-_PYTHON_TYPES = ((bool, np.bool_), (int, np.int64), (float, np.float64))
+_PYTHON_TYPES = ((bool, np.bool_), (int, np.int64), (float, np.float64), (complex, np.complex128))
 # For each kind of parameter in shim.h: its name, and the NumPy kinds that may be passed to it.
 _KINDS = {
     "p": ("a pointer", "iu"),
     "i": ("an integer", "iub"),
     "f": ("a float", "f"),
-    "s": ("a struct", "iubfV"),
+    "s": ("a struct", "iubfcV"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Each op against PyTorch."""
+"""The forms and edge cases of ops that the rows of op_table.py leave out."""
 
 import math
 
@@ -7,15 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from shardfuse import DataType, FusionDefinition
-from shardfuse.ir import ops as table
 from shardfuse.runtime.reference import evaluate_reference
-
-UNARY = [*(op.name for op in (*table.FLOATING_UNARY, *table.ROUNDING)), "neg", "abs", "relu"]
-UNARY += ["silu", "isnan", "isinf", "isfinite", "logical_not"]
-BINARY = ["add", "sub", "mul", "minimum", "maximum", "eq", "ne", "lt", "le", "gt", "ge"]
-BINARY += ["fmod", "remainder", "pow", "atan2", "truediv", "div", "logical_and", "logical_or"]
-BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor"]
-SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, 100.0, -100.0, 1e-30, math.inf, -math.inf, math.nan]
 
 
 def check(define, expected, *inputs, **tolerances):
@@ -27,40 +19,6 @@ def check(define, expected, *inputs, **tolerances):
     wanted = list(expected) if isinstance(expected, list | tuple) else [expected]
     for outputs in (fd.execute(inputs), evaluate_reference(fd.fusion, inputs)):
         torch.testing.assert_close(outputs, wanted, equal_nan=True, **tolerances)
-
-
-def in_torch(name, *inputs):
-    if name == "div" and not inputs[0].is_floating_point():
-        return torch.div(*inputs, rounding_mode="trunc")
-    return (F.silu if name == "silu" else getattr(torch, name.replace("truediv", "div")))(*inputs)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_unary(dtype):
-    x = torch.cat([torch.randn(200) * 3, torch.tensor(SPECIAL)]).to(dtype)
-    check(lambda ops, x: [getattr(ops, n)(x) for n in UNARY], [in_torch(n, x) for n in UNARY], x)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.int64], ids=str)
-def test_binary(dtype):
-    numbers = SPECIAL if dtype.is_floating_point else [-7, -2, -1, 1, 2, 5, 30]
-    a, b = torch.cartesian_prod(*[torch.tensor(numbers, dtype=dtype)] * 2).unbind(1)
-    names = BINARY if dtype.is_floating_point else BINARY + BITWISE
-    expected = [in_torch(name, a, b) for name in names]
-    if dtype is torch.float32:  # torch's vectorised fmod overflows on 100 % 1e-30
-        for name in ("fmod", "remainder"):
-            expected[names.index(name)] = in_torch(name, a.double(), b.double()).float()
-    check(lambda ops, a, b: [getattr(ops, name)(a, b) for name in names], expected, a, b)
-
-
-def test_bools():
-    a, b = torch.cartesian_prod(*[torch.tensor([False, True])] * 2).unbind(1)
-    names = ["add", "mul", "maximum", "lt", *BITWISE]
-    check(
-        lambda ops, a, b: [ops.bitwise_not(a), *(getattr(ops, name)(a, b) for name in names)],
-        [~a, *(in_torch(name, a, b) for name in names)],
-        *(a, b),
-    )
 
 
 def test_ops_of_more_operands():
@@ -99,6 +57,9 @@ def test_ops_of_more_operands():
         (([2], DataType.Bool), 1, DataType.Int),
         (([], DataType.Float), 0.5, DataType.Float),
         (1, 0.5, DataType.Double),
+        (([2], DataType.Float8_e5m2), ([2], DataType.Half), DataType.Float),
+        (([2], DataType.Half), 1j, DataType.ComplexFloat),
+        (1, 1j, DataType.ComplexDouble),
     ],
 )
 def test_promotion(left, right, result):
@@ -109,49 +70,9 @@ def test_promotion(left, right, result):
     assert fd.ops.add(a, b).dtype() is result
 
 
-def test_halves_keep_their_type_where_nvfuser_does():
-    x = torch.randn(3, 40).bfloat16()
-    check(
-        lambda ops, x: [ops.relu(x), ops.silu(x), ops.abs(x), ops.sum(x, [1]), ops.add(x, x)],
-        [x.relu(), F.silu(x), x.abs(), x.sum(1), x.float() * 2],
-        x,
-    )
-
-
 def test_a_constant_is_rounded_before_it_is_compared_with_a_half():
     x = torch.tensor([0.1, 0.2]).half()
     check(lambda ops, x: [ops.eq(x, 0.1), ops.lt(x, 0.1)], [x == 0.1, x < 0.1], x)
-
-
-def test_casts():
-    x = torch.tensor([0.0, -1.7, 2.5, 300.9, 1e-3], dtype=torch.float64)
-    names = {"Float": "float32", "Half": "float16", "Int32": "int32", "Bool": "bool"}
-    check(
-        lambda ops, x: [ops.cast(ops.cast(x, DataType[name]), DataType.Double) for name in names],
-        [x.to(getattr(torch, name)).double() for name in names.values()],
-        x,
-        rtol=0,
-        atol=0,
-    )
-
-
-@pytest.mark.parametrize("dims", [[0], [-1], [0, 2], [0, 1, 2]], ids=str)
-@pytest.mark.parametrize("keepdim", [False, True])
-def test_reductions(dims, keepdim):
-    x = torch.randn(3, 4, 5, dtype=torch.float64)
-    check(
-        lambda ops, x: [
-            *(reduce(x, dims, keepdim) for reduce in (ops.sum, ops.max, ops.min)),
-            *ops.var_mean(x, dims, keepdim=keepdim),
-            ops.sum(ops.gt(x, 0), dims, keepdim),
-        ],
-        [
-            *(reduce(x, dims, keepdim) for reduce in (torch.sum, torch.amax, torch.amin)),
-            *torch.var_mean(x, dims, keepdim=keepdim),
-            (x > 0).sum(dims, keepdim),
-        ],
-        x,
-    )
 
 
 def test_other_forms_of_reduction():
@@ -219,55 +140,6 @@ def test_embedding():
         [table[indices], F.embedding(indices, table.clone(), max_norm=1.0)],
         *(indices, table),
     )
-
-
-def test_gathers():
-    x, index = torch.randn(4, 5, 6), torch.randint(5, (3, 7, 6))
-    check(
-        lambda ops, x, index, row, line: [
-            ops.gather(x, index, 1),
-            ops.take_along_axis(x, row, -2),
-            ops.index_select(x, line, 2),
-            ops.one_hot(line, 5),
-        ],
-        [
-            x.gather(1, index),
-            x.take_along_dim(index[:1], -2),
-            x.index_select(2, index[0, 0]),
-            F.one_hot(index[0, 0], 5),
-        ],
-        *(x, index, index[:1], index[0, 0]),
-    )
-
-
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.int32, torch.int64], ids=str
-)
-def test_scatters(dtype):
-    x, src = torch.randint(9, (4, 6)).to(dtype), torch.randint(9, (50, 7)).to(dtype)
-    index, before = torch.randint(4, (40, 6)), x.clone()
-    ids = torch.randint(5, (50,))
-    check(
-        lambda ops, x, index, src, ids: [
-            ops.scatter_add(x, index, src, 0),
-            ops.segment_sum(src, ids, 6),
-        ],
-        [x.scatter_add(0, index, src), src.new_zeros(6, 7).index_add(0, ids, src)],
-        *(x, index, src, ids),
-    )
-    assert torch.equal(x, before)
-
-
-def test_csr():
-    dense, pattern = torch.randn(6, 5), torch.rand(6, 5) < 0.5
-    pattern[[0, 3, 5]] = False
-    indptr = torch.cat([torch.zeros(1), pattern.sum(1).cumsum(0)]).int()
-
-    def gather_and_sum(ops, indptr, indices, dense):
-        return [values := ops.csr_gather(indptr, indices, dense), ops.csr_row_sum(indptr, values)]
-
-    expected = [dense[pattern], (dense * pattern).sum(1)]
-    check(gather_and_sum, expected, indptr, pattern.nonzero()[:, 1], dense)
 
 
 @pytest.mark.parametrize("columns", [5, 0])
