@@ -146,7 +146,7 @@ def test_other_indices_out_of_range(use):
         (lambda fd, x: fd.ops.slice(x, [1, 0], [0, 3]), "must be at least 1"),
         (lambda fd, x: fd.ops.matmul(x, x), "contracted axes"),
         (lambda fd, x: fd.ops.where(x, x, x), "must be Bool"),
-        (lambda fd, x: fd.ops.cast(x, DataType.ComplexFloat), "not supported"),
+        (lambda fd, x: fd.ops.cast(x, DataType.Float4_e2m1fn), "not supported"),
         (lambda fd, x: fd.ops.sdpfa_fwd(x, x, x, dropout_p=1.1), "a chance from 0 to 1"),
         (lambda fd, x: FusionDefinition().ops.neg(x), "another FusionDefinition"),
         (lambda fd, x: fd.define_tensor([-2]), "below -1"),
