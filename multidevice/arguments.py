@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Complex, Integral, Real
 
 import torch
 
@@ -87,7 +87,7 @@ def read_arguments(
         else:
             number = _checked_number(value, argument, subject)
             if value.name in wanted:
-                sizes[value.name] = int(number)
+                sizes[value.name] = int(number.real)
                 facts.append(f"{subject} is {number}")
     for position, value in enumerate(inputs):
         if sizes.get(value.name, 0) < 0:
@@ -116,10 +116,11 @@ def _checked_tensor(value: TensorView, argument: object, subject: str) -> torch.
             f"{subject} is a tensor, but got {type(argument).__name__}; pass a torch.Tensor"
         )
     wraps = type(argument).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if wraps or argument.layout is not torch.strided or argument.is_nested or argument.is_neg():
+    is_lazy = argument.is_neg() or argument.is_conj()
+    if wraps or argument.layout is not torch.strided or argument.is_nested or is_lazy:
         raise InputError(
             f"{subject} does not hold its values plainly in memory; pass an ordinary dense tensor "
-            "(from to_local(), to_dense() or resolve_neg())"
+            "(from to_local(), to_dense(), resolve_neg() or resolve_conj())"
         )
     if argument.dtype is not (dtype := TORCH_DTYPES[value.data_type]):
         raise InputError(
@@ -134,14 +135,16 @@ def _checked_tensor(value: TensorView, argument: object, subject: str) -> torch.
     return argument
 
 
-def _checked_number(value: Val, argument: object, subject: str) -> float:
+def _checked_number(value: Val, argument: object, subject: str) -> complex:
+    if value.data_type.is_complex and isinstance(argument, Complex):
+        return complex(argument)
     if value.data_type.is_floating and isinstance(argument, Real):
         return float(argument)
     if isinstance(argument, Integral) and -(2**63) <= int(argument) < 2**63:
         return int(argument)
     raise InputError(
         f"{subject} is a {value.data_type} scalar, but got {reprlib.repr(argument)}; "
-        f"pass a Python {'float' if value.data_type.is_floating else 'int of up to 64 bits'}"
+        f"pass a Python {'number' if value.data_type.is_inexact else 'int of up to 64 bits'}"
     )
 
 

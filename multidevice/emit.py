@@ -85,7 +85,9 @@ class EmittedProgram:
         """Brings an input that the host holds into the form that kernels take."""
         name = value.name
         if not isinstance(value, TensorView):
-            return f"{name} = {'float' if value.data_type.is_floating else 'int'}({name})"
+            dtype = value.data_type
+            kind = "complex" if dtype.is_complex else "float" if dtype.is_floating else "int"
+            return f"{name} = {kind}({name})"
         if value.is_host_scalar:
             return f"{name} = {name}.to({self._global('device', lambda at: at.backend.device)})"
         return None

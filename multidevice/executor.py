@@ -244,6 +244,7 @@ def _signature(argument: object, is_size: bool) -> Hashable:
             argument.device,
             type(argument),
             argument.is_neg(),
+            argument.is_conj(),
         )
     return type(argument), argument if is_size and isinstance(argument, Hashable) else None
 
