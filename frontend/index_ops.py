@@ -93,8 +93,10 @@ class IndexOps(ReductionOps):
     ) -> TensorView:
         """`arg`, with each element of `src` added where `index` says along `dim`."""
         axis = self._shared_axis("scatter_add", dim, arg, index, src)
-        if src.data_type is not arg.data_type or arg.data_type is DataType.Bool:
-            raise self._error("scatter_add", f"{arg} and {src} must have one dtype, and not Bool")
+        if src.data_type is not arg.data_type:
+            raise self._error("scatter_add", f"{arg} and {src} must have one dtype; cast one")
+        if arg.data_type is DataType.Bool:
+            self._refuse(arg, "cast to an integer type first")
         wide = DataType.Int32 if arg.data_type.is_small_integer else arg.data_type.widened
         start, updates = (self.cast(x, wide) for x in (arg, src))
         total = self._scattered(ops.SCATTER_ADD, start, index, updates, axis)

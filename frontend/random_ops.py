@@ -56,11 +56,11 @@ class RandomOps(OrderOps):
         return self._tensor(self._cast(self.add(self.mul(standard, std), mean), dtype))
 
     def rand_like(self, arg: TensorView, /) -> TensorView:
-        dtype = self._floating_type("rand_like", arg)
+        dtype = self._drawable("rand_like", self._tensor(arg).data_type)
         return self._uniform(self._stream("rand_like"), self._indices_like(arg), 0, 1, dtype)
 
     def randn_like(self, arg: TensorView, /) -> TensorView:
-        dtype = self._floating_type("randn_like", arg)
+        dtype = self._drawable("randn_like", self._tensor(arg).data_type)
         standard = self._normal(self._stream("randn_like"), self._indices_like(arg), dtype)
         return self._tensor(self._cast(standard, dtype))
 
@@ -79,9 +79,14 @@ class RandomOps(OrderOps):
             raise self._error(op, "the seed and the offset must be integer scalars or 0-d tensors")
         return Stream(*(self.cast(value, DataType.Int) for value in given))
 
+    def _drawable(self, op: str, dtype: DataType) -> DataType:
+        """As in torch, the 8-bit types are left out: their rounding would skew the draws."""
+        if not check_dtype(dtype).is_floating or dtype.is_float8:
+            raise self._error(op, f"it does not make {dtype}; draw Float, and cast the result")
+        return dtype
+
     def _indices_of(self, op: str, sizes: Sequence[Size], dtype: DataType) -> Val:
-        if not check_dtype(dtype).is_floating:
-            raise self._error(op, f"it makes floating types, not {dtype}; cast the result")
+        self._drawable(op, dtype)
         return self._flat_indices(self._shape(op, sizes))
 
     def _indices_like(self, tensor: TensorView) -> Val:

@@ -116,7 +116,7 @@ class ReductionOps(ShapeOps):
     ) -> tuple[TensorView, tuple[int, ...], Scalar]:
         tensor = self._tensor(arg)
         if tensor.data_type not in (DataType.Float, DataType.Double):
-            raise self._error(op, f"{tensor} must be Float or Double; cast it first")
+            self._refuse(tensor, f"cast {tensor.name} to Float or Double first")
         return tensor, *self._counted(op, tensor, dims)
 
     def _counted(self, op: str, tensor: TensorView, dims: Dims) -> tuple[tuple[int, ...], Scalar]:

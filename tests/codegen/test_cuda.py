@@ -58,10 +58,17 @@ def parameter_widths(ptx):
     return [width // 8 * count for width, count in zip(bits, counts, strict=True)]
 
 
-def check_compiles(emulator, architectures=ARCHITECTURES):
-    for launch, architecture in itertools.product(emulator.launches, architectures):
+def check_arguments(emulator, architecture="sm_90"):
+    for launch in emulator.launches:
         ptx = compiled(launch.source, architecture).ptx
         assert parameter_widths(ptx) == list(launch.argument_bytes)
+
+
+def check_compiles(emulator, architectures=ARCHITECTURES):
+    for architecture in architectures:
+        check_arguments(emulator, architecture)
+    for launch, architecture in itertools.product(emulator.launches, architectures):
+        ptx = compiled(launch.source, architecture).ptx
         # The C library's own functions refine ex2.approx and rcp.approx; nothing else may be loose.
         assert not re.search(r"(div|sqrt|tanh)\.(approx|full)|(add|sub|mul)\S*\.ftz", ptx)
 
