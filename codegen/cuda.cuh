@@ -46,6 +46,9 @@ template <class T, int Count> struct Pack {
   }
 };
 
+// The extra column spreads each column over the banks of shared memory.
+template <class T, int Side> struct Tile { T at[Side][Side + 1]; };
+
 // Hides a value from the optimiser, which would otherwise hold every address and broadcast operand
 // that follows from it in registers, from one pass and one row to the next.
 SF_INLINE int opaque(int value) {

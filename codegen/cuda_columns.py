@@ -64,8 +64,7 @@ class TransposePrinter(CudaPrinter):
         assert across is not None
         tiles = {load: self.fresh("tile") for load in tiled_loads(nest)}
         for load, name in tiles.items():
-            # The extra column spreads a tile's column over the banks.
-            self.line(f"__shared__ {C_TYPES[load.dtype]} {name}[{TILE}][{TILE + 1}];")
+            self.line(f"__shared__ sf::Tile<{C_TYPES[load.dtype]}, {TILE}> {name};")
         counters = [
             Loop(f"{loop.variable}_tile", ceil_div(loop.size, TILE)) for loop in (across, along)
         ]
@@ -76,9 +75,9 @@ class TransposePrinter(CudaPrinter):
             for load, name in tiles.items():
                 self.line(f"const auto {name}_pack = {self.read_pack(load)};")
                 with self.unrolled("e", self.variant.width):
-                    self.line(f"{name}[line][first + e] = {name}_pack.at[e];")
+                    self.line(f"{name}.at[line][first + e] = {name}_pack.at[e];")
         self.line("__syncthreads();")
-        self.names.update({load: f"{name}[first + e][line]" for load, name in tiles.items()})
+        self.names.update({load: f"{name}.at[first + e][line]" for load, name in tiles.items()})
         with (
             self._each_vector(line=across, lanes=along),
             self.lanes(roots_of(nest.stores), nest.stores),

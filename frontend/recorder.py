@@ -6,6 +6,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from numbers import Complex, Integral, Real
 from types import FrameType
 from typing import Any, NoReturn
@@ -38,7 +39,13 @@ _PYTHON_TYPES = (DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexD
 _INHERIT_MESH = (ops.BROADCAST, ops.SQUEEZE, ops.LINEAR)
 
 
+# Set while ops are recorded for a line that is not on the stack, such as one of a captured model.
+RECORDED_LINE: ContextVar[str | None] = ContextVar("recorded_line", default=None)
+
+
 def user_line() -> str:
+    if (line := RECORDED_LINE.get()) is not None:
+        return line
     frame: FrameType = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("shardfuse.frontend"):
         frame = frame.f_back

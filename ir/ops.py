@@ -107,7 +107,10 @@ SUM_IN_PARTS = Op("sum_in_parts", OpKind.INDEXED, None, factors.whole)
 # the shards with its second operand. Neither moves data, as their tensors are laid out for them.
 STACK_SHARDS = Op("stack_shards", OpKind.INDEXED, None, factors.whole)
 UNSTACK_SHARDS = Op("unstack_shards", OpKind.INDEXED, None, factors.whole)
-ON_SHARDS = (STACK_SHARDS, UNSTACK_SHARDS)
+# Lays a rank's shards end to end, for one collective to carry; and finds one of them again.
+PACK_SHARDS = Op("pack_shards", OpKind.LIBRARY, None, factors.whole)
+UNPACK_SHARD = Op("unpack_shard", OpKind.INDEXED, None, factors.whole)
+ON_SHARDS = (STACK_SHARDS, UNSTACK_SHARDS, PACK_SHARDS, UNPACK_SHARD)
 
 LINEAR = Op(
     "linear", OpKind.LIBRARY, shapes.linear, factors.linear, "sum", addend=2, priority=(1, 2, 0)
@@ -115,7 +118,7 @@ LINEAR = Op(
 MATMUL = Op("matmul", OpKind.LIBRARY, shapes.matmul, factors.matmul, "sum", priority=(1, 0))
 # Operands: query, key, value, and perhaps a mask (Bool, or added to the scores).
 ATTENTION = Op("attention", OpKind.LIBRARY, shapes.attention, factors.attention)
-# Operands: query, key, value, and the gradient of the output.
+# Operands: query, key, value, the gradient of the output, and perhaps a mask.
 ATTENTION_BACKWARD = Op(
     "attention_backward", OpKind.LIBRARY, shapes.attention_backward, factors.attention_backward
 )
@@ -130,6 +133,8 @@ SCANS = {
 }
 # The first `count` values in sorted order, and their indices. Equal values keep their order.
 TOPK = Op("topk", OpKind.LIBRARY, shapes.topk, factors.topk)
+# An op of torch's that has no row here. Only the PyTorch front end records it.
+TORCH = Op("torch", OpKind.LIBRARY, None, factors.foreign)
 # A number from torch's generator: new for each call, and the same on every rank.
 SEED = Op("seed", OpKind.LIBRARY, None, factors.whole)
 

@@ -23,7 +23,7 @@ from shardfuse.ir.values import Scalar, Val
 
 Json = Any
 
-_OPTIONAL_ATTRS = ("count", "descending")
+_OPTIONAL_ATTRS = ("count", "descending", "call")
 
 
 def to_json(fusion: Fusion) -> Json:

@@ -8,6 +8,7 @@ What is left to communicate is a `set`, or a reduction of axes that hold one par
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,7 +24,15 @@ from shardfuse.ir.shapes import Attrs, Reduced
 from shardfuse.ir.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.values import Expr, Val
 from shardfuse.multidevice.propagate import operand_assignment, result_assignment
-from shardfuse.multidevice.reshard import after_reduction, elements_received, route
+from shardfuse.multidevice.reshard import (
+    after_reduction,
+    elements_received,
+    elements_reduced,
+    route,
+)
+
+# These show every element of their operand.
+_WHOLE_VIEWS = (ops.RESHAPE, ops.PERMUTE, ops.BROADCAST, ops.SQUEEZE, ops.EXPAND)
 
 
 def decompose(fusion: Fusion, sizes: Sizes) -> Fusion:
@@ -50,6 +59,10 @@ class _Decomposer:
         self._copies = {value: copy_value(value, self._fusion) for value in original.vals()}
         # For each tensor, the ones with the same values: a resharding is done once and shared.
         self._twins: dict[TensorView, dict[Layout, TensorView]] = {}
+        # For each sum across ranks, what the ranks hold before it.
+        self._summands: dict[TensorView, TensorView] = {}
+        read = (value for expr in original.exprs() for value in expr.inputs)
+        self._readers = Counter([*read, *original.outputs()])
 
     def run(self) -> Fusion:
         for value in self._original.inputs():
@@ -64,7 +77,7 @@ class _Decomposer:
                 self._append(expr.op, [], outputs, expr.attrs)
             elif expr.op is ops.SET:
                 self._move_into(tensors(inputs)[0], tensors(outputs)[0])
-            else:
+            elif not self._adds_partial_sums(expr, inputs, tensors(outputs)[0]):
                 self._compute(expr, inputs, tensors(outputs))
         for tensor in tensors([self._copies[output] for output in self._original.outputs()]):
             self._fusion.add_output(tensor)
@@ -73,7 +86,11 @@ class _Decomposer:
     def _compute(self, expr: Expr, inputs: list[Val], outputs: list[TensorView]) -> None:
         options = [result_assignment(expr, self._layouts)]
         if operands(expr):
-            options.append(operand_assignment(expr, self._layouts))
+            options.append(theirs := operand_assignment(expr, self._layouts))
+            held = enumerate(self._layouts[tensor] for tensor in operands(expr))
+            if theirs.partial_over and not all(x.contains(theirs.layout(n)) for n, x in held):
+                # An operand moves either way, and moving another may spare the partial results.
+                options.append(result_assignment(expr, self._layouts, keeps_reductions=False))
         if expr.op is ops.ASSIGN:  # it must run where its target lies
             target = self._layouts[operands(expr)[1]]
             options = [Assignment.unsharded(expr, target.mesh).following(1, target)]
@@ -82,7 +99,7 @@ class _Decomposer:
             target = self._layouts[results(expr)[0]]
             options = [Assignment.unsharded(expr, target.mesh).following(-1, target)]
         assignment = options[0]
-        if options[-1] != assignment:
+        if any(option != assignment for option in options):
             assignment = min(options, key=lambda option: self._cost(expr, option))
         if assignment.partial_over:
             self._compute_in_parts(expr, assignment, tensors(inputs), outputs[0])
@@ -110,11 +127,12 @@ class _Decomposer:
             shape = evaluate_all(tensor.extents, self._sizes)
             if tensor.producer is expr:
                 if assignment.partial_over:
-                    used = after_reduction(used, assignment.partial_over, held)
+                    partial, used = used, after_reduction(used, assignment.partial_over, held)
+                    joining = elements_reduced(partial, assignment.partial_over, used, shape)
+                    total += joining * tensor.data_type.itemsize
                 total += elements_received(used, held, shape) * tensor.data_type.itemsize
             else:
-                twins = self._twins_of(tensors([self._copies[tensor]])[0])
-                lacking = min(elements_received(layout, used, shape) for layout in twins)
+                lacking = self._lacking(tensors([self._copies[tensor]])[0], used)
                 total += lacking * tensor.data_type.itemsize
         return total
 
@@ -137,9 +155,35 @@ class _Decomposer:
             axis.rfactored = True
         set_layout(partial, Layout(mesh, (*parts, *result.axes)), assignment.reductions)
         self._append(expr.op, placed, [partial], replace(expr.attrs, partial_axes=len(parts)))
-
         assert expr.op.combine is not None
-        combine = ops.BY_NAME[expr.op.combine]
+        joined = self._join(partial, ops.BY_NAME[expr.op.combine], output)
+        for addend in addends:
+            joined = self._add_once(joined, addend, assignment, len(inputs))
+        if expr.op.combine == ops.SUM.name and not addends:
+            self._summands[output] = partial
+        self._move_into(self._cast(joined, output.data_type), output)
+
+    def _adds_partial_sums(self, expr: Expr, inputs: list[Val], output: TensorView) -> bool:
+        """Adds sums that nothing else reads before they are joined, so that one collective does."""
+        summands = [self._summands[x] for x in tensors(inputs) if x in self._summands]
+        is_private = all(self._readers[value] == 1 for value in expr.inputs)
+        if not summands or len(summands) < len(inputs) or not is_private:
+            return False
+        if expr.op is ops.CAST and inputs[0].data_type.widened is output.data_type.widened:
+            self._summands[output] = summands[0]
+        if expr.op is not ops.ADD or len({(x.extents, layout_of(x)) for x in summands}) > 1:
+            return False
+        dtype = output.data_type.widened
+        total = self._pointwise(ops.ADD, dtype, [self._cast(x, dtype) for x in summands])
+        self._summands[output] = total
+        self._move_into(self._cast(self._join(total, ops.SUM, output), output.data_type), output)
+        return True
+
+    def _join(self, partial: TensorView, combine: ops.Op, output: TensorView) -> TensorView:
+        """Reduces the leading axes, which hold one result for each rank, towards `output`."""
+        dtype, held, count = partial.data_type, layout_of(partial), partial.ndim - output.ndim
+        mesh, parts, counts = held.mesh, held.axes[:count], partial.extents[:count]
+        result = Layout(mesh, held.axes[count:])
         shares = self._cast(partial, _joined_as(dtype))
         is_extreme = combine in (ops.MAX, ops.MIN)
         is_ordered = is_extreme and dtype.is_floating
@@ -153,17 +197,13 @@ class _Decomposer:
             shares = self._moved(shares, Layout(mesh, (*[()] * len(parts), *result.axes)))
             set_layout(joined, result)
         else:
-            layout = after_reduction(result, assignment.partial_over, layout_of(output))
+            layout = after_reduction(result, Layout(mesh, parts).mesh_axes, layout_of(output))
             set_layout(joined, layout, parts if layout.mesh == mesh else ())
         self._append(combine, [shares], [joined], Attrs(axes=tuple(range(len(parts)))))
         if is_ordered:
             flipped = self._flip_negatives(joined)
             joined = self._pointwise(ops.BITCAST, partial.data_type.widened, [flipped])
-        if is_offset:
-            joined = self._flip_sign_bit(joined)
-        for addend in addends:
-            joined = self._add_once(joined, addend, assignment, len(inputs))
-        self._move_into(self._cast(joined, output.data_type), output)
+        return self._flip_sign_bit(joined) if is_offset else joined
 
     def _add_once(
         self, total: TensorView, addend: TensorView, assignment: Assignment, slot: int
@@ -228,8 +268,39 @@ class _Decomposer:
     def _twins_of(self, tensor: TensorView) -> dict[Layout, TensorView]:
         return self._twins.setdefault(tensor, {layout_of(tensor): tensor})
 
+    def _lacking(self, tensor: TensorView, layout: Layout) -> float:
+        while (behind := self._behind_view(tensor, layout)) is not None:
+            tensor, layout = behind
+        shape = evaluate_all(tensor.extents, self._sizes)
+        return min(elements_received(held, layout, shape) for held in self._twins_of(tensor))
+
+    def _behind_view(self, tensor: TensorView, layout: Layout) -> tuple[TensorView, Layout] | None:
+        """What to move in the place of a view, so that all views of one tensor share the move."""
+        view = tensor.producer
+        if view is None or view.op not in _WHOLE_VIEWS:
+            return None
+        if any(held.contains(layout) for held in self._twins_of(tensor)):
+            return None
+        assignment = Assignment.unsharded(view, layout.mesh).following(1, layout)
+        return (operands(view)[0], assignment.layout(0)) if assignment.layout(1) == layout else None
+
     def _moved(self, tensor: TensorView, layout: Layout) -> TensorView:
-        """The same values in this layout, from the nearest twin."""
+        """The same values in this layout."""
+        views = []
+        while (behind := self._behind_view(tensor, layout)) is not None:
+            views.append((tensor, layout))
+            tensor, layout = behind
+        moved = self._from_nearest_twin(tensor, layout)
+        for viewed, layout in reversed(views):
+            source, moved = moved, self._fusion.new_tensor(viewed.data_type, viewed.extents)
+            set_layout(moved, layout)
+            view = viewed.producer
+            assert view is not None
+            self._append(view.op, [source], [moved], view.attrs)
+            self._twins_of(viewed)[layout] = moved
+        return moved
+
+    def _from_nearest_twin(self, tensor: TensorView, layout: Layout) -> TensorView:
         twins = self._twins_of(tensor)
         if layout not in twins:
             shape = evaluate_all(tensor.extents, self._sizes)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from shardfuse.errors import InputError
 from shardfuse.ir import ops
-from shardfuse.ir.extent import evaluate
+from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.shapes import Attrs
 
 # Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
@@ -79,12 +79,14 @@ def _attention_backward(
     inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
 ) -> Sequence[torch.Tensor]:
     """Runs the forward again, so that torch picks a matching pair of kernels on any device."""
-    *given, gradient = inputs
+    given, (gradient, *masks) = inputs[:3], inputs[3:]
     if not gradient.numel() or not given[2].numel():
         return [torch.zeros_like(x) for x in given[:wanted]]
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [(x.clone() if x.is_inference() else x).detach().requires_grad_() for x in given]
-        return torch.autograd.grad(_attention(leaves, attrs, 1), leaves[:wanted], [gradient])
+        masks = [mask.clone() if mask.is_inference() else mask.detach() for mask in masks]
+        output = _attention([*leaves, *masks], attrs, 1)
+        return torch.autograd.grad(output, leaves[:wanted], [gradient])
 
 
 def _scan(function: Callable[[torch.Tensor, int], torch.Tensor]) -> LibraryCall:
@@ -113,6 +115,20 @@ def _topk(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence
     return [x.movedim(-1, axis) for x in found[:wanted]]
 
 
+def _pack(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
+    """`offsets` has each shard's room, and `count` is the rank of the result."""
+    pieces = []
+    for shard, room in zip(inputs, evaluate_all(attrs.offsets, {}), strict=True):
+        flat = shard.reshape(-1)
+        pieces += [flat] if len(flat) == room else [flat, flat.new_zeros(room - len(flat))]
+    return [torch.cat(pieces)[(None,) * (evaluate(attrs.count, {}) - 1)]]
+
+
+def _foreign(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
+    assert attrs.call is not None
+    return attrs.call(inputs, evaluate_all(attrs.offsets, {}))[:wanted]
+
+
 def _additive(mask: torch.Tensor) -> torch.Tensor:
     return torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
 
@@ -128,6 +144,8 @@ LIBRARY: dict[ops.Op, LibraryCall] = {
     ops.SCANS[ops.MAX]: _scan(lambda x, axis: x.cummax(axis).values),
     ops.SCANS[ops.MIN]: _scan(lambda x, axis: x.cummin(axis).values),
     ops.TOPK: _topk,
+    ops.TORCH: _foreign,
+    ops.PACK_SHARDS: _pack,
 }
 
 

@@ -43,6 +43,11 @@ def _philox(seed: torch.Tensor, offset: torch.Tensor, index: torch.Tensor) -> to
     return b << 32 | a
 
 
+def _reduced(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """A step of Euclid's. torch.gcd starts with abs, which overflows on the lowest integer."""
+    return torch.where(b == 0, a, a.fmod(torch.where(b == 0, 1, b)))
+
+
 def _erfcinv(tensor: torch.Tensor) -> torch.Tensor:
     """erfinv(1 - x) would lose a small x."""
     result: torch.Tensor = torch.special.ndtri(tensor.double() / 2) * -math.sqrt(0.5)
@@ -55,17 +60,21 @@ def _logical_right_shift(bits: torch.Tensor, count: torch.Tensor) -> torch.Tenso
     return torch.where(count == 0, bits, halved >> (count - 1))
 
 
-_NOT_IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+# By name, the ops that torch lacks, or has in another sense or not for every operand.
+_OWN_FORMS: dict[str, Callable[..., torch.Tensor]] = {
+    "abs": lambda x: x if x.dtype is torch.bool else x.abs(),
+    "gcd": lambda a, b: torch.gcd(_reduced(a, b), _reduced(b, _reduced(a, b))),
     "div": _divide,
     "erfcinv": _erfcinv,
     "logical_right_shift": _logical_right_shift,
     "philox": _philox,
 }
 _POINTWISE: dict[ops.Op, Callable[..., torch.Tensor]] = {
-    op: _NOT_IN_TORCH.get(op.name) or getattr(torch, op.name)
+    op: _OWN_FORMS.get(op.name) or getattr(torch, op.name)
     for op in ops.BY_NAME.values()
     if op.kind is ops.OpKind.POINTWISE and op not in (ops.CAST, ops.BITCAST, ops.COPY, ops.FULL)
 }
+_READS_THE_SIGN = ops.REAL_ONLY | {ops.CAST, ops.ABS, ops.DIV, ops.POW, ops.GCD, *ops.SHIFTS}
 _REDUCTIONS: dict[ops.Op, Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]] = {
     ops.SUM: torch.sum,
     ops.PROD: _product,
@@ -99,17 +108,19 @@ def evaluate_reference(
 
     seed = cache(lambda: torch.tensor(draw_seed(), device=device))
     for expr in fusion.exprs():
-        given = [read(value) for value in expr.inputs]
-        given = given if expr.op is ops.BITCAST else _computable(given)
+        given = _computable(expr.op, [read(value) for value in expr.inputs])
         computed = [seed()] if expr.op is ops.SEED else _evaluate(expr, given, sizes, device)
         for value, result in zip(expr.outputs, computed, strict=True):
             values[value] = _in_memory_order(_converted(result, value.data_type), value)
     return [values[tensor] for tensor in fusion.outputs()]
 
 
-def _computable(given: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The same values in other types, where torch has few ops for their own."""
-    if all((x.long() >= 0).all() for x in given if x.dtype is torch.uint64):
+def _computable(op: ops.Op, given: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The operands in other types, where torch has few ops for their own."""
+    if op is ops.BITCAST:
+        return given
+    unsigned = (x for x in given if x.dtype is torch.uint64)
+    if op not in _READS_THE_SIGN or all((x.long() >= 0).all() for x in unsigned):
         given = [x.long() if x.dtype is torch.uint64 else x for x in given]
     return [x.float() if DATA_TYPES[x.dtype].is_float8 else x for x in given]
 

@@ -152,7 +152,7 @@ BINARY = [
     # The step itself is far below any tolerance, so it is compared as a direction too.
     Row(
         "nextafter", REAL, floating, (X, Y),
-        lambda x, y: [z := inexact(x).nextafter(inexact(y)), (z - x).sign()],
+        lambda x, y: [z := inexact(x).nextafter(inexact(y)), (z - inexact(x)).sign()],
         ours=lambda ops, x, y, _: [z := ops.nextafter(x, y), ops.sign(ops.sub(z, x))],
     ),
     Row(
