@@ -173,7 +173,14 @@ def attention(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
 
 
 def attention_backward(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    return _by_label([[*range(len(shapes[0]) - 2), None, None]] * len(shapes))
+    query, labels = shapes[0], [*range(len(shapes[0]) - 2), None, None]
+    masks = [_unstretched(mask, query, labels) for mask in shapes[4:-3]]
+    return _by_label([*[labels] * 4, *masks, *[labels] * 3])
+
+
+def foreign(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    assert attrs.call is not None
+    return _by_label(attrs.call.labels)
 
 
 def _other_axes(shape: Shape, attrs: Attrs, own: Hashable = None) -> list[Hashable]:

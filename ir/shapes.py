@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shardfuse.ir.extent import Extent, Shape, product, symbol
+
+
+class ForeignCall(Protocol):
+    """A function that the IR knows only by its factors. `str()` gives its name."""
+
+    @property
+    def labels(self) -> Sequence[Sequence[Hashable]]:
+        """A factor for each axis of each operand, then each result; None where it must be whole."""
+
+    def __call__(self, operands: Sequence[Any], sizes: Sequence[int]) -> Sequence[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,8 @@ class Attrs:
     # topk: how many to take. A gather or scatter on a shard: the global size of its axis.
     count: Extent = 0
     descending: bool = False
+    # torch: what to call. Its `sizes` are `offsets`.
+    call: ForeignCall | None = None
 
     @property
     def extents(self) -> Shape:
@@ -147,10 +159,10 @@ def attention(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tup
 def attention_backward(
     shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual
 ) -> tuple[Domain, ...]:
-    *inputs, gradient = shapes
-    attention(inputs, attrs, equal)
-    same_shape([gradient, (*inputs[0][:-1], inputs[2][-1])], attrs, equal)
-    return tuple(inputs)
+    query, key, value, gradient, *masks = shapes
+    attention([query, key, value, *masks], attrs, equal)
+    same_shape([gradient, (*query[:-1], value[-1])], attrs, equal)
+    return query, key, value
 
 
 def with_size(shape: Shape, axis: int, *sizes: Extent) -> Shape:

@@ -17,6 +17,7 @@ from shardfuse.ir.ops import SET, OpKind
 from shardfuse.ir.tensor_view import operands
 from shardfuse.ir.values import Expr
 from shardfuse.multidevice.across_shards import summarize_shards
+from shardfuse.multidevice.buckets import bucket_all_reduces
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.propagate import propagate
 from shardfuse.segmenter import (
@@ -39,6 +40,7 @@ class GlobalPlan:
         concrete, guards = concretize(fusion, sizes)
         propagated = propagate(concrete)
         decomposed = decompose(summarize_shards(propagated, sizes), sizes)
+        decomposed = bucket_all_reduces(decomposed, sizes)
         assert not (mixed := _mixed_exprs(decomposed)), f"{mixed} need data from other ranks"
         options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
         segmented = SegmentCandidateFinder.segment(decomposed, options=options, log=log)

@@ -6,7 +6,7 @@ from shardfuse.codegen.indexing import at_positions
 from shardfuse.ir import ops
 from shardfuse.ir.builder import Builder
 from shardfuse.ir.digits import held_before, local_length, source_position
-from shardfuse.ir.extent import Shape
+from shardfuse.ir.extent import Shape, product
 from shardfuse.ir.fusion import NO_ATTRS, Fusion
 from shardfuse.ir.layout import digits_of, layout_of
 from shardfuse.ir.rewrite import copy_value
@@ -76,7 +76,10 @@ class Localizer:
                 op, attrs = ops.PICK, Attrs(offsets=formulas)
             # An output must not share the caller's memory, nor keep a larger buffer alive.
             must_copy = expr.outputs[0] in self._outputs and (is_cut or _is_view_of_input(expr))
-        elif op in ops.ON_SHARDS:
+        elif op is ops.UNPACK_SHARD:
+            op = ops.SLICE
+            then(ops.RESHAPE, (product(tensors(outputs)[0].extents),))
+        elif op in (ops.STACK_SHARDS, ops.UNSTACK_SHARDS):
             op, attrs = ops.RESHAPE, NO_ATTRS
             inputs = [_restacked(Builder(fusion, expr.source), expr, inputs, tensors(outputs)[0])]
         elif op in (ops.SLICE, ops.IOTA, *ops.GATHERS, *ops.SCATTERS):

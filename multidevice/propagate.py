@@ -6,6 +6,7 @@ Backward, open operands take on the mesh and the sharding that their consumers c
 
 from collections.abc import Mapping, Sequence
 
+from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
 from shardfuse.ir.digits import has_window, mesh_axes
 from shardfuse.ir.fusion import Fusion
@@ -70,9 +71,14 @@ def _is_chosen(tensor: TensorView) -> bool:
 def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
     layouts = dict(fixed)
     exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
+    # Results of a collective, which can leave them sharded for less.
+    joined: set[TensorView] = set()
     for expr in exprs:
         if any(tensor in layouts for tensor in operands(expr)):
             assignment = operand_assignment(expr, layouts, for_result=True)
+            passes_on = expr.op.kind is ops.OpKind.VIEW or expr.op in (ops.ADD, ops.CAST)
+            if assignment.partial_over or (passes_on and joined.issuperset(operands(expr))):
+                joined.update(results(expr))
             for slot, tensor in enumerate(results(expr), len(operands(expr))):
                 layouts.setdefault(tensor, assignment.lasting_layout(slot))
 
@@ -96,6 +102,9 @@ def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
             layouts.setdefault(tensor, Layout.replicated(mesh, tensor.ndim))
         assignment = result_assignment(expr, layouts)
         for slot, tensor in enumerate(operands(expr)):
+            is_reduced = tensor in joined and expr.op.kind is ops.OpKind.REDUCTION
+            if is_reduced and assignment.layout(slot) == layouts[tensor]:
+                continue  # it would do as well with shards
             # What a cat takes of a piece is no layout to keep it in.
             axes = (() if has_window(digits) else digits for digits in assignment.layout(slot).axes)
             wishes.setdefault(tensor, []).append(Layout(assignment.mesh, tuple(axes)))
@@ -105,13 +114,19 @@ def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
     return layouts
 
 
-def result_assignment(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Assignment:
-    """How the results would have the Expr run. A sharded reduction stays where its operands are."""
+def result_assignment(
+    expr: Expr, layouts: Mapping[TensorView, Layout], keeps_reductions: bool = True
+) -> Assignment:
+    """How the results would have the Expr run, after a reduction that its operands shard."""
     outputs = [(slot, layouts[y]) for slot, y in enumerate(results(expr), len(operands(expr)))]
     outputs.sort(key=lambda claim: -len(claim[1].mesh_axes))
     assignment = Assignment.unsharded(expr, outputs[0][1].mesh)
     inputs = by_priority(expr, layouts)
-    if expr.op.combine and (theirs := operand_assignment(expr, layouts)).partial_over:
+    if (
+        keeps_reductions
+        and expr.op.combine
+        and (theirs := operand_assignment(expr, layouts)).partial_over
+    ):
         assignment = Assignment.unsharded(expr, theirs.mesh).reducing(theirs.reductions)
     for slot, layout in [*outputs, *inputs]:
         if layout.mesh == assignment.mesh:

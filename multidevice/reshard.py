@@ -75,6 +75,15 @@ def elements_received(source: Layout, target: Layout, shape: Sequence[int]) -> f
     return wanted * (1 - 1 / math.prod(ways(_beyond_common(*pair)[0]) for pair in pairs))
 
 
+def elements_reduced(
+    source: Layout, partial_over: Collection[ParallelType], target: Layout, shape: Sequence[int]
+) -> float:
+    """The same for joining partial results. An all-reduce is a reduce-scatter and an all-gather."""
+    team = math.prod(map(source.mesh.axis_size, partial_over))
+    scattered = math.prod(shape) / math.prod(map(ways, source.axes)) * (1 - 1 / team)
+    return scattered * (2 if source == target else 1)
+
+
 def _is_shift(held: Digits, wanted: Digits) -> bool:
     """Whether blocks stay blocks along this axis, so that a rank hears from only a few others."""
     if has_window(held) or has_window(wanted):

@@ -203,3 +203,45 @@ def test_an_update_in_place_lands_in_the_targets_shards(target_axis, value_axis)
         assert torch.equal(negated, shard_for_rank(-whole, old, rank))
 
     simulate(2, run)
+
+
+def test_partial_sums_are_added_before_one_collective():
+    with FusionDefinition() as fd:
+        given = [fd.define_tensor([5, 7], dtype=DataType.BFloat16) for _ in range(3)]
+        a, b, c = (fd.ops.linear(shard(x, PAIR, 1), x) for x in given)
+        fd.add_output(total := fd.ops.add(fd.ops.add(a, b), c))
+        shard(total, PAIR, 0)
+    assert kinds(fd, [numbered((5, 7), torch.bfloat16) % n for n in (2, 3, 4)]) == [
+        "reduce_scatter"
+    ]
+
+
+def test_small_independent_all_reduces_share_a_buffer():
+    grid = DeviceMesh([[0, 1], [2, 3]])
+    shapes = ([3, 5], [2, 1], [4, 0], [2, 150_000])
+    with FusionDefinition() as fd:
+        given = list(map(fd.define_tensor, shapes))
+        for x in given:
+            fd.add_output(fd.ops.sum(x, [0]))
+        fd.add_output(fd.ops.sum(fd.ops.sub(given[0], fd.ops.max(given[0], [0])), [0]))
+    for x in given:
+        shard(x, grid, 0, 1)
+    plan, *_ = simulate_program(Program(fd, list(map(numbered, shapes))), 4)
+    assert sorted(c.nbytes for c in plan.collectives) == [4 * 3, 4 * (3 + 1 + 0 + 3), 4 * 75_000]
+
+
+def test_a_dynamic_input_may_be_uneven_if_its_size_is_known():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, 3])
+        fd.add_output(fd.ops.mean(x, [0]))
+    shard(x, PAIR, 0)
+
+    def run(communicator):
+        executor = Executor(fd.fusion, communicator)
+        for rows in (4, 5, 1, 6):
+            whole = numbered((rows, 3))
+            own = shard_for_rank(whole, x, communicator.rank())
+            (mean,) = executor.run([own], known=((str(x.extents[0]), rows),))
+            torch.testing.assert_close(mean, whole.mean(0))
+
+    simulate(2, run)

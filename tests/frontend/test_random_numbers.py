@@ -1,0 +1,66 @@
+import math
+
+import pytest
+import torch
+
+from shardfuse import DataType, FusionDefinition
+from shardfuse.ir import ops
+
+
+def drawn(record, inputs=()):
+    with FusionDefinition() as fd:
+        for result in record(fd):
+            fd.add_output(result)
+    return lambda: fd.execute(inputs)
+
+
+def test_philox_gives_its_published_answers():
+    def record(fd):
+        words = [fd.define_tensor([3], dtype=DataType.Int) for _ in range(3)]
+        return fd.fusion.record(ops.PHILOX, words, [DataType.Int], "test")
+
+    def signed(*numbers):
+        return torch.tensor(numbers, dtype=torch.uint64).view(torch.int64)
+
+    key = signed(0, 2**64 - 1, 0x299F31D0_A4093822)
+    high, low = signed(0, 2**64 - 1, 0x03707344_13198A2E), signed(0, 2**64 - 1, 0x85A308D3_243F6A88)
+    (bits,) = drawn(record, [key, high, low])()
+    assert torch.equal(bits, signed(0xE169C58D_6627E8D5, 0x41C83B0E_408F276D, 0x94FDCCEB_D16CFE09))
+
+
+def test_torchs_generator_seeds_each_call():
+    run = drawn(lambda fd: [fd.ops.uniform(0, 1, [64]) for _ in range(2)])
+    torch.manual_seed(1)
+    first, second = run(), run()
+    torch.manual_seed(1)
+    torch.testing.assert_close(run(), first, rtol=0, atol=0)
+    assert len(torch.cat([*first, *second]).unique()) == 256
+
+
+@pytest.mark.parametrize("name", ["uniform", "normal"])
+def test_the_distribution(name):
+    count, stream = 100_000, {"rng_seed": 5, "rng_offset": 0, "dtype": DataType.Double}
+    (sample,) = drawn(lambda fd: [getattr(fd.ops, name)(1, 3, [count], **stream)])()
+    chances = getattr(torch.distributions, name.title())(1.0, 3.0).cdf(sample.sort().values)
+    # Kolmogorov and Smirnov's test, and the correlation of neighbours, at the 0.1% level.
+    assert (chances - torch.arange(count) / count).abs().max() < 1.95 / math.sqrt(count)
+    assert torch.stack([sample[1:], sample[:-1]]).corrcoef()[0, 1].abs() < 3.3 / math.sqrt(count)
+
+
+def test_attention_drops_the_same_weights_in_its_backward():
+    """With an identity as the values, the output is the kept weights, which shows the mask."""
+    query, key, gradient = (torch.randn(2, 6, 3, 6).double().transpose(1, 2) for _ in range(3))
+    value = torch.eye(6).double().expand(2, 3, 6, 6)
+
+    def record(fd):
+        g, *heads = map(fd.from_pytorch, (gradient, query, key, value))
+        output, logsumexp, *stream = fd.ops.sdpfa_fwd(*heads, dropout_p=0.25)
+        return output, *fd.ops.sdpfa_bwd(g, *heads, output, logsumexp, 0.25, None, *stream, None)
+
+    output, *gradients = drawn(record, [gradient, query, key, value])()
+    q, k, v = (x.clone().requires_grad_() for x in (query, key, value))
+    expected = ((q @ k.mT / 6**0.5).softmax(-1) * (output != 0) / 0.75) @ v
+    assert 0.1 < (output == 0).double().mean() < 0.4
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(gradients, list(torch.autograd.grad(expected, (q, k, v), gradient)))
+    assert output.stride() == gradients[0].stride() == gradients[1].stride() == query.stride()
