@@ -8,6 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from shardfuse import DataType
 from shardfuse.runtime.torch_types import DATA_TYPES
 from tests.frontend.op_rows import (
     ALL,
@@ -104,6 +105,17 @@ def logical_right_shift(x, count):
     return x
 
 
+def next_and_step(x, y):
+    """The step is far below any tolerance, so its direction and exponent are compared too."""
+    step = (after := inexact(x).nextafter(inexact(y))) - inexact(x)
+    return after, step.sign(), step.abs().log2()
+
+
+def our_next_and_step(ops, x, y, _):
+    step = ops.sub(after := ops.nextafter(x, y), x)
+    return after, ops.sign(step), ops.log2(ops.abs(step))
+
+
 def casts(x):
     return [x.to(t) if t in COMPLEX + BOOL else x.real.to(t) for t in ALL]
 
@@ -149,12 +161,7 @@ BINARY = [
     Row("fmod", REAL_NUMBERS, widened, (X, DIVISOR), in_double(torch.fmod)),
     Row("mod", REAL_NUMBERS, widened, (X, DIVISOR), in_double(torch.fmod)),
     Row("remainder", REAL_NUMBERS, widened, (X, DIVISOR), in_double(torch.remainder)),
-    # The step itself is far below any tolerance, so it is compared as a direction too.
-    Row(
-        "nextafter", REAL, floating, (X, Y),
-        lambda x, y: [z := inexact(x).nextafter(inexact(y)), (z - inexact(x)).sign()],
-        ours=lambda ops, x, y, _: [z := ops.nextafter(x, y), ops.sign(ops.sub(z, x))],
-    ),
+    Row("nextafter", REAL, floating, (X, Y), next_and_step, ours=our_next_and_step),
     Row(
         "complex", REAL, lambda t: floating(t).to_complex(), (A, B),
         lambda x, y: torch.complex(inexact(x), inexact(y)),
@@ -313,9 +320,11 @@ def attention(query, key, value):
     return scores.softmax(-1) @ value, scores.logsumexp(-1)
 
 
-def attention_backward(ops, query, key, value, gradient, _):
-    output, logsumexp, seed, offset = ops.sdpfa_fwd(query, key, value, is_causal=True)
-    given = (gradient, query, key, value, output, logsumexp)
+def attention_backward(ops, query, key, value, gradient, dtype):
+    """The forward is in Double, so that it is the backward that takes or refuses the type."""
+    wide = (ops.cast(x, DataType.Double) for x in (query, key, value))
+    output, logsumexp, seed, offset = ops.sdpfa_fwd(*wide, is_causal=True)
+    given = (gradient, query, key, value, ops.cast(output, dtype), logsumexp)
     return ops.sdpfa_bwd(*given, None, True, seed, offset, None)
 
 

@@ -13,7 +13,7 @@ from shardfuse.ir.serialization import digest, from_json, to_json
 from shardfuse.multidevice.executor import Executor
 from shardfuse.runtime.torch_types import DATA_TYPES
 from tests.codegen.test_cuda import SMALL_GPU, check_arguments
-from tests.emulator.driver import new_emulator
+from tests.emulator.driver import new_emulator, pytest_under_driver
 from tests.frontend.op_rows import BOOL, COMPLEX, FLOAT8, FULL_FLOATS, TORCH_INTEGERS
 
 on_both_back_ends = pytest.mark.parametrize(
@@ -85,7 +85,12 @@ def test_constants_and_scalar_inputs(back_end):
     torch.testing.assert_close(outputs, [x * factor for factor in factors])
 
 
-def test_the_new_types_survive_a_file():
+@pytest.mark.exhaustive
+def test_cupy_passes_these_scalars():
+    assert "1 passed" in pytest_under_driver(__file__, "-m", "", "-k", "scalar_inputs and cuda")
+
+
+def test_these_types_survive_a_file():
     fusion = with_scalars().fusion
     loaded = from_json(json.loads(json.dumps(to_json(fusion))))
     assert digest(loaded) == digest(fusion)

@@ -18,6 +18,9 @@ from tests.frontend.op_rows import ALL, program_of
 from tests.frontend.op_table import FAMILIES, ROWS
 from tests.programs import run_on_rank, simulate_program
 
+# Between them, these run every row.
+FIRST_TYPES = {(f, row.takes[0]) for f in FAMILIES for row in FAMILIES[f] if row.takes}
+
 
 def rows_of(family, dtype):
     return [row for row in FAMILIES[family] if dtype in row.takes]
@@ -51,8 +54,7 @@ def ways_of(family):
 def cases():
     """The quick ones run each op once, the pointwise ones on CUDA too, and a sample of the rest."""
     every = [(f, t, way) for f in FAMILIES for t in ALL if rows_of(f, t) for way in ways_of(f)]
-    first_types = {(f, row.takes[0]) for f in FAMILIES for row in FAMILIES[f] if row.takes}
-    quick = {(family, dtype, "dense") for family, dtype in first_types}
+    quick = {(family, dtype, "dense") for family, dtype in FIRST_TYPES}
     quick |= {("unary", torch.float32, "cuda"), ("binary", torch.int8, "cuda")}
     quick |= set(random.Random(0).sample(every, 6))
     return [
@@ -93,7 +95,7 @@ def test_every_method_and_type_is_in_the_table():
 
 def test_every_op_of_the_ir_has_its_code_and_its_reference():
     """An op that a row records has both, as that row runs in kernels and in the evaluator."""
-    fusions = (program_of([row], row.takes[0]).fd.fusion for row in ROWS if row.takes)
+    fusions = (program_of(rows_of(f, dtype), dtype).fd.fusion for f, dtype in FIRST_TYPES)
     recorded = {expr.op for fusion in fusions for expr in fusion.exprs()}
     made_by_passes = {ops.PICK, ops.SUM_IN_PARTS, *ops.ON_SHARDS}
     assert set(ops.BY_NAME.values()) - recorded == {
