@@ -5,28 +5,28 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import sys
-import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import timedelta
-from types import TracebackType
 from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 
-from shardfuse.dump import write_to_stdout
+from shardfuse.dump import Dumper, write_to_stdout
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.console import Console
 from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.distributed import DistributedTransport, gloo_backends, nccl_backends
+from shardfuse.launch.ending import report_exceptions, report_native_errors
 from shardfuse.launch.groups import UserGroups, make_default_group
 from shardfuse.launch.job import Job, detect_job
-from shardfuse.launch.mpi import MpiTransport, start_mpi
-from shardfuse.launch.rendezvous import open_store, store_outlives_ranks
+from shardfuse.launch.ledger import Ledger
+from shardfuse.launch.mpi import MpiTransport
+from shardfuse.launch.rendezvous import holds_store, open_store
+from shardfuse.launch.threads import share_cores
 from shardfuse.launch.transport import Transport
+from shardfuse.launch.watchdog import Watchdog, last_resort
 from shardfuse.options import Options, read_options
 
 _STAND_IN: ContextVar[Communicator | None] = ContextVar("stand_in", default=None)
@@ -34,6 +34,7 @@ _STAND_IN: ContextVar[Communicator | None] = ContextVar("stand_in", default=None
 
 class Communicator:
     _instance: ClassVar[Communicator | None] = None
+    is_simulated: ClassVar[bool] = False
 
     def __init__(self, job: Job, store: dist.Store, options: Options) -> None:
         self._job = job
@@ -42,8 +43,9 @@ class Communicator:
         self._transports: dict[str, Transport] = {}
         self._user_groups = UserGroups(job)
         self._default_groups_made = 0
+        self.ledger = Ledger()
         self.control = ControlChannel(job, store, options.timeout)
-        self.write: Callable[[str], None] = write_to_stdout
+        self._write: Callable[[str], None] = write_to_stdout
 
     @classmethod
     def instance(cls) -> Communicator:
@@ -52,8 +54,6 @@ class Communicator:
             return stand_in
         if cls._instance is None:
             job, options = detect_job(), read_options()
-            if job.launcher == "mpirun" and job.size > 1:
-                _abort_job_on_exception(job)
             cls._instance = Communicator(job, open_store(job, options.timeout), options)
             if job.size > 1:
                 cls._instance._join_job()
@@ -62,11 +62,10 @@ class Communicator:
     @classmethod
     def of_one(cls) -> Communicator:
         """For a Fusion with no mesh, which each rank runs alone and without connecting."""
-        communicator = Communicator(Job(), dist.HashStore(), read_options())
-        communicator.write = lambda text: (
-            cls._instance.write if cls._instance else write_to_stdout
-        )(text)
-        return communicator
+        return _Alone(None) if (stand_in := _STAND_IN.get()) is None else stand_in.alone()
+
+    def alone(self) -> Communicator:
+        return _Alone(self)
 
     @contextlib.contextmanager
     def as_instance(self) -> Iterator[None]:
@@ -97,6 +96,7 @@ class Communicator:
         if not dist.is_initialized():
             self._default_groups_made += 1
             store = dist.PrefixStore(f"default/{self._default_groups_made}", self._store)
+            self.control.exchange("", "making torch's default group")
             make_default_group(self._job, store, self.device(), self._options.timeout)
         assert dist.group.WORLD is not None
         return dist.group.WORLD
@@ -104,6 +104,9 @@ class Communicator:
     def adopt(self, group: dist.ProcessGroup) -> None:
         """Lets the team of exactly these ranks use the group's backend, if it has none yet."""
         self._user_groups.add(group)
+
+    def dumper(self, options: Options) -> Dumper:
+        return Dumper.chosen(options, self.rank(), self.size(), self._write)
 
     def draw(self, from_generator: Callable[[], int]) -> int:
         """This rank's draw from its process' generator."""
@@ -133,45 +136,47 @@ class Communicator:
         return self._transports[name]
 
     def _open(self, name: str) -> Transport:
-        job, timeout = self._job, self._options.timeout
+        job, timeout = self._job, last_resort(self._options.timeout)
         if name == "mpi":
-            return MpiTransport(job, timeout)
-        backends = nccl_backends(timeout) if name == "nccl" else gloo_backends(job, timeout)
-        transport = DistributedTransport(name, job.rank, self._store, backends, self._user_groups)
-        atexit.register(transport.close)
-        return transport
+            return MpiTransport(job, self._options.timeout)
+        backends = nccl_backends(job, timeout) if name == "nccl" else gloo_backends(job, timeout)
+        return DistributedTransport(name, job.rank, self._store, backends, self._user_groups)
 
     def _join_job(self) -> None:
-        console = Console(self.rank(), self._store, self._options.timeout)
-        self.write = console.write
-        atexit.register(self._leave_job, console)
+        job, store, timeout = self._job, self._store, self._options.timeout
+        share_cores(job)
+        console = Console(job.rank, store, timeout)
+        self._write = console.write
+        self.ledger = Ledger(is_watched=True)
+        self.control = ControlChannel(job, store, last_resort(timeout), self.ledger)
+        watchdog = Watchdog(job, store, self.ledger, timeout)
+        store.set_timeout(timedelta(seconds=last_resort(timeout)))
+        report_exceptions(job.rank, watchdog)
+        report_native_errors(job.rank, self.ledger)
+        atexit.register(self._leave_job, console, watchdog, os.getpid())
 
-    def _leave_job(self, console: Console) -> None:
+    def _leave_job(self, console: Console, watchdog: Watchdog, process: int) -> None:
         """Rank 0 stays while the others may need its store or its console."""
-        is_needed = not store_outlives_ranks() or bool(self._options.dumps)
-        failed = hasattr(sys, "last_value")
-        with contextlib.suppress(RuntimeError):
-            self._store.set(f"left/{self.rank()}", "")
-            if self.rank() == 0 and is_needed and not failed:
-                everyone = [f"left/{rank}" for rank in range(self.size())]
-                self._store.wait(everyone, timedelta(seconds=self._options.timeout))
+        if os.getpid() != process:  # a forked child
+            return
+        writes_dumps = self.rank() == 0 and bool(self._options.dumps) and not self._options.dump_dir
+        watchdog.leave(stays_for_all=holds_store(self._job) or writes_dumps)
         with contextlib.suppress(RuntimeError):
             console.close()
+        for transport in self._transports.values():
+            if isinstance(transport, DistributedTransport):
+                transport.close()
 
 
-def _abort_job_on_exception(job: Job) -> None:
-    """Under mpirun, a rank that raises would otherwise leave the others waiting for ever."""
-    world = start_mpi(job).COMM_WORLD
+class _Alone(Communicator):
+    """A job of one rank, whose dumps are those of the rank that the process really is."""
 
-    def abort(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-        try:
-            sys.stdout.flush()
-            # torch.distributed buffers sys.stderr inside an excepthook, and Abort would lose it.
-            report = f"rank {job.rank} failed:\n{''.join(traceback.format_exception(error))}"
-            os.write(2, report.encode(errors="replace"))
-            time.sleep(0.1)  # for the launcher to forward it
-            world.Abort(1)
-        finally:
-            os._exit(1)
+    def __init__(self, within: Communicator | None) -> None:
+        super().__init__(Job(), dist.HashStore(), read_options())
+        self._within = within
 
-    sys.excepthook = abort
+    def dumper(self, options: Options) -> Dumper:
+        if (within := self._within or Communicator._instance) is not None:
+            return within.dumper(options)
+        job = detect_job() if options.dumps else self._job
+        return Dumper.chosen(options, job.rank, job.size, write_to_stdout)

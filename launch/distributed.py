@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
-from shardfuse.launch.groups import UserGroups, is_alive
-from shardfuse.launch.job import Job
-from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes
+from shardfuse.launch.groups import UserGroups, is_alive, keep_on_loopback
+from shardfuse.launch.job import LOOPBACK, Job
+from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure
 
 # From a team's store, this rank's place in it, and the team.
 MakeBackend = Callable[[dist.Store, int, tuple[int, ...]], Any]
@@ -38,15 +38,16 @@ def gloo_backends(job: Job, timeout: float) -> MakeBackend:
         if not job.is_one_host or "GLOO_SOCKET_IFNAME" in os.environ:
             return gloo(store, position, len(team), limit)
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], limit
+        options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], limit
         return gloo(store, position, len(team), options)
 
     return make
 
 
-def nccl_backends(timeout: float) -> MakeBackend:
+def nccl_backends(job: Job, timeout: float) -> MakeBackend:
     if not dist.is_nccl_available():
         raise CommunicationError("this build of torch has no NCCL; install a CUDA build of torch")
+    keep_on_loopback(job, "NCCL_SOCKET_IFNAME")
     nccl: Any = dist.ProcessGroupNCCL
 
     def make(store: dist.Store, position: int, team: tuple[int, ...]) -> Any:
@@ -73,17 +74,16 @@ class DistributedTransport:
         self._times_made: Counter[tuple[int, ...]] = Counter()
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
-        work = self._start(collective, send, receive)
+        try:
+            work = self._start(collective, send, receive)
+        except RuntimeError as error:
+            raise failure(collective, self._rank, error) from error
 
         def wait() -> None:
             try:
                 work.wait()  # NCCL makes the current stream wait, not the host
             except RuntimeError as error:
-                raise CommunicationError(
-                    f"{collective.kind} with ranks {list(collective.team)} failed on rank "
-                    f"{self._rank}: {error}\nCheck that every rank is alive and makes the same "
-                    "calls, or raise SHARDFUSE_TIMEOUT"
-                ) from error
+                raise failure(collective, self._rank, error) from error
 
         return wait
 

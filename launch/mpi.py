@@ -2,20 +2,34 @@
 
 import itertools
 import os
-import time
-from collections.abc import Sequence
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.job import Job
-from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes
+from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure
+
+# Kills its parent, unless its input is closed in time.
+_TIMER = """
+import os, select, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(os.getppid(), 9)
+"""
 
 
-def start_mpi(job: Job) -> Any:
-    """Returns the `MPI` module, which is optional and starts MPI when it is imported."""
+def import_mpi() -> Any:
+    """Returns the optional `MPI` module, without starting MPI."""
     try:
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:
+            mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise CommunicationError(
@@ -23,21 +37,58 @@ def start_mpi(job: Job) -> Any:
             "Install the 'mpi' extra for the system's MPI or 'mpich' for a bundled one, "
             "or use torchrun"
         ) from error
-    if job.size != MPI.COMM_WORLD.size:
-        raise CommunicationError(
-            f"{job.launcher} started {job.size} ranks, but MPI sees {MPI.COMM_WORLD.size}; use the "
-            f"mpirun that belongs to mpi4py's library ({MPI.get_vendor()[0]})"
-        )
     return MPI
+
+
+def start_mpi(job: Job, timeout: float) -> Any:
+    """Under another MPI's mpirun, a library aborts, or runs each rank as a job of its own."""
+    mpi = import_mpi()
+    vendor = mpi.get_vendor()[0]
+    remedy = f"use the mpirun that belongs to mpi4py's library ({vendor}), or `shardfuse run`"
+    if not mpi.Is_initialized():
+        if vendor == "MPICH" and "OMPI_COMM_WORLD_SIZE" in os.environ and not _has_pmix(mpi):
+            raise CommunicationError(f"Open MPI's mpirun started this job; {remedy}")
+        with _bounded(job, timeout):
+            mpi.Init_thread()
+    if job.size != mpi.COMM_WORLD.size:
+        raise CommunicationError(
+            f"{job.launcher} started {job.size} ranks, but MPI sees {mpi.COMM_WORLD.size}; {remedy}"
+        )
+    return mpi
+
+
+def broadcast_at_start(job: Job, value: Any, timeout: float) -> Any:
+    """Rank 0's value."""
+    world = start_mpi(job, timeout).COMM_WORLD
+    with _bounded(job, timeout):
+        return world.bcast(value)
+
+
+def _has_pmix(mpi: Any) -> bool:
+    return "--with-pmix" in mpi.Get_library_version()
+
+
+@contextmanager
+def _bounded(job: Job, timeout: float) -> Iterator[None]:
+    """MPI waits for ever for a rank that never starts it, and holds Python's lock meanwhile."""
+    message = (
+        f"shardfuse: rank {job.rank} waited {timeout:g} s for the others to start MPI. One has "
+        "ended or stalled before its first shardfuse call (or raise SHARDFUSE_TIMEOUT)."
+    )
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(timeout), message]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as timer:
+        try:
+            yield
+        finally:
+            timer.kill()
 
 
 class MpiTransport:
     name = "mpi"
 
     def __init__(self, job: Job, timeout: float) -> None:
-        self._mpi = mpi = start_mpi(job)
+        self._mpi = mpi = start_mpi(job, timeout)
         self._rank = job.rank
-        self._timeout = timeout
         self._reductions = {"sum": mpi.SUM, "prod": mpi.PROD, "max": mpi.MAX, "min": mpi.MIN}
         self._teams: dict[tuple[int, ...], Any] = {}
 
@@ -45,15 +96,11 @@ class MpiTransport:
         requests = self._start(collective, send, receive)
 
         def wait() -> None:
-            deadline = time.monotonic() + self._timeout
-            while not self._mpi.Request.Testall(requests):
-                os.sched_yield()  # the rank that we wait for may need this core
-                if time.monotonic() > deadline:
-                    raise CommunicationError(
-                        f"rank {self._rank} waited {self._timeout:g} s in {collective.kind} with "
-                        f"ranks {list(collective.team)}; check that every rank makes the same "
-                        "calls, or raise SHARDFUSE_TIMEOUT"
-                    )
+            try:
+                while not self._mpi.Request.Testall(requests):
+                    os.sched_yield()  # the rank that we wait for may need this core
+            except self._mpi.Exception as error:
+                raise failure(collective, self._rank, error) from error
 
         return wait
 

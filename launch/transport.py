@@ -7,6 +7,8 @@ from typing import Protocol
 
 import torch
 
+from shardfuse.errors import CommunicationError
+
 
 class Kind(StrEnum):
     all_reduce = auto()
@@ -51,6 +53,11 @@ class Transport(Protocol):
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         """Starts a collective. The caller keeps both buffers until it has called the result."""
+
+
+def failure(collective: Collective, rank: int, error: Exception) -> CommunicationError:
+    team = list(collective.team)
+    return CommunicationError(f"{collective.kind} with ranks {team} failed on rank {rank}: {error}")
 
 
 def as_bytes(buffer: torch.Tensor) -> torch.Tensor:

@@ -1,25 +1,53 @@
 """Before new sizes first move data, the ranks check that they all can, and mean the same."""
 
+import hashlib
 import json
+import sys
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from shardfuse.errors import CommunicationError, InputError
 from shardfuse.launch.communicator import Communicator
+from shardfuse.launch.ledger import Call
+from shardfuse.launch.reports import user_lines
+
+_MOST_SHOWN = 12
 
 
 def announce_failure(communicator: Communicator, error: Exception) -> None:
-    communicator.control.announce(json.dumps({"error": f"{type(error).__name__}: {error}"}))
+    text = f"{type(error).__name__}: {error}"
+    communicator.control.announce(json.dumps({"error": text}), f"in a call that fails: {text}")
 
 
-def agree(communicator: Communicator, facts: Sequence[str], fingerprint: str) -> None:
-    """Raises on every rank if one has failed, or if their facts or plans differ."""
-    own = json.dumps({"facts": list(facts), "plan": fingerprint})
-    messages = communicator.control.exchange(own, "to check a new plan")
-    if all(message == own for message in messages):
-        return
-    reports: list[dict[str, Any]] = [json.loads(message) if message else {} for message in messages]
-    _raise_unless_all_have("plan", reports)
+def agree(
+    communicator: Communicator, facts: Sequence[str], mode: str, fingerprint: str, origin: str
+) -> Call:
+    """Raises on every rank if one has failed, or if their facts or plans differ.
+
+    Returns what later calls of these sizes note in the ledger. `origin` is the fusion's last line.
+    """
+    control, lines = communicator.control, user_lines(sys._getframe(), most=1)
+
+    def describe(which: str) -> str:
+        kinds = list(dict.fromkeys(fact.partition(" is ")[2] for fact in facts))
+        inputs = "; ".join(kinds[:_MOST_SHOWN]) + "; ..." * (len(kinds) > _MOST_SHOWN)
+        return (
+            f"in {which} call of the fusion that ends at {origin}, on {inputs or 'no tensors'} "
+            f"(first made at {''.join(lines) or 'its start'})"
+        )
+
+    own = json.dumps({"facts": [*facts, mode], "plan": fingerprint})
+    # Only digests travel, unless they differ: a model has many inputs, and a job many ranks.
+    digest = json.dumps({"plan": hashlib.sha256(own.encode()).hexdigest()[:24]})
+    messages = control.exchange(digest, partial(describe, "a new"))
+    if any(message != digest for message in messages):
+        _raise_unless_all_have("plan", _parsed(messages))
+        _raise_difference(_parsed(control.exchange(own, partial(describe, "a new"))))
+    return Call(control.rounds, partial(describe, "a repeated"))
+
+
+def _raise_difference(reports: Sequence[dict[str, Any]]) -> NoReturn:
     for rank, report in enumerate(reports):
         for ours, theirs in zip(reports[0]["facts"], report["facts"], strict=False):
             if ours != theirs:
@@ -37,10 +65,14 @@ def agree(communicator: Communicator, facts: Sequence[str], fingerprint: str) ->
 
 def share_seed(communicator: Communicator, drawn: int) -> int:
     """Rank 0's seed. Ranks whose generators differ must still make the same random tensor."""
-    messages = communicator.control.exchange(json.dumps({"seed": drawn}), "to share a random seed")
-    reports: list[dict[str, Any]] = [json.loads(message) if message else {} for message in messages]
+    messages = communicator.control.exchange(json.dumps({"seed": drawn}), "sharing a random seed")
+    reports = _parsed(messages)
     _raise_unless_all_have("seed", reports)
     return int(reports[0]["seed"])
+
+
+def _parsed(messages: Sequence[str]) -> list[dict[str, Any]]:
+    return [json.loads(message) if message.startswith("{") else {} for message in messages]
 
 
 def _raise_unless_all_have(key: str, reports: Sequence[dict[str, Any]]) -> None:

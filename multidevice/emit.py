@@ -5,6 +5,7 @@ All that depends on sizes is a global of that function, worked out once for each
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,9 @@ from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all
 from shardfuse.ir.ops import SEED
 from shardfuse.ir.tensor_view import TensorView, results
 from shardfuse.ir.values import Val
+from shardfuse.launch.ledger import Ledger, WatchedTransport
 from shardfuse.launch.transport import Transport
+from shardfuse.multidevice.communication import Communication
 from shardfuse.multidevice.exchange import Exchange
 from shardfuse.multidevice.host_ir import Free, HostProgram, Post, Step, Wait
 from shardfuse.runtime.kernel import Backend, Run
@@ -35,6 +38,7 @@ class Binding:
     sizes: Sizes
     backend: Backend
     transport: Callable[[], Transport]
+    ledger: Ledger
     dump: Dumper
     # Filled before each call. A CUDA graph follows a tensor's contents, as it would not a number.
     seed: torch.Tensor | None
@@ -71,6 +75,7 @@ class EmittedProgram:
         launches = (step for step in self.program.steps if isinstance(step, Launch))
         for number, launcher in enumerate(map(binding.wrap, launches, launchers)):
             namespace[f"launch{number}"] = launcher
+        namespace["__name__"] = __name__  # so that its frame is not taken for the user's
         namespace["mark_changed"] = torch.autograd.graph.increment_version
         exec(self._code, namespace)
         run: Run = namespace["run"]
@@ -174,6 +179,11 @@ def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tenso
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def _waiting_in(communication: Communication) -> str:
+    team = reprlib.repr(list(communication.team))
+    return f"in {communication.kind} with ranks {team}, for {communication.cause}"
+
+
 def _poster(step: Post, at: Binding) -> Callable[[torch.Tensor | None], object]:
     communication, transport = step.communication, at.transport()
     transfer = communication.transfer(at.sizes)
@@ -183,7 +193,7 @@ def _poster(step: Post, at: Binding) -> Callable[[torch.Tensor | None], object]:
         step.local_shapes(at.sizes),
         TORCH_DTYPES[result.data_type],
         at.backend.device,
-        transport,
+        WatchedTransport(transport, at.ledger, partial(_waiting_in, communication)),
         step.may_overwrite,
     )
     if "communication" not in at.dump.names:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -16,13 +16,16 @@ from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import layout_of
 from shardfuse.ir.printer import print_fusion
 from shardfuse.launch.communicator import Communicator
+from shardfuse.launch.ledger import Call, Ledger
 from shardfuse.multidevice.agreement import agree, announce_failure, share_seed
 from shardfuse.multidevice.arguments import Arguments, KnownSizes
+from shardfuse.multidevice.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.emit import Binding, EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.plan import Plan
-from shardfuse.multidevice.planner import Planner
-from shardfuse.multidevice.profiler import ACTIVE_PROFILER, FusionProfile, Stopwatch
+from shardfuse.multidevice.planner import Planned, Planner
+from shardfuse.multidevice.profiler import OBSERVERS, Stopwatch, is_torch_profiling
+from shardfuse.multidevice.rehearsal import Rehearsal, on_meta, shapes_only
 from shardfuse.multidevice.sharding import Sharding
 from shardfuse.multidevice.unit_dimensions import widened_output_layouts
 from shardfuse.options import Options, read_options
@@ -34,6 +37,10 @@ from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 # Sets of global sizes that stay bound. The oldest goes first, so that all ranks forget alike.
 MAX_BOUND_SIZES = 256
+# Ways of laying out the inputs that stay bound, for each of those.
+MAX_BOUND_STRIDES = 16
+
+_UNSHARED = Call(0, str)
 
 Switches = tuple[str, ...]
 Key = tuple[Hashable, ...] | None
@@ -48,7 +55,7 @@ def default_backend(device: torch.device, options: Options) -> Backend:
     raise InputError(f"the inputs are on {device}, which cannot run kernels; use the CPU or a GPU")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class BoundCall:
     """A program, ready for inputs of one set of sizes and strides."""
 
@@ -56,6 +63,18 @@ class BoundCall:
     plan: GlobalPlan
     program: EmittedProgram
     binding: Binding
+    call: Call
+    is_graphed: bool
+    timed: tuple[Stopwatch, Run] | None = None
+
+
+@dataclass(frozen=True)
+class _Agreed:
+    """What all ranks have settled for one set of global sizes, and this rank's calls of them."""
+
+    planned: Planned
+    call: Call
+    keys: list[Key] = field(default_factory=list)
 
 
 class Executor:
@@ -70,13 +89,15 @@ class Executor:
     ) -> None:
         self._planner = planner = Planner(source, segmenter_options)
         own = Communicator.instance if planner.meshes else Communicator.of_one
-        self._communicator = communicator or own()
+        self._communicator = communicator = communicator or own()
+        self._rehearsal = communicator if isinstance(communicator, Rehearsal) else None
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
+        self._note = (communicator.ledger if self._is_shared else Ledger()).calls.append
         self._is_size = [value.name in planner.size_symbols for value in planner.fusion.inputs()]
         self.latest: BoundCall | None = None
         self._bound: dict[Key, BoundCall] = {}
-        self._agreed: dict[Hashable, list[Key]] = {}
+        self._agreed: dict[Hashable, _Agreed] = {}
 
     def run(
         self,
@@ -87,16 +108,16 @@ class Executor:
     ) -> list[torch.Tensor]:
         """`switches` names cuda_graph, or rules to turn off, for this call."""
         key = self._key(inputs, device, switches, known)
-        bound, compile_ms = self._bound.get(key), 0.0
+        bound, compile_seconds = self._bound.get(key), 0.0
         if bound is None:
             started = time.perf_counter()
             bound = self._prepare(inputs, device, switches, known, key)
-            compile_ms = (time.perf_counter() - started) * 1e3
+            compile_seconds = time.perf_counter() - started
         self.latest = bound
-        if (profiler := ACTIVE_PROFILER.get()) is None:
-            return bound.run(*inputs)
-        outputs, profiler.latest = self._profile(bound, inputs, compile_ms)
-        return outputs
+        self._note(bound.call)
+        if OBSERVERS.get() or is_torch_profiling():
+            return self._observed(bound, inputs, compile_seconds)
+        return bound.run(*inputs)
 
     def is_bound(self, inputs: Sequence[object]) -> bool:
         """Whether such inputs have been run, with any switches."""
@@ -105,15 +126,11 @@ class Executor:
 
     def explain(self, inputs: Sequence[object], known: KnownSizes = ()) -> Plan:
         """Plans without compiling, running, or waiting for another rank."""
-        arguments, options, dump = self._begin(inputs, (), known)
-        planned = self._planner.plan(arguments.sizes, dump)
-        program = self._planner.program(planned, arguments, options, dump)
-        return self._planner.describe(program, arguments, dump.rank)
+        arguments, planned, program = self._planned(inputs, known)
+        return self._planner.describe(planned, program, arguments, self._communicator.rank())
 
     def print_scheduled(self, inputs: Sequence[object]) -> str:
-        arguments, options, dump = self._begin(inputs, (), ())
-        planned = self._planner.plan(arguments.sizes, dump)
-        emitted = self._planner.program(planned, arguments, options, dump)
+        _, planned, emitted = self._planned(inputs, ())
         return f"{print_fusion(planned.plan.segmented.fusion)}\n\n{emitted.program}"
 
     def print_host_program(self) -> str:
@@ -152,8 +169,17 @@ class Executor:
         self, inputs: Sequence[object], switches: Switches, known: KnownSizes
     ) -> tuple[Arguments, Options, Dumper]:
         communicator, options = self._communicator, read_options().switched(switches)
+        if self._rehearsal is not None:
+            inputs = on_meta(inputs)
         arguments = self._planner.read(inputs, communicator.rank(), communicator.size(), known)
-        return arguments, options, Dumper(options.dumps, communicator.rank(), communicator.write)
+        return arguments, options, communicator.dumper(options)
+
+    def _planned(
+        self, inputs: Sequence[object], known: KnownSizes
+    ) -> tuple[Arguments, Planned, EmittedProgram]:
+        arguments, options, dump = self._begin(inputs, (), known)
+        planned, rank = self._planner.plan(arguments.sizes, dump), self._communicator.rank()
+        return arguments, planned, self._planner.program(planned, arguments, rank, options, dump)
 
     def _prepare(
         self,
@@ -163,50 +189,79 @@ class Executor:
         known: KnownSizes,
         key: Key,
     ) -> BoundCall:
+        communicator, planner = self._communicator, self._planner
         try:
             arguments, options, dump = self._begin(inputs, switches, known)
+            dump("fusion_args", partial(fusion_arguments, planner.fusion, inputs, arguments.sizes))
             device = self._device(arguments.device, device)
-            backend = self._choose_backend(device, options)
-            planned = self._planner.plan(arguments.sizes, dump)
-            program = self._planner.program(planned, arguments, options, dump)
-            transport = partial(self._communicator.transport, device)
-            seed = _new_seed(device) if self._planner.draws_seed else None
-            local_sizes = arguments.local_sizes(backend.processors)
-            binding = Binding(local_sizes, backend, transport, dump, seed)
-            with _made_current(device):
-                run = program.bind(binding)
+            mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
+            sizes = (mode, *sorted(arguments.sizes.items()))
+            agreed = self._agreed.get(sizes)
+            planned = agreed.planned if agreed else planner.plan(arguments.sizes, dump)
+            program, binding, run = self._bind(planned, arguments, device, options, dump)
         except Exception as error:
             if self._is_shared:
-                announce_failure(self._communicator, error)
+                announce_failure(communicator, error)
             raise
-        mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
-        sizes = (mode, *sorted(arguments.sizes.items()))
-        if sizes not in self._agreed:
+        if agreed is None:
+            call = _UNSHARED
             if self._is_shared:
-                agree(self._communicator, [*arguments.facts, mode], planned.plan.fingerprint)
+                fingerprint = planned.plan.fingerprint
+                call = agree(communicator, arguments.facts, mode, fingerprint, planner.origin)
             if len(self._agreed) == MAX_BOUND_SIZES:
-                for forgotten in self._agreed.pop(next(iter(self._agreed))):
+                for forgotten in self._agreed.pop(next(iter(self._agreed))).keys:
                     del self._bound[forgotten]
-            self._agreed[sizes] = []
-        self._planner.keep(planned)
-        self._agreed[sizes].append(key)
-        if options.cuda_graph:
-            run = backend.graphed(run, self._planner.updated)
-        self._bound[key] = BoundCall(self._finished(run, binding), planned.plan, program, binding)
+            agreed = self._agreed[sizes] = _Agreed(planned, call)
+            planner.keep(planned)
+        if len(agreed.keys) == MAX_BOUND_STRIDES:
+            del self._bound[agreed.keys.pop(0)]
+        agreed.keys.append(key)
+        if is_graphed := options.cuda_graph:
+            run = binding.backend.graphed(run, planner.updated)
+        run = self._finished(run, binding)
+        self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call, is_graphed)
         return self._bound[key]
 
-    def _profile(
-        self, bound: BoundCall, inputs: Sequence[object], compile_ms: float
-    ) -> tuple[list[torch.Tensor], FusionProfile]:
+    def _bind(
+        self,
+        planned: Planned,
+        arguments: Arguments,
+        device: torch.device,
+        options: Options,
+        dump: Dumper,
+    ) -> tuple[EmittedProgram, Binding, Run]:
+        communicator, programs = self._communicator, len(planned.programs)
+        backend, rank = self._choose_backend(device, options), communicator.rank()
+        program = self._planner.program(planned, arguments, rank, options, dump)
+        transport = partial(communicator.transport, device)
+        seed = _new_seed(device) if self._planner.draws_seed else None
+        sizes = arguments.local_sizes(backend.processors)
+        binding = Binding(sizes, backend, transport, communicator.ledger, dump, seed)
+        dump("launch_param", partial(launch_parameters, program.program, sizes, device))
+        if self._rehearsal is None:
+            with _made_current(device):
+                return program, binding, program.bind(binding)
+        if len(planned.programs) > programs:
+            self._rehearsal.show(self._planner.describe(planned, program, arguments, rank))
+        return program, binding, shapes_only(program.program, sizes)
+
+    def _observed(
+        self, bound: BoundCall, inputs: Sequence[object], compile_seconds: float
+    ) -> list[torch.Tensor]:
         """Binds the program again with a clock on each step, so that other calls pay nothing."""
         device = bound.binding.backend.device
-        stopwatch = Stopwatch(device, bound.binding.sizes)
-        with _made_current(device):
-            run = bound.program.bind(replace(bound.binding, wrap=stopwatch.timed))
-        started = time.perf_counter()
-        outputs = self._finished(run, bound.binding)(*inputs)
-        host_ms = (time.perf_counter() - started) * 1e3
-        return outputs, FusionProfile(stopwatch.kernel_profiles(), host_ms, compile_ms)
+        if bound.timed is None:
+            stopwatch = Stopwatch(device, bound.binding.sizes, self._planner.origin)
+            run = bound.run
+            if self._rehearsal is None:
+                with _made_current(device):
+                    run = bound.program.bind(replace(bound.binding, wrap=stopwatch.timed))
+                run = self._finished(run, bound.binding)
+            bound.timed = stopwatch, run
+        stopwatch, run = bound.timed
+        # torch's profiler sees inside a CUDA graph; a clock between the steps cannot.
+        is_replayed = bound.is_graphed and not OBSERVERS.get()
+        return stopwatch.call(bound.run if is_replayed else run, inputs, compile_seconds)
 
     def _finished(self, run: Run, binding: Binding) -> Run:
         seeded = run if binding.seed is None else self._seeded(run, binding.seed)
@@ -222,6 +277,8 @@ class Executor:
         return seeded
 
     def _device(self, found: torch.device | None, asked: torch.device | None) -> torch.device:
+        if self._rehearsal is not None:
+            return torch.device("cpu")
         if asked is not None and asked.type == "cuda" and asked.index is None:
             asked = torch.device("cuda", torch.cuda.current_device())
         if (

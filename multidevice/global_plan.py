@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
+from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.errors import ShardingError
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.concretize import concretize
@@ -14,11 +15,13 @@ from shardfuse.ir.fusion import Fusion, Requirement
 from shardfuse.ir.layout import layout_of
 from shardfuse.ir.mesh import MESH_AXES
 from shardfuse.ir.ops import SET, OpKind
+from shardfuse.ir.printer import print_fusion, print_math
 from shardfuse.ir.tensor_view import operands
 from shardfuse.ir.values import Expr
 from shardfuse.multidevice.across_shards import summarize_shards
 from shardfuse.multidevice.buckets import bucket_all_reduces
 from shardfuse.multidevice.decompose import decompose
+from shardfuse.multidevice.dumps import propagated_layouts
 from shardfuse.multidevice.propagate import propagate
 from shardfuse.segmenter import (
     SegmentCandidateFinder,
@@ -26,7 +29,6 @@ from shardfuse.segmenter import (
     SegmentedFusion,
 )
 from shardfuse.segmenter.groups import COMMUNICATION
-from shardfuse.segmenter.search import Log
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +38,25 @@ class GlobalPlan:
     guards: tuple[Requirement, ...]
 
     @staticmethod
-    def make(fusion: Fusion, sizes: Sizes, log: Log | None = None) -> GlobalPlan:
+    def make(fusion: Fusion, sizes: Sizes, dump: Dumper = NO_DUMPS) -> GlobalPlan:
+        def after(name: str, result: Fusion) -> Fusion:
+            dump("pre_segmenter_logging", lambda: f"After {name}:\n{print_math(result)}")
+            return result
+
         concrete, guards = concretize(fusion, sizes)
-        propagated = propagate(concrete)
-        decomposed = decompose(summarize_shards(propagated, sizes), sizes)
-        decomposed = bucket_all_reduces(decomposed, sizes)
+        dump("fusion_ir_concretized", partial(print_fusion, concrete))
+        propagated = after("propagate", propagate(concrete))
+        dump("transform_propagator", partial(propagated_layouts, concrete, propagated))
+        dump("fusion_ir", partial(print_fusion, propagated))
+        dump("fusion_ir_math", partial(print_math, propagated))
+        summarized = after("summarize_shards", summarize_shards(propagated, sizes))
+        decomposed = after("decompose", decompose(summarized, sizes))
+        decomposed = after("bucket_all_reduces", bucket_all_reduces(decomposed, sizes))
+        dump("fusion_ir_preseg", partial(print_fusion, decomposed))
         assert not (mixed := _mixed_exprs(decomposed)), f"{mixed} need data from other ranks"
         options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
-        segmented = SegmentCandidateFinder.segment(decomposed, options=options, log=log)
+        with dump.lines("segmenter_logging") as log:
+            segmented = SegmentCandidateFinder.segment(decomposed, options=options, log=log)
         return GlobalPlan(propagated, segmented, tuple(guards))
 
     @staticmethod

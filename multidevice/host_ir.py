@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from shardfuse.codegen.indexing import Placement
+from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.ir.extent import Shape, Sizes, evaluate_all
 from shardfuse.ir.ops import ASSIGN
-from shardfuse.ir.printer import indented
+from shardfuse.ir.printer import indented, print_math
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Val
 from shardfuse.multidevice.arguments import with_sizes
@@ -103,6 +105,7 @@ def project(
     strides: Sequence[Shape | None],
     options: SegmentCandidateFinderOptions,
     log: Log | None,
+    dump: Dumper = NO_DUMPS,
 ) -> HostProgram:
     """`strides` has an entry for each tensor input: None where it is row-major."""
     whole = segmented.fusion
@@ -121,6 +124,7 @@ def project(
     for group in segmented.groups:
         if group.scheduler != COMMUNICATION:
             local = localizer.localize(group)
+            dump("fusion_ir_presched", partial(print_math, local))
             placements = {x.name: views[x.name].placement for x in tensors(local.inputs())}
             local_steps, results = schedule(local, placements, options, log)
             views |= {view.tensor.name: view for view in results}

@@ -5,15 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
 
 from shardfuse.codegen.cpu import schedule_cpu
 from shardfuse.codegen.cuda_schedule import Gpu, schedule_cuda
 from shardfuse.codegen.nest import Load, LoopNest, Store
 from shardfuse.ir.extent import Sizes, evaluate, product
+from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.ops import OpKind
 from shardfuse.ir.tensor_view import results
 from shardfuse.multidevice.exchange import is_direct
 from shardfuse.multidevice.host_ir import HostProgram, Post
+from shardfuse.multidevice.report import Entry, html_report
 from shardfuse.runtime.kernel import Kernel
 from shardfuse.runtime.steps import Call, Launch
 
@@ -43,6 +48,9 @@ class KernelReport:
     cpu_source: str = field(repr=False)
     cuda_source: str = field(repr=False)
 
+    def _sources(self) -> tuple[str, str]:
+        return self.cuda_source, self.cpu_source
+
     def _row(self) -> Row:
         return "kernel", self.scheduler, _bytes(self.bytes_moved), " ".join(dict.fromkeys(self.ops))
 
@@ -60,6 +68,8 @@ class LibraryCallReport:
 class Plan:
     rank: int
     steps: tuple[CollectiveReport | KernelReport | LibraryCallReport, ...]
+    _fusion: Fusion = field(repr=False, compare=False)
+    _program: HostProgram = field(repr=False, compare=False)
 
     @property
     def collectives(self) -> list[CollectiveReport]:
@@ -77,20 +87,36 @@ class Plan:
     def cuda_source(self) -> str:
         return "\n".join(dict.fromkeys(kernel.cuda_source for kernel in self.kernels))
 
-    def __str__(self) -> str:
+    def html(self, path: str | PathLike[str] | None = None) -> str:
+        """Returns a report as one self-contained page, and writes it to `path` if one is given."""
+        steps = [
+            Entry(*step._row(), step._sources() if isinstance(step, KernelReport) else None)
+            for step in self.steps
+        ]
+        page = html_report(self._heading(), steps, self._program, self._fusion)
+        if path is not None:
+            Path(path).write_text(page, encoding="utf-8", errors="replace")
+        return page
+
+    def _heading(self) -> str:
         moved = _bytes(sum(collective.nbytes for collective in self.collectives))
-        heading = (
+        return (
             f"Plan for rank {self.rank}: {len(self.kernels)} kernels, "
             f"{len(self.library_calls)} library calls, "
             f"{len(self.collectives)} collectives ({moved})"
         )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def __str__(self) -> str:
         rows = [step._row() for step in self.steps]
         what, size = (max((len(row[n]) for row in rows), default=0) for n in (1, 2))
         lines = (f"  {a:<10}  {b:<{what}}  {c:>{size}}  {d}" for a, b, c, d in rows)
-        return "\n".join([heading, *lines])
+        return "\n".join([self._heading(), *lines])
 
 
-def describe(program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
+def describe(fusion: Fusion, program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
     steps: list[CollectiveReport | KernelReport | LibraryCallReport] = []
     for step in program.steps:
         if isinstance(step, Launch):
@@ -99,7 +125,7 @@ def describe(program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
             steps.append(LibraryCallReport(step.name, step.expr.source))
         elif isinstance(step, Post):
             steps.append(_describe_collective(step, sizes))
-    return Plan(rank, tuple(steps))
+    return Plan(rank, tuple(steps), fusion, program)
 
 
 def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:

@@ -6,13 +6,14 @@ strides and each choice of the segmenter's rules.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
-from shardfuse.dump import Dumper, write_to_stdout
+from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.ir.concretize import concretize
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.fusion import Fusion
@@ -21,6 +22,7 @@ from shardfuse.ir.ops import ASSIGN, SEED
 from shardfuse.ir.printer import print_fusion
 from shardfuse.ir.root_domain import with_plain_views
 from shardfuse.ir.serialization import digest
+from shardfuse.limits import MAX_OPS, MAX_TENSOR_RANK, check_limit, check_mesh_size
 from shardfuse.multidevice.arguments import (
     Arguments,
     KnownSizes,
@@ -28,6 +30,7 @@ from shardfuse.multidevice.arguments import (
     size_symbols,
     typical_arguments,
 )
+from shardfuse.multidevice.dumps import python_definition
 from shardfuse.multidevice.emit import EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.host_ir import project
@@ -44,6 +47,9 @@ from shardfuse.segmenter import (
     SegmentedFusion,
 )
 
+# The oldest goes first, so that all ranks forget alike.
+MAX_PLANS = 32
+
 
 @dataclass(eq=False)
 class Planned:
@@ -59,7 +65,10 @@ class Planner:
     ) -> None:
         self._source = source
         self._segmenter_options = segmenter_options or SegmentCandidateFinderOptions()
-        self.fusion = with_plain_views(source if isinstance(source, Fusion) else source.fusion)
+        _check_limits(given := source if isinstance(source, Fusion) else source.fusion)
+        self.fusion = with_plain_views(given)
+        # The user's line by which reports name this fusion.
+        self.origin = next((expr.source for expr in reversed(given.exprs())), "no op")
         self.meshes = {
             t.mesh: t.name for t in reversed(self.fusion.tensors()) if t.mesh is not None
         }
@@ -67,7 +76,7 @@ class Planner:
         targets = {expr.inputs[1] for expr in self.fusion.exprs() if expr.op is ASSIGN}
         self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
         self.draws_seed = any(expr.op is SEED for expr in self.fusion.exprs())
-        self._kept: list[Planned] = []
+        self._kept: deque[Planned] = deque(maxlen=MAX_PLANS)
 
     def read(
         self, inputs: Sequence[object], rank: int, job_size: int, known: KnownSizes
@@ -82,27 +91,24 @@ class Planner:
         self._check_shardings()
         if rank is None:
             rank = next((t.mesh.ranks[0] for t in self.fusion.tensors() if t.mesh is not None), 0)
-        arguments, quiet = (
-            typical_arguments(self.fusion),
-            Dumper(frozenset(), rank, write_to_stdout),
-        )
-        emitted = self.program(self.plan(arguments.sizes, quiet), arguments, read_options(), quiet)
-        return emitted, self.describe(emitted, arguments, rank)
+        arguments = typical_arguments(self.fusion)
+        planned = self.plan(arguments.sizes, NO_DUMPS)
+        emitted = self.program(planned, arguments, rank, read_options(), NO_DUMPS)
+        return emitted, self.describe(planned, emitted, arguments, rank)
 
     def plan(self, sizes: Sizes, dump: Dumper) -> Planned:
         """A new plan is forgotten unless it is `keep`-ed."""
         for planned in self._kept:
             if planned.plan.serves(sizes):
                 return planned
-        if dump.rank != 0:  # the others' plans are the same
-            dump = replace(dump, names=frozenset())
+        dump("python_definition", partial(python_definition, self._source))
         dump("fusion_ir_original", partial(print_fusion, self.fusion))
         if isinstance(self._source, Fusion):
-            with progress("planning"), dump.lines("segmenter_logging") as log:
-                plan = GlobalPlan.make(self.fusion, sizes, log)
+            with progress("planning"):
+                plan = GlobalPlan.make(self.fusion, sizes, dump)
         else:
             plan = GlobalPlan.following(self._source)
-        dump("fusion_ir", partial(print_fusion, plan.propagated))
+            dump("fusion_ir", partial(print_fusion, plan.propagated))
         dump("segmented_fusion", plan.segmented.__str__)
         return Planned(plan)
 
@@ -112,30 +118,32 @@ class Planner:
             self._kept.append(planned)
 
     def program(
-        self, planned: Planned, arguments: Arguments, options: Options, dump: Dumper
+        self, planned: Planned, arguments: Arguments, rank: int, options: Options, dump: Dumper
     ) -> EmittedProgram:
         key = (arguments.strides, options.rules_off)
         if key not in planned.programs:
+            segmented, rules = planned.plan.segmented, self._rules(options)
             with progress("planning kernels"), dump.lines("segmenter_logging") as log:
-                program = project(
-                    planned.plan.segmented, dump.rank, arguments.strides, self._rules(options), log
-                )
-            planned.programs[key] = emitted = EmittedProgram(program)
+                program = project(segmented, rank, arguments.strides, rules, log, dump)
+                planned.programs[key] = emitted = EmittedProgram(program)
             dump("host_ir", program.__str__)
+            dump("host_ir_lowering", lambda: emitted.source)
             if not dump.names.isdisjoint(("cpu_kernel", "cuda_kernel")):
-                kernels = self.describe(emitted, arguments, dump.rank).kernels
-                dump("cpu_kernel", lambda: "\n".join(dict.fromkeys(k.cpu_source for k in kernels)))
-                dump(
-                    "cuda_kernel", lambda: "\n".join(dict.fromkeys(k.cuda_source for k in kernels))
-                )
+                plan = self.describe(planned, emitted, arguments, rank)
+                sources = dict.fromkeys(kernel.cpu_source for kernel in plan.kernels)
+                dump("cpu_kernel", lambda: "\n".join(sources))
+                dump("cuda_kernel", lambda: plan.cuda_source)
         return planned.programs[key]
 
     @staticmethod
-    def describe(emitted: EmittedProgram, arguments: Arguments, rank: int) -> Plan:
+    def describe(
+        planned: Planned, emitted: EmittedProgram, arguments: Arguments, rank: int
+    ) -> Plan:
         device = arguments.device or torch.device("cpu")
         gpu = gpu_of(device)
         processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
-        return describe(emitted.program, rank, arguments.local_sizes(processors), gpu)
+        sizes = arguments.local_sizes(processors)
+        return describe(planned.plan.segmented.fusion, emitted.program, rank, sizes, gpu)
 
     def segment(self, sizes: Sizes, options: Options, dump: Dumper) -> SegmentedFusion:
         """Into compute and communication; or, with no mesh, into kernels for row-major inputs."""
@@ -159,3 +167,11 @@ class Planner:
     def _rules(self, options: Options) -> SegmentCandidateFinderOptions:
         chosen = self._segmenter_options
         return replace(chosen, rules_off=options.rules_off.union(chosen.rules_off))
+
+
+def _check_limits(fusion: Fusion) -> None:
+    check_limit("the fusion", len(fusion.recorded), MAX_OPS, "ops", "cut it into several")
+    for tensor in fusion.tensors():
+        check_limit(tensor.name, tensor.ndim, MAX_TENSOR_RANK, "dimensions", "merge some of them")
+        if tensor.mesh is not None:
+            check_mesh_size(tensor.mesh.size)

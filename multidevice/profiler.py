@@ -1,11 +1,14 @@
-"""Measures each kernel, library call and collective of a call."""
+"""Measures each kernel, library call and collective of a call, for whoever is observing."""
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar, Token
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -14,9 +17,76 @@ from shardfuse.errors import ShardfuseError
 from shardfuse.ir.extent import Sizes
 from shardfuse.multidevice.host_ir import Post
 from shardfuse.multidevice.plan import bytes_touched
+from shardfuse.runtime.kernel import Run
 from shardfuse.runtime.schedule import LIBRARY
 from shardfuse.runtime.steps import Call, Launch
 from shardfuse.segmenter.groups import COMMUNICATION
+
+is_torch_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+class Moment:
+    """Now. On a GPU it is an event on the current stream, so that the host need not wait."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.seconds = time.perf_counter()
+        self.event: Any = None
+        if device is not None and device.type == "cuda":
+            cuda: Any = torch.cuda
+            self.event = cuda.current_stream(device).record_event(cuda.Event(enable_timing=True))
+
+    def ms_until(self, later: Moment) -> float:
+        if self.event is None:
+            return (later.seconds - self.seconds) * 1e3
+        later.event.synchronize()
+        return float(self.event.elapsed_time(later.event))
+
+
+@dataclass(frozen=True)
+class TimedStep:
+    scheduler: str
+    name: str
+    source: str
+    start: Moment
+    end: Moment
+    input_bytes: int
+    output_bytes: int
+
+
+@dataclass(frozen=True)
+class TimedCall:
+    origin: str
+    device: torch.device
+    compile_seconds: float  # just before the start
+    start: Moment
+    end: Moment
+    steps: list[TimedStep]
+
+    @cached_property
+    def profile(self) -> FusionProfile:
+        kernels = [
+            KernelProfile(
+                s.scheduler, s.name, number, s.start.ms_until(s.end), s.input_bytes, s.output_bytes
+            )
+            for number, s in enumerate(self.steps)
+        ]
+        return FusionProfile(kernels, self.start.ms_until(self.end), self.compile_seconds * 1e3)
+
+
+Observer = Callable[[TimedCall], None]
+
+# Threads that have no list of their own share this one, as autograd's GPU threads do.
+OBSERVERS: ContextVar[list[Observer]] = ContextVar("observers", default=[])  # noqa: B039
+
+
+@contextmanager
+def observing(observer: Observer, every_thread: bool) -> Iterator[None]:
+    with ExitStack() as undo:
+        if not every_thread:
+            undo.callback(OBSERVERS.reset, OBSERVERS.set(list(OBSERVERS.get())))
+        OBSERVERS.get().append(observer)
+        undo.callback(OBSERVERS.get().remove, observer)
+        yield
 
 
 @dataclass(frozen=True)
@@ -50,60 +120,50 @@ class PythonProfiler:
     """`profile` describes the latest call that this thread made inside the `with` block."""
 
     def __init__(self) -> None:
-        self.latest: FusionProfile | None = None
-        self._tokens: list[Token[PythonProfiler | None]] = []
+        self._latest: TimedCall | None = None
+        self._entered: list[AbstractContextManager[None]] = []
 
     def __enter__(self) -> Self:
-        self.latest = None
-        self._tokens.append(ACTIVE_PROFILER.set(self))
+        self._latest = None
+        self._entered.append(observing(self._note, every_thread=False))
+        self._entered[-1].__enter__()
         return self
 
     def __exit__(self, *error: object) -> None:
-        ACTIVE_PROFILER.reset(self._tokens.pop())
+        self._entered.pop().__exit__(None, None, None)
 
     @property
     def profile(self) -> FusionProfile:
-        if self.latest is None:
+        if self._latest is None:
             raise ShardfuseError(
                 "nothing was profiled; execute a fusion inside `with PythonProfiler() as prof:`"
             )
-        return self.latest
+        return self._latest.profile
 
-
-ACTIVE_PROFILER: ContextVar[PythonProfiler | None] = ContextVar("profiler", default=None)
-
-
-class _Interval:
-    """Starts at once. On a GPU it is timed by events, so that the host never waits in a call."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._is_gpu = device.type == "cuda"
-        self._start = self._end = self._now()
-
-    def stop(self) -> Self:
-        self._end = self._now()
-        return self
-
-    def milliseconds(self) -> float:
-        if not self._is_gpu:
-            return float(self._end - self._start) * 1e3
-        self._end.synchronize()
-        return float(self._start.elapsed_time(self._end))
-
-    def _now(self) -> Any:
-        if not self._is_gpu:
-            return time.perf_counter()
-        cuda: Any = torch.cuda
-        return cuda.current_stream().record_event(cuda.Event(enable_timing=True))
+    def _note(self, call: TimedCall) -> None:
+        self._latest = call
 
 
 class Stopwatch:
-    """Wraps the steps of one call of a host program."""
+    """Wraps the steps of a host program. Each is also a named range, if torch is profiling."""
 
-    def __init__(self, device: torch.device, sizes: Sizes) -> None:
+    def __init__(self, device: torch.device, sizes: Sizes, origin: str) -> None:
         self._device = device
         self._sizes = sizes
-        self._steps: list[tuple[str, str, _Interval, int, int]] = []
+        self._origin = origin
+        self._current = threading.local()
+
+    def call(
+        self, run: Run, inputs: Iterable[object], compile_seconds: float
+    ) -> list[torch.Tensor]:
+        self._current.steps = steps = list[TimedStep]()
+        start = Moment()
+        with _named_range(f"fusion at {self._origin}"):
+            outputs = run(*inputs)
+        timed = TimedCall(self._origin, self._device, compile_seconds, start, Moment(), steps)
+        for observer in OBSERVERS.get():
+            observer(timed)
+        return outputs
 
     def timed(self, step: Launch | Call | Post, function: Callable[..., Any]) -> Callable[..., Any]:
         match step:
@@ -114,51 +174,60 @@ class Stopwatch:
             case Post():
                 return self._collective(step, function)
 
-    def kernel_profiles(self) -> list[KernelProfile]:
-        return [
-            KernelProfile(scheduler, name, number, interval.milliseconds(), read, written)
-            for number, (scheduler, name, interval, read, written) in enumerate(self._steps)
-        ]
-
     def _kernel(self, step: Launch, launch: Callable[..., None]) -> Callable[..., None]:
-        nest = step.kernel.nest
-        name = " ".join(dict.fromkeys(expr.op.name for expr in step.kernel.exprs))
+        nest, exprs = step.kernel.nest, step.kernel.exprs
+        name = " ".join(dict.fromkeys(expr.op.name for expr in exprs))
         read = bytes_touched(nest, nest.loads, self._sizes)
         written = bytes_touched(nest, nest.stores, self._sizes)
 
         def timed(*arguments: object) -> None:
-            interval = _Interval(self._device)
-            launch(*arguments)
-            self._steps.append((nest.scheduler, name, interval.stop(), read, written))
+            start = Moment(self._device)
+            with _named_range(f"{nest.scheduler}({name})"):
+                launch(*arguments)
+            self._note(nest.scheduler, name, exprs[-1].source, start, read, written)
 
         return timed
 
     def _library_call(self, step: Call, call: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*inputs: torch.Tensor) -> Any:
-            interval = _Interval(self._device)
-            outputs = call(*inputs)
-            entry = (LIBRARY, step.name, interval.stop(), _bytes(inputs), _bytes(outputs))
-            self._steps.append(entry)
+            start = Moment(self._device)
+            with _named_range(step.name):
+                outputs = call(*inputs)
+            self._note(LIBRARY, step.name, step.expr.source, start, _bytes(inputs), _bytes(outputs))
             return outputs
 
         return timed
 
     def _collective(self, step: Post, post: Callable[..., Any]) -> Callable[..., Any]:
         """From the post to the end of the wait, so a wait for a slower rank is part of it."""
-        name = str(step.communication.kind)
+        name, cause = str(step.communication.kind), step.communication.cause
 
         def timed(source: torch.Tensor | None) -> Callable[[], torch.Tensor | None]:
-            interval, sent = _Interval(self._device), _bytes([source])
+            start, sent, in_flight = Moment(self._device), _bytes([source]), ExitStack()
+            in_flight.enter_context(_named_range(name))
             wait = post(source)
 
             def finish() -> torch.Tensor | None:
-                target: torch.Tensor | None = wait()
-                self._steps.append((COMMUNICATION, name, interval.stop(), sent, _bytes([target])))
+                with in_flight:
+                    target: torch.Tensor | None = wait()
+                self._note(COMMUNICATION, name, cause, start, sent, _bytes([target]))
                 return target
 
             return finish
 
         return timed
+
+    def _note(
+        self, scheduler: str, name: str, source: str, start: Moment, read: int, written: int
+    ) -> None:
+        end = Moment(self._device)
+        self._current.steps.append(TimedStep(scheduler, name, source, start, end, read, written))
+
+
+def _named_range(name: str) -> AbstractContextManager[object]:
+    if not is_torch_profiling():
+        return nullcontext()
+    return torch.profiler.record_function(f"shardfuse::{name}")
 
 
 def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:

@@ -6,11 +6,13 @@ order that could deadlock under NCCL's in-order matching is reported here.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -18,12 +20,16 @@ import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.communicator import Communicator
+from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.job import Job
+from shardfuse.launch.ledger import Describe
+from shardfuse.launch.reports import named
 from shardfuse.launch.transport import Collective, Kind, Transport, Wait
 from shardfuse.options import read_options
 
 Result = TypeVar("Result")
 
+_POLL = timedelta(milliseconds=100)
 _REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,
@@ -47,7 +53,7 @@ def simulate(size: int, rank_program: Callable[[Communicator], Result]) -> list[
             errors.append(error)
             raise
         finally:
-            network.leave()
+            network.leave(rank)
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(run, rank) for rank in range(size)]
@@ -65,6 +71,7 @@ class _Message:
 
 class _Network:
     def __init__(self, size: int) -> None:
+        self.left: set[int] = set()
         self._running = size
         self._waiting: dict[int, _Message] = {}
         self._changed = threading.Condition()
@@ -88,18 +95,43 @@ class _Network:
                 stuck = (f"rank {r} in {m.collective}" for r, m in sorted(self._waiting.items()))
                 raise CommunicationError(f"deadlock: {'; '.join(stuck)}")
 
-    def leave(self) -> None:
+    def leave(self, rank: int) -> None:
         with self._changed:
+            self.left.add(rank)
             self._running -= 1
             self._changed.notify_all()
 
 
+class _SimulatedControl(ControlChannel):
+    """Gives up at once on a rank whose program has ended."""
+
+    def __init__(self, job: Job, store: dist.Store, timeout: float, left: set[int]) -> None:
+        super().__init__(job, store, timeout)
+        self._left = left
+
+    def _wait(self, keys: list[str], describe: Describe) -> None:
+        for _ in range(int(self._timeout / _POLL.total_seconds())):
+            with contextlib.suppress(RuntimeError):
+                return self._store.wait(keys, _POLL)
+            if gone := sorted(set(self._left).intersection(self._absent(keys))):
+                raise CommunicationError(
+                    f"{named(gone)} ended while rank {self._job.rank} is {describe()}; "
+                    "make the same calls on every rank"
+                )
+        raise CommunicationError(
+            f"rank {self._job.rank} waited {self._timeout:g} s for {named(self._absent(keys))} "
+            f"{describe()}; make the same calls on every rank (or raise SHARDFUSE_TIMEOUT)"
+        )
+
+
 class _SimulatedCommunicator(Communicator):
     name = "simulator"
+    is_simulated = True
 
     def __init__(self, job: Job, store: dist.Store, network: _Network) -> None:
         super().__init__(job, store, read_options())
         self._network = network
+        self.control = _SimulatedControl(job, store, self._options.timeout, network.left)
 
     def draw(self, from_generator: Callable[[], int]) -> int:
         """The ranks share one generator, and only the first one's draw counts."""

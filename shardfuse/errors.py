@@ -17,6 +17,10 @@ class InputError(ShardfuseError):
     """The inputs of a call do not fit the definition, on this rank or another."""
 
 
+class LimitError(ShardfuseError):
+    """A fusion, a mesh or a file is larger than shardfuse takes."""
+
+
 class OptionError(ShardfuseError):
     """A flag has a value that shardfuse does not know."""
 

@@ -11,15 +11,29 @@ from pathlib import Path
 
 from shardfuse.errors import OptionError
 
-DUMPS = (
+# These are the same on every rank.
+GLOBAL_DUMPS = (
+    "python_definition",
     "fusion_ir_original",
+    "fusion_ir_concretized",
+    "transform_propagator",
     "fusion_ir",
-    "segmenter_logging",
+    "fusion_ir_math",
+    "pre_segmenter_logging",
+    "fusion_ir_preseg",
     "segmented_fusion",
+)
+DUMPS = (
+    *GLOBAL_DUMPS,
+    "fusion_ir_presched",
+    "segmenter_logging",
     "host_ir",
-    "communication",
+    "host_ir_lowering",
     "cuda_kernel",
     "cpu_kernel",
+    "fusion_args",
+    "launch_param",
+    "communication",
 )
 TRANSPORTS = ("nccl", "mpi", "gloo")
 
@@ -54,6 +68,8 @@ DISABLES = (
 @dataclass(frozen=True)
 class Options:
     dumps: frozenset[str]
+    dump_ranks: tuple[range, ...]  # none means all
+    dump_dir: Path | None
     cuda_graph: bool
     rules_off: frozenset[str]
     transport: str | None
@@ -71,12 +87,16 @@ class Options:
 
 def read_options(environ: Mapping[str, str] = os.environ) -> Options:
     def listed(flag: str, valid: Sequence[str]) -> frozenset[str]:
-        without_arguments = re.sub(r"\([^()]*\)", "", environ.get(flag, ""))
+        if not (text := environ.get(flag)):
+            return frozenset()
+        without_arguments = re.sub(r"\([^()]*\)", "", text)
         return check_names(flag, re.split(r"[,\s]+", without_arguments), valid)
 
     transport = [environ.get("SHARDFUSE_TRANSPORT", "")]
     return Options(
         dumps=listed("NVFUSER_DUMP", DUMPS),
+        dump_ranks=_ranks(environ.get("SHARDFUSE_DUMP_RANKS", "")),
+        dump_dir=_folder(environ.get("SHARDFUSE_DUMP_DIR")),
         cuda_graph="cuda_graph" in listed("NVFUSER_ENABLE", ENABLES),
         rules_off=listed("NVFUSER_DISABLE", DISABLES).intersection(OPTIONAL_RULES),
         transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
@@ -86,9 +106,11 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
     )
 
 
-def is_first_rank(environ: Mapping[str, str] = os.environ) -> bool:
+def shows_progress(is_terminal: bool, environ: Mapping[str, str] = os.environ) -> bool:
+    """It is asked before ranks connect, so it reads the launchers' variables itself."""
     names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-    return next((environ[name] for name in names if name in environ), "0") == "0"
+    is_first = next((environ[name] for name in names if name in environ), "0") == "0"
+    return is_first and environ.get("SHARDFUSE_PROGRESS", str(int(is_terminal))) == "1"
 
 
 def check_names(flag: str, names: Iterable[str], valid: Sequence[str]) -> frozenset[str]:
@@ -113,6 +135,22 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _ranks(text: str) -> tuple[range, ...]:
+    spans = []
+    for item in text.replace(",", " ").split() if text.strip().lower() != "all" else ():
+        found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", item)
+        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
+            raise OptionError(
+                f"SHARDFUSE_DUMP_RANKS: cannot read {item!r}; give ranks such as 0,2-3, or all"
+            )
+        spans.append(span)
+    return tuple(spans)
+
+
+def _folder(text: str | None) -> Path | None:
+    return Path(text).expanduser().absolute() if text else None
+
+
 def _command(text: str) -> tuple[str, ...] | None:
     try:
         return tuple(shlex.split(text)) or None
@@ -121,6 +159,6 @@ def _command(text: str) -> tuple[str, ...] | None:
 
 
 def _cache_dir(environ: Mapping[str, str]) -> Path:
-    if chosen := environ.get("SHARDFUSE_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+    if chosen := _folder(environ.get("SHARDFUSE_CACHE_DIR")):
+        return chosen
     return Path(environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "shardfuse"

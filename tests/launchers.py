@@ -10,8 +10,8 @@ ROOT = Path(__file__).parent.parent
 LAUNCHERS = ("mpirun", "torchrun")
 
 
-def launch(launcher, ranks, *arguments, timeout=300, **environment):
-    """Runs `python *arguments` on each rank, and returns the finished process."""
+def start(launcher, ranks, *arguments, cwd=ROOT, **environment):
+    """Starts `python *arguments` on each rank. A variable given as None is unset."""
     commands = {
         "python": [sys.executable],
         "mpirun": ["mpirun", "-n", str(ranks), sys.executable],
@@ -24,21 +24,31 @@ def launch(launcher, ranks, *arguments, timeout=300, **environment):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     # These jobs run on CPU ranks, of which a host has any number.
     defaults = {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    with subprocess.Popen(
+    variables = os.environ | defaults | environment
+    return subprocess.Popen(
         [*commands[launcher], *map(str, arguments)],
-        cwd=ROOT,
-        env=os.environ | defaults | environment,
+        cwd=cwd,
+        env={name: str(value) for name, value in variables.items() if value is not None},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-    ) as process:
+    )
+
+
+def finish(process, timeout=300):
+    with process:
         try:
             stdout, stderr = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGTERM)  # the launcher ends its ranks
             raise AssertionError(f"the job hung: {process.communicate(timeout=60)}") from None
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def launch(launcher, ranks, *arguments, timeout=300, **environment):
+    """Runs `python *arguments` on each rank, and returns the finished process."""
+    return finish(start(launcher, ranks, *arguments, **environment), timeout)
 
 
 def succeeded(job):

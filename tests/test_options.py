@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -30,6 +32,7 @@ def test_flags_take_spaces_any_case_and_arguments():
         ("SHARDFUSE_TRANSPORT", "ucc", "Use one of: nccl, mpi, gloo"),
         ("SHARDFUSE_TIMEOUT", "soon", "give seconds"),
         ("SHARDFUSE_TIMEOUT", "-1", "give seconds"),
+        ("SHARDFUSE_DUMP_RANKS", "3-1", "such as 0,2-3"),
         ("CXX", "'g++", "quote"),
     ],
 )
@@ -69,6 +72,16 @@ EXPECTED = {
     ],
     "host_ir": ["LaunchKernel(scheduler=reduction", "(type=all_reduce, team=(0 1 2)", "Wait"],
     "communication": ["type=all_reduce", "28 bytes in, 28 bytes out", "test_options.py:"],
+    "python_definition": ["def nvfuser_fusion(fd", "fd.ops.exp(tv0)"],
+    "fusion_ir_concretized": ["%kernel_math {", "T1_l_float[iS2{12}, iS3{7}]\n   = exp("],
+    "transform_propagator": ["T0 [mesh_x, -] on DeviceMesh{0 1 2}: given", "inferred, for exp at"],
+    "fusion_ir_math": ["T1_l_float[ideviceIdx.x8{3}, iS9{4}, iS3{7}] (DeviceMesh{0 1 2})"],
+    "pre_segmenter_logging": ["After propagate:", "After decompose:"],
+    "fusion_ir_preseg": ["= sum( T3_l_float[ideviceIdx.x"],
+    "fusion_ir_presched": ["{4}", "= exp("],
+    "host_ir_lowering": ["def run(T0):", "launch0(T0.data_ptr()"],
+    "fusion_args": ["T0: torch.float32[4, 7], strides [7, 1], cpu"],
+    "launch_param": ["scheduler=reduction", "CpuLaunch(tasks="],
     "cuda_kernel": ['extern "C" __global__ void'],
     "cpu_kernel": ["#pragma omp simd"],
 }
@@ -83,3 +96,26 @@ def test_dump(monkeypatch, capsys, name):
     assert output.count("=====") == 2 * output.count(f"===== {name} ")
     for text in EXPECTED[name]:
         assert text in output
+
+
+def test_dumps_of_chosen_ranks(monkeypatch, capsys):
+    monkeypatch.setenv("NVFUSER_DUMP", "fusion_ir,host_ir")
+    monkeypatch.setenv("SHARDFUSE_DUMP_RANKS", "1-2")
+    run_row_sums()
+    headings = re.findall(r"===== (.*) =====", capsys.readouterr().out)
+    assert sorted(headings) == ["fusion_ir (rank 1)", "host_ir (rank 1)", "host_ir (rank 2)"]
+    monkeypatch.setenv("SHARDFUSE_DUMP_RANKS", "3")
+    with pytest.raises(OptionError, match="starts at rank 3, but the job has 3"):
+        run_row_sums()
+
+
+def test_a_file_of_dumps_for_each_rank(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("NVFUSER_DUMP", "fusion_ir,host_ir")
+    monkeypatch.setenv("SHARDFUSE_DUMP_RANKS", "0, 2")
+    monkeypatch.setenv("SHARDFUSE_DUMP_DIR", str(tmp_path))
+    (tmp_path / "rank0.txt").write_text("===== an earlier run =====")
+    run_row_sums()
+    assert capsys.readouterr().out == ""
+    assert {p.name: re.findall(r"===== (.*) =====", p.read_text()) for p in tmp_path.iterdir()} == {
+        f"rank{rank}.txt": [f"fusion_ir (rank {rank})", f"host_ir (rank {rank})"] for rank in (0, 2)
+    }

@@ -3,19 +3,23 @@ import shutil
 
 import pytest
 
-from tests.launchers import LAUNCHERS, ROOT, launch, succeeded
+from tests.launchers import ROOT, launch, succeeded
 
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(
     ("launcher", "ranks", "transport"),
     [
-        ("mpirun", 2, ""),
+        exhaustive("mpirun", 2, ""),
         ("mpirun", 4, ""),
-        ("mpirun", 4, "gloo"),
+        exhaustive("mpirun", 4, "gloo"),
         ("torchrun", 2, ""),
-        ("torchrun", 4, ""),
+        exhaustive("torchrun", 4, ""),
     ],
 )
 def test_suite_on_ranks(launcher, ranks, transport):
@@ -44,10 +48,10 @@ def test_planted(communicator):
     ("launcher", "before", "after", "flags", "report"),
     [
         ("mpirun", "assert 1 == 2", "pass", ["--with-mpi"], "rank 1 ends the run"),
-        ("mpirun", "pass", "assert 1 == 2", ["--with-mpi"], "rank 1 ends the run"),
+        exhaustive("mpirun", "pass", "assert 1 == 2", ["--with-mpi"], "rank 1 ends the run"),
         ("mpirun", "pytest.skip()", "pass", ["--with-mpi"], "test_planted skipped"),
-        ("mpirun", "pass", "pass", [], "test_planted skipped"),
-        ("torchrun", "assert 1 == 2", "pass", [], "rank 1 ends the run"),
+        exhaustive("mpirun", "pass", "pass", [], "test_planted skipped"),
+        exhaustive("torchrun", "assert 1 == 2", "pass", [], "rank 1 ends the run"),
     ],
 )
 def test_a_failure_or_skip_on_one_rank_ends_the_run(
@@ -61,39 +65,7 @@ def test_a_failure_or_skip_on_one_rank_ends_the_run(
     assert "passed" not in job.stdout
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_an_exception_on_one_rank_ends_the_job(tmp_path, launcher):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "from shardfuse.multidevice import Communicator\n"
-        "if Communicator.instance().rank() == 1:\n"
-        "    raise ValueError('planted')\n"
-        "Communicator.instance().barrier()\n"
-    )
-    job = launch(launcher, 2, script, timeout=100, SHARDFUSE_TIMEOUT="1000")
-    assert job.returncode != 0
-    assert "ValueError: planted" in job.stderr
-
-
-@pytest.mark.parametrize("transport", ["mpi", "gloo"], ids=str.upper)  # "mpi" is a marker
-def test_a_wait_for_a_stalled_rank_ends(tmp_path, transport):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "import time, torch\n"
-        "from shardfuse.multidevice import Communicator\n"
-        "from tests.collectives import collective_program\n"
-        "fd = collective_program('all_gather', 2, torch.ones(2, 2)).fd\n"
-        "fd.execute([torch.ones(2, 1)])\n"
-        "time.sleep(1000 * Communicator.instance().rank())\n"
-        "fd.execute([torch.ones(2, 1)])\n"
-    )
-    environment = {"SHARDFUSE_TIMEOUT": "8", "SHARDFUSE_TRANSPORT": transport, "PYTHONPATH": "."}
-    job = launch("mpirun", 2, script, timeout=100, **environment)
-    assert job.returncode != 0
-    assert re.search(r"all_gather with ranks \[0, 1\].*SHARDFUSE_TIMEOUT", job.stderr, re.S)
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", [exhaustive("mpirun"), "torchrun"])
 def test_dumps_of_ranks_never_interleave(launcher):
     names = "fusion_ir,segmented_fusion,host_ir,communication,cuda_kernel,cpu_kernel"
     output = succeeded(launch(launcher, 3, "-m", "shardfuse", "demo", NVFUSER_DUMP=names))

@@ -30,6 +30,12 @@ def end_job(config, reason):
     os._exit(1)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_configure():
+    """Connects while nothing captures stderr, which is where the watchdog reports."""
+    Communicator.instance()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if detect_job().size < 2:

@@ -1,0 +1,74 @@
+"""What a rank notes of its own progress, at the cost of an append, for its watchdog to read."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from shardfuse.errors import CommunicationError
+from shardfuse.launch.transport import Collective, Transport, Wait
+
+Describe = Callable[[], str]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Something that all ranks do, in one order. Ranks that are in step note equal keys."""
+
+    key: int
+    describe: Describe  # completes "rank 1 is ..."
+
+    @cached_property
+    def text(self) -> str:
+        return self.describe()
+
+
+# Positive keys are plans. A round compares its own messages, so all rounds are alike here.
+ROUND = 0
+END = Call(-1, lambda: "at the end of its program")
+
+
+class Ledger:
+    def __init__(self, is_watched: bool = False) -> None:
+        self.calls: deque[Call] = deque(maxlen=None if is_watched else 0)
+        # The latest wait, and when it began if it has not ended. On a GPU only the device waits.
+        self.latest_wait: Describe | None = None
+        self.waiting_since: float | None = None
+        self.failure: str | None = None
+        self._is_watched = is_watched
+
+    def waiting(self, describe: Describe, function: Callable[..., Any], *arguments: object) -> Any:
+        """Calls a function that waits for other ranks. `describe` completes "waiting ..."."""
+        self.latest_wait, self.waiting_since = describe, time.monotonic()
+        try:
+            return function(*arguments)
+        except CommunicationError as error:
+            self.fail(str(error))
+            raise
+        finally:
+            self.waiting_since = None
+
+    def fail(self, failure: str, patience: float = 10) -> None:
+        """A transport's error is seldom the cause. The watchdog finds that, and ends the job."""
+        if self._is_watched:
+            self.failure = failure
+            time.sleep(patience)
+
+
+class WatchedTransport:
+    """For one collective of a program. It notes each post and wait."""
+
+    def __init__(self, transport: Transport, ledger: Ledger, describe: Describe) -> None:
+        self.name = transport.name
+        self._post = transport.post
+        self._waiting = partial(ledger.waiting, describe)
+
+    def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
+        wait = self._waiting(self._post, collective, send, receive)  # for a new team's members
+        return partial(self._waiting, wait)

@@ -1,0 +1,233 @@
+"""A thread on each rank that ends the job, and says why, when it can no longer finish.
+
+Transports hang, abort or return garbage when ranks differ, and cannot say which one is at fault.
+So every wait is bounded here, through the store, and their own timeouts are only a last resort.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from shardfuse.launch.job import Job, store_outlives_ranks
+from shardfuse.launch.ledger import END, Ledger
+from shardfuse.launch.reports import (
+    Blame,
+    Whereabouts,
+    at_fault,
+    ended_early,
+    named,
+    survey,
+    user_lines,
+)
+from shardfuse.launch.step_check import StepCheck
+from shardfuse.progress import current_work
+
+# All in seconds.
+TICK = 0.25
+# For every rank's watchdog to have had a few turns, on a crowded host too.
+GRACE = 2.0
+# How much longer than the timeout a wait may last, while some rank plans or compiles.
+COMPILING_ALLOWANCE = 3600.0
+
+_SAME_CALLS = "Every rank must make the same calls, in the same order, on the same global shapes"
+
+
+def last_resort(timeout: float) -> float:
+    """The timeout for a library whose waits the watchdog bounds."""
+    return timeout + COMPILING_ALLOWANCE + 60
+
+
+class Watchdog:
+    def __init__(self, job: Job, store: dist.Store, ledger: Ledger, timeout: float) -> None:
+        self._job = job
+        # A connection of its own, as the main thread blocks in the other. torch's stubs lack this.
+        self._store: dist.Store = store.clone()  # type: ignore[attr-defined]
+        self._ledger = ledger
+        self._timeout = timeout
+        self._steps = StepCheck(job, self._store)
+        self._stderr = os.dup(2)  # a test runner may capture the original
+        self._turn = threading.RLock()
+        self._stopped = threading.Event()
+        self._is_leaving = self._has_failed = False
+        self._answered = self._busy_ticks = 0
+        self._busy_at = 0.0
+        self._failed_at: float | None = None
+        self._deferred_at: float | None = None
+        for counter in ("inquiries", "busy"):
+            self._store.add(counter, 0)
+        self._store.compare_set("verdict", "", "null")
+        self._thread = threading.Thread(target=self._watch, name="shardfuse-watchdog", daemon=True)
+        self._thread.start()
+
+    def write(self, text: str) -> None:
+        os.write(self._stderr, text.encode(errors="replace"))
+
+    def blame_self(self, cause: str) -> None:
+        """Tells the others to end. This rank follows when its exit handlers reach `leave`."""
+        _exit_within(2 * GRACE)
+        with self._turn, contextlib.suppress(RuntimeError):
+            self._stopped.set()
+            self._has_failed = True
+            self._publish(f"rank {self._job.rank} {cause}", [self._job.rank])
+
+    def leave(self, stays_for_all: bool) -> None:
+        """Returns once this rank's calls are checked, and the others can do without it."""
+        if self._has_failed:  # MPI and NCCL would wait for the others to shut down too
+            self._end([self._job.rank])
+        self._stopped.set()
+        self._thread.join()
+        self._is_leaving = True
+        self._ledger.calls.append(END)
+        start = checked_at = time.monotonic()
+        has_ended = False
+        with self._ending_if_store_is_lost():
+            while True:
+                self._tick()
+                if not has_ended and self._steps.is_settled:
+                    has_ended = True
+                    self._store.add("ended", 1)
+                now = time.monotonic()
+                if stays_for_all:
+                    may_go = self._store.add("left", 0) == self._job.size - 1
+                else:  # ranks that go on get to say so before the launcher sees an exit code
+                    may_go = self._store.add("ended", 0) == self._job.size or now - start > GRACE
+                if has_ended and may_go:
+                    break
+                if stays_for_all and now - checked_at > self._timeout:
+                    checked_at = now
+                    self._check_all_are_alive()
+                time.sleep(min(0.005 + (now - start) / 10, TICK))
+            self._answer(sys.maxsize)  # for every inquiry to come
+        with contextlib.suppress(RuntimeError):  # the store may go as soon as it has this
+            self._store.add("left", 1)
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(TICK):
+            with self._turn, self._ending_if_store_is_lost():
+                if not self._stopped.is_set():
+                    self._tick()
+
+    def _tick(self) -> None:
+        difference = self._steps.update(self._ledger.calls)
+        if current_work() is not None:
+            self._store.add("busy", 1)
+        inquiries, busy, verdict = map(
+            json.loads, self._store.multi_get(["inquiries", "busy", "verdict"])
+        )
+        now = time.monotonic()
+        if busy != self._busy_ticks:
+            self._busy_ticks, self._busy_at = busy, now
+        if verdict is not None:
+            self._follow(*verdict)
+        self._answer(inquiries)
+        if difference is not None:
+            self._judge(f"the ranks are out of step:\n{difference}", f"{_SAME_CALLS}.", ended_early)
+        if self._ledger.failure is not None:
+            self._failed_at = self._failed_at or now
+            if now - self._failed_at > GRACE:
+                remedy = "Check that every rank is alive, and the network between them."
+                self._judge(self._ledger.failure, remedy)
+        for since in filter(None, (self._ledger.waiting_since, self._steps.ahead_since)):
+            excused_until = min(self._busy_at, since + COMPILING_ALLOWANCE)
+            if now - max(since, excused_until) > self._timeout:
+                cause = f"rank {self._job.rank} waited {self._timeout:g} s"
+                remedy = f"{_SAME_CALLS}. If one is only slow, raise SHARDFUSE_TIMEOUT."
+                self._judge(cause, remedy)
+
+    def _check_all_are_alive(self) -> None:
+        if None in self._inquire().values():
+            remedy = "End every rank by returning or with sys.exit, not os._exit."
+            self._judge("not every rank has finished", remedy)
+
+    def _judge(self, cause: str, remedy: str, blame: Blame = at_fault) -> None:
+        """The first rank to find a fault reports it. The others go on, to answer its inquiry."""
+        if self._store.add("judges", 1) > 1 and not self._judge_is_overdue():
+            return
+        answers = self._inquire()
+        culprits = blame(answers)
+        heading = f"the job is held up by {named(culprits)}: {cause}" if culprits else cause
+        report = "\n".join([heading, "Where the ranks are now:", *survey(answers), remedy])
+        self.write(f"\nshardfuse: {report}\n\n")
+        self._publish(report, culprits)
+        self._end(culprits)
+
+    def _judge_is_overdue(self) -> bool:
+        """The rank that was to report may have died meanwhile."""
+        self._deferred_at = self._deferred_at or time.monotonic()
+        return time.monotonic() - self._deferred_at > 2 * GRACE
+
+    def _inquire(self) -> dict[int, Whereabouts | None]:
+        number = self._store.add("inquiries", 1)
+        answers: dict[int, Whereabouts | None] = dict.fromkeys(range(self._job.size))
+        deadline = time.monotonic() + GRACE
+        while None in answers.values() and time.monotonic() < deadline:
+            self._answer(self._store.add("inquiries", 0))
+            for rank in [rank for rank, answer in answers.items() if answer is None]:
+                if self._store.check([f"answer/{rank}"]):
+                    answered, answer = json.loads(self._store.get(f"answer/{rank}"))
+                    answers[rank] = Whereabouts(**answer) if answered >= number else None
+            time.sleep(TICK / 10)
+        return answers
+
+    def _answer(self, inquiry: int) -> None:
+        if inquiry == self._answered:
+            return
+        self._answered, ledger = inquiry, self._ledger
+        is_waiting = ledger.waiting_since is not None
+        doing = current_work() or "running"
+        if self._is_leaving:
+            doing = END.text
+        elif ledger.latest_wait is not None and is_waiting:
+            doing = f"waiting {ledger.latest_wait()}"
+        elif ledger.latest_wait is not None:
+            doing += f"; it last waited {ledger.latest_wait()}"
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        calls = self._steps.made + len(ledger.calls)
+        answer = Whereabouts(calls, is_waiting, doing, user_lines(frame, most=4))
+        self._store.set(f"answer/{self._job.rank}", json.dumps([inquiry, asdict(answer)]))
+
+    def _publish(self, report: str, culprits: Sequence[int]) -> None:
+        self._store.compare_set("verdict", "null", json.dumps([report, culprits, self._job.rank]))
+
+    def _follow(self, report: str, culprits: Sequence[int], judge: int) -> NoReturn:
+        job = self._job
+        is_elsewhere = not 0 <= judge - job.rank < job.local_size
+        if job.launcher == "torchrun" and job.local_rank == 0 and is_elsewhere:
+            self.write(f"\nshardfuse: {report}\n\n")  # each host has a log of its own
+        self._end(culprits)
+
+    def _end(self, culprits: Sequence[int]) -> NoReturn:
+        """A launcher names the first rank to exit as the cause, so those at fault go first."""
+        _exit_within(GRACE)
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        time.sleep(TICK if self._job.rank in culprits or not culprits else 4 * TICK)
+        os._exit(1)
+
+    @contextlib.contextmanager
+    def _ending_if_store_is_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            holder = "torchrun" if store_outlives_ranks() else "rank 0"
+            self.write(
+                f"shardfuse: rank {self._job.rank} ends, as {holder}, which holds the job's store, "
+                f"has died, is stopped or is out of reach: {str(error).splitlines()[0]}\n"
+            )
+            self._end([])
+
+
+def _exit_within(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()
