@@ -80,7 +80,9 @@ template <class T> SF_INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a
 // The integer forms. Dividing by zero gives zero, where the processor would end the process.
 template <class T> SF_INLINE bool is_minus_one(T a) { return a == (T)-1 && a < (T)1; }
 template <class T> SF_INLINE T abs(T a) { return a < (T)1 ? neg(a) : a; }
-template <class T> SF_INLINE T div(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? neg(a) : a / b; }
+template <class T> SF_INLINE T div(T a, T b) {
+  return b == 0 ? 0 : is_minus_one(b) ? neg(a) : a / b;
+}
 template <class T> SF_INLINE T fmod(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
 template <class T> SF_INLINE T pow(T base, T exponent) {
   if (exponent < (T)1 && exponent != 0) {

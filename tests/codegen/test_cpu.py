@@ -5,9 +5,6 @@ import torch
 
 from benchmarks.programs import PROGRAMS, define
 from shardfuse import DataType, FusionDefinition
-from shardfuse.codegen.spelling import REDUCERS, SPELLINGS
-from shardfuse.ir import ops
-from shardfuse.runtime.library import LIBRARY
 from tests.programs import random_program, seeds, simulate_program
 
 
@@ -20,16 +17,6 @@ def run(function, x):
 @pytest.mark.parametrize("seed", seeds(quick=100, exhaustive=1000))
 def test_random_program(seed):
     simulate_program(random_program(seed), 1)
-
-
-def test_every_op_has_a_spelling_or_a_library_call():
-    lowered_away = {ops.CAST, ops.COPY, ops.FULL, ops.WELFORD}
-    for kind, table in [
-        (ops.OpKind.POINTWISE, SPELLINGS.keys() | lowered_away),
-        (ops.OpKind.REDUCTION, REDUCERS.keys() | lowered_away),
-        (ops.OpKind.LIBRARY, LIBRARY),
-    ]:
-        assert {op for op in ops.BY_NAME.values() if op.kind is kind} <= set(table)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -97,11 +97,9 @@ def test_every_op_of_the_ir_has_its_code_and_its_reference():
     """An op that a row records has both, as that row runs in kernels and in the evaluator."""
     fusions = (program_of(rows_of(f, dtype), dtype).fd.fusion for f, dtype in FIRST_TYPES)
     recorded = {expr.op for fusion in fusions for expr in fusion.exprs()}
-    made_by_passes = {ops.PICK, ops.SUM_IN_PARTS, *ops.ON_SHARDS}
-    assert set(ops.BY_NAME.values()) - recorded == {
-        *made_by_passes,
-        ops.ASSIGN,
-    }  # add_output makes it
+    # Passes, add_output and the PyTorch front end make these, and have tests of their own.
+    not_from_fd_ops = {ops.PICK, ops.SUM_IN_PARTS, *ops.ON_SHARDS, ops.ASSIGN, ops.TORCH}
+    assert set(ops.BY_NAME.values()) - recorded == not_from_fd_ops
     tables = {
         ops.OpKind.POINTWISE: {*SPELLINGS, ops.CAST, ops.COPY, ops.FULL},
         ops.OpKind.REDUCTION: {*REDUCERS, ops.WELFORD},
