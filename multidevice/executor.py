@@ -230,7 +230,7 @@ class Executor:
         options: Options,
         dump: Dumper,
     ) -> tuple[EmittedProgram, Binding, Run]:
-        communicator, programs = self._communicator, len(planned.programs)
+        communicator = self._communicator
         backend, rank = self._choose_backend(device, options), communicator.rank()
         program = self._planner.program(planned, arguments, rank, options, dump)
         transport = partial(communicator.transport, device)
@@ -241,8 +241,8 @@ class Executor:
         if self._rehearsal is None:
             with _made_current(device):
                 return program, binding, program.bind(binding)
-        if len(planned.programs) > programs:
-            self._rehearsal.show(self._planner.describe(planned, program, arguments, rank))
+        describe = partial(self._planner.describe, planned, program, arguments, rank)
+        self._rehearsal.show_once(program, describe)
         return program, binding, shapes_only(program.program, sizes)
 
     def _observed(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.job import Job
 from shardfuse.launch.ledger import Describe
 from shardfuse.limits import MAX_MESH_SIZE
+from shardfuse.multidevice.emit import EmittedProgram
 from shardfuse.multidevice.host_ir import HostProgram
 from shardfuse.multidevice.plan import Plan
 from shardfuse.options import Options, read_options
@@ -42,11 +44,17 @@ class Rehearsal(Communicator):
 
     def __init__(self, job: Job, show: Callable[[Plan], None]) -> None:
         super().__init__(job, dist.HashStore(), read_options())
-        self.show = show
+        self._show = show
+        self._shown: WeakSet[EmittedProgram] = WeakSet()
         self.control = _Echo(job, self._store, self._options.timeout)
 
+    def show_once(self, program: EmittedProgram, describe: Callable[[], Plan]) -> None:
+        if program not in self._shown:
+            self._shown.add(program)
+            self._show(describe())
+
     def alone(self) -> Communicator:
-        return Rehearsal(Job("rehearsal"), self.show)
+        return Rehearsal(Job("rehearsal"), self._show)
 
     def device(self) -> torch.device:
         return META

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shardfuse.errors import FormatError
 from shardfuse.ir.serialization import Json
+from shardfuse.limits import MAX_FILE_BYTES, check_limit
 
 FORMAT = "shardfuse.segmented_fusion"
 # A change of format raises this, migrates older files in `read_file`, and adds one to tests/saved.
@@ -22,16 +23,20 @@ def write_file(path: Path, content: Json) -> None:
         "sha256": _checksum(content),
         "content": content,
     }
+    text = json.dumps(envelope, separators=(",", ":")) + "\n"
+    _check_size(path, len(text))
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        temporary.write_text(json.dumps(envelope, separators=(",", ":")) + "\n", encoding="utf-8")
+        temporary.write_text(text, encoding="utf-8")
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
 def read_file(path: Path) -> Json:
-    raw = path.read_bytes()
+    with path.open("rb") as file:
+        _check_size(path, os.fstat(file.fileno()).st_size)
+        raw = file.read(MAX_FILE_BYTES)  # a device or a pipe has no size
     try:
         envelope = json.loads(raw)
     except (ValueError, RecursionError):
@@ -48,6 +53,10 @@ def read_file(path: Path) -> Json:
     if envelope.get("sha256") != _checksum(envelope.get("content")):
         raise FormatError(f"{path} has changed since it was saved; copy or save it again")
     return envelope["content"]
+
+
+def _check_size(path: Path, size: int) -> None:
+    check_limit(str(path), size, MAX_FILE_BYTES, "bytes", "save a large fusion in several parts")
 
 
 def _checksum(content: Json) -> str:

@@ -1,6 +1,5 @@
 """A tensor-parallel transformer block with seeded weights, checked against one-process PyTorch."""
 
-import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -89,7 +88,6 @@ def seeded_inputs() -> list[torch.Tensor]:
 def main() -> int:
     communicator = Communicator.instance()
     device, ranks = communicator.device(), communicator.size()
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // communicator.local_size()))
     fd, inputs = define_block(DeviceMesh(range(ranks), names=["tp"]))
     whole = seeded_inputs()
     shards = [shard_tensor(x, tv).to(device) for x, tv in zip(whole, inputs, strict=True)]

@@ -1,13 +1,21 @@
+import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
+from shardfuse.launch import mpi
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control import ControlChannel
-from shardfuse.launch.job import Job, detect_job
+from shardfuse.launch.job import Job, detect_job, meeting_point
+from shardfuse.launch.rendezvous import _host, _new_attempt
+from shardfuse.launch.threads import share_cores
 from shardfuse.options import read_options
 
 HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
@@ -15,6 +23,14 @@ TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{name}": value
     for name, value in {"RANK": "1", "SIZE": "2", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}.items()
+}
+BATCH = {"SLURM_PROCID": "4", "SLURM_NTASKS": "9", "SLURM_LOCALID": "0", "SLURM_JOB_ID": "77"}
+SRUN = BATCH | {
+    "SLURM_STEP_NUM_TASKS": "5",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x2),1",
+    "SLURM_NODEID": "2",
+    "SLURM_STEP_NODELIST": "gpu[07-08,12],login",
+    "SLURM_STEP_ID": "0",
 }
 
 
@@ -28,6 +44,13 @@ OPEN_MPI = {
         (TORCHRUN, Job("torchrun", 5, 8, 1, 4)),
         (HYDRA | TORCHRUN, Job("mpirun", 3, 4, 1, 2)),
         (HYDRA | TORCHRUN | {"TORCHELASTIC_RUN_ID": "x"}, Job("torchrun", 5, 8, 1, 4)),
+        ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, Job("torchrun", 1, 2, 1, 2)),
+        (BATCH, Job("python", 0, 1, 0, 1)),
+        (SRUN, Job("srun", 4, 5, 0, 1)),
+        (SRUN | {"SLURM_NODEID": "1"}, Job("srun", 4, 5, 0, 2)),
+        (SRUN | {"PMI_RANK": "4", "PMI_SIZE": "5"}, Job("srun", 4, 5, 0, 1)),
+        (SRUN | HYDRA, Job("mpirun", 3, 4, 1, 2)),
+        (SRUN | TORCHRUN, Job("torchrun", 5, 8, 1, 4)),
     ],
 )
 def test_detect_job(environ, job):
@@ -38,6 +61,74 @@ def test_detect_job(environ, job):
 def test_impossible_rank(rank):
     with pytest.raises(CommunicationError, match=f"RANK='{rank}'.*unset them"):
         detect_job(TORCHRUN | {"RANK": rank})
+
+
+def test_where_ranks_meet():
+    def place(environ):
+        return meeting_point(detect_job(environ), environ)
+
+    host, port = place(SRUN)
+    assert host == "gpu07" and place(SRUN | {"SLURM_PROCID": "0"}) == (host, port)
+    assert port not in (place(SRUN | {name: "1"})[1] for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    chosen = {"NVFUSER_MASTER_ADDR": "head", "NVFUSER_MASTER_PORT": "4000"}
+    assert place(SRUN | chosen) == place(BATCH | chosen) == ("head", 4000)
+    with pytest.raises(CommunicationError, match="set MASTER_ADDR"):
+        place(TORCHRUN)
+
+
+def test_restarted_ranks_meet_afresh():
+    """Rank 1 comes first the second time, and finds only what the first attempt left."""
+    store = dist.HashStore()
+
+    def join(rank, delay):
+        time.sleep(delay)
+        return _new_attempt(Job("torchrun", rank, 2), store, 60).add("count", 1)
+
+    with ThreadPoolExecutor(2) as pool:
+        for delays in ([0, 0], [0.1, 0]):
+            assert sorted(pool.map(join, range(2), delays)) == [1, 2]
+    with pytest.raises(CommunicationError, match="for rank 1 to join"):
+        _new_attempt(Job("torchrun", 0, 2), store, 0.01)
+
+
+def test_the_store_of_one_host_is_on_loopback():
+    store = _host(Job("mpirun", 0, 2, 0, 2), None, 60)
+    sockets = (
+        line.split()[1].split(":")
+        for table in Path("/proc/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+        if line.split()[3] == "0A"  # listening
+    )
+    assert [address for address, port in sockets if int(port, 16) == store.port] == ["0100007F"]
+
+
+@pytest.mark.parametrize(("own", "parents", "share"), [(16, 16, 4), (2, 16, 2), (2, 2, 1)])
+def test_cores_are_shared_among_four_ranks(monkeypatch, own, parents, share):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(parents if pid else own)))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    share_cores(Job("mpirun", 0, 8, 0, 4))
+    monkeypatch.setenv("OMP_NUM_THREADS", "16")
+    share_cores(Job("mpirun", 0, 8, 0, 4))
+    assert chosen == [share]
+
+
+@pytest.mark.parametrize(
+    ("started", "message"),
+    [(False, "Open MPI's mpirun started this job"), (True, "started 2 ranks, but MPI sees 1")],
+)
+def test_a_library_of_another_mpi(monkeypatch, started, message):
+    library = SimpleNamespace(
+        get_vendor=lambda: ("MPICH", (5, 0, 2)),
+        Get_library_version=lambda: "MPICH configure: --with-device=ch4",
+        Is_initialized=lambda: started,
+        COMM_WORLD=SimpleNamespace(size=1),
+    )
+    monkeypatch.setattr(mpi, "import_mpi", lambda: library)
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    with pytest.raises(CommunicationError, match=f"{message}.*mpi4py's library \\(MPICH\\)"):
+        mpi.start_mpi(Job("mpirun", 0, 2), 60)
 
 
 def test_a_round_names_who_is_missing():

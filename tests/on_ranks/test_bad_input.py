@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from shardfuse import DeviceMesh, FusionDefinition, ShardfuseError
 from shardfuse.launch.job import detect_job
+from shardfuse.launch.transport import Collective, Kind
 from tests.programs import shard
 
 
@@ -73,3 +74,30 @@ def test_the_user_makes_a_default_group(communicator, tmp_path_factory):
     dist.all_reduce(ones)
     assert fd.execute([ones])[0].item() == communicator.size() ** 2
     dist.destroy_process_group()
+
+
+def test_a_team_borrows_the_users_group_while_it_lasts(communicator):
+    """A fresh transport, as the job's own has made its teams long before."""
+    everyone, size = tuple(range(communicator.size())), communicator.size()
+    transport, made = communicator._open("gloo"), []
+    transport._store = dist.PrefixStore("borrowing", transport._store)
+    make = transport._make_backend
+    transport._make_backend = lambda *arguments: made.append(make(*arguments)) or made[-1]
+
+    def count(team):
+        ones = torch.ones(1)
+        transport.post(Collective(Kind.all_reduce, team, reduction="sum"), ones[:0], ones)()
+        return ones.item()
+
+    assert communicator.process_group() is communicator.process_group() is dist.group.WORLD
+    assert count(everyone) == size and not made
+    pair = dist.new_group([0, 1])
+    if size > 2 and communicator.rank() < 2:
+        if communicator.rank() == 0:  # alone, so that neither may use it
+            communicator.adopt(pair)
+        assert count((0, 1)) == 2 and made.pop()
+    communicator.barrier()
+    dist.destroy_process_group()
+    assert count(everyone) == size and made
+    communicator.barrier()
+    transport.close()
