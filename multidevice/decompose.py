@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
-from shardfuse.ir.digits import MeshDigit
+from shardfuse.ir.digits import MeshDigit, has_window
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.fusion import NO_ATTRS, Fusion
@@ -277,7 +277,7 @@ class _Decomposer:
     def _behind_view(self, tensor: TensorView, layout: Layout) -> tuple[TensorView, Layout] | None:
         """What to move in the place of a view, so that all views of one tensor share the move."""
         view = tensor.producer
-        if view is None or view.op not in _WHOLE_VIEWS:
+        if view is None or view.op not in _WHOLE_VIEWS or any(map(has_window, layout.axes)):
             return None
         if any(held.contains(layout) for held in self._twins_of(tensor)):
             return None
