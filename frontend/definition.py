@@ -189,6 +189,10 @@ class FusionDefinition:
         """What `execute` would do on this rank. Meta tensors will do as inputs."""
         return self._executor_cache().explain(inputs)
 
+    def check(self, inputs: Iterable[object]) -> None:
+        """Runs sharded and on one device, and raises at the first value that differs."""
+        self._executor_cache().check(inputs)
+
     def segment(self, inputs: Iterable[object]) -> SegmentedFusion:
         """The groups, to draw or save: kernels, or with a mesh, compute and communication."""
         return self._executor_cache().segment(inputs)

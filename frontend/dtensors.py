@@ -10,7 +10,7 @@ import torch
 from shardfuse.errors import InputError, ShardingError
 from shardfuse.frontend.definition import FusionDefinition
 from shardfuse.frontend.executor_cache import flattened
-from shardfuse.ir.digits import Digits, MeshDigit
+from shardfuse.frontend.pytorch.placed import global_strides, nested_blocks
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.layout import Layout, check_sharding, layout_at
 from shardfuse.ir.mesh import DeviceMesh
@@ -21,9 +21,6 @@ from shardfuse.multidevice.sharding import Sharding
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh as TorchMesh
     from torch.distributed.tensor import DTensor
-
-# For each dimension of a mesh, the axis that it shards, or -1.
-ShardedAxes = Sequence[int]
 
 
 def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Iterable[object]) -> list[DTensor]:
@@ -48,6 +45,7 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Iterable[object]) -
         elif isinstance(argument, torch.Tensor) and argument.ndim and value.is_tensor():
             raise InputError(f"{subject} is a plain tensor; wrap it with DTensor.from_local")
     executor, tensors = fec._executor(), fec.fusion().returned()
+    fec._latest = executor
     outputs = executor.run(given, known=tuple(sizes.items()))
     assert executor.latest is not None
     sizes = dict(executor.latest.binding.sizes)
@@ -96,7 +94,7 @@ def _checked_layout(value: TensorView, dtensor: DTensor, subject: str) -> Layout
         axes.append(placement.dim % value.ndim if type(placement) is Shard else -1)
     check_sharding(value)
     defined = layout_at(value, shape) if value.mesh else Layout.replicated(mesh, value.ndim)
-    if not _deal_alike(defined, placed := _layout(mesh, axes, value.ndim), shape, {}):
+    if not _deal_alike(defined, placed := nested_blocks(mesh, axes, value.ndim), shape, {}):
         raise InputError(
             f"{subject} is defined as {defined}, but the placements {dtensor.placements} mean "
             f"{placed}; redistribute the DTensor, or shard the definition as it is"
@@ -131,26 +129,17 @@ def _wrapped(
             "or use fd.execute"
         )
     axes = list(map(sharding.axis_sharded_on, mesh.axes))
-    if not _deal_alike(sharding._layout, _layout(mesh, axes, tensor.ndim), shape, sizes):
+    if not _deal_alike(sharding._layout, nested_blocks(mesh, axes, tensor.ndim), shape, sizes):
         raise ShardingError(
             f"output {tensor.name} is sharded as {sharding._layout}, which Shard and Replicate "
             "cannot express; return an ops.set of it that is sharded in blocks, by earlier mesh "
             "dimensions first, or use fd.execute"
         )
     placements = [Replicate() if axis < 0 else Shard(axis) for axis in axes]
-    strides = _global_strides(local, shape)
+    strides = global_strides(local, shape)
     return DTensor.from_local(
         local, meshes[mesh], placements, shape=torch.Size(shape), stride=strides
     )
-
-
-def _layout(mesh: DeviceMesh, sharded: ShardedAxes, ndim: int) -> Layout:
-    """As DTensor deals: each mesh dimension chunks what those before it left."""
-    axes: list[Digits] = [()] * ndim
-    for along, ranks, axis in zip(mesh.axes, mesh.shape, sharded, strict=True):
-        if axis >= 0 and ranks > 1:
-            axes[axis] += (MeshDigit(along, ranks),)
-    return Layout(mesh, tuple(axes))
 
 
 def _deal_alike(first: Layout, second: Layout, shape: Sequence[int], sizes: Sizes) -> bool:
@@ -159,13 +148,3 @@ def _deal_alike(first: Layout, second: Layout, shape: Sequence[int], sizes: Size
         Region.held(first, shape, rank, sizes) == Region.held(second, shape, rank, sizes)
         for rank in first.mesh.ranks
     )
-
-
-def _global_strides(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    """Dense in the shard's memory order. An axis of one element ties with the next one out."""
-    order = sorted(range(local.ndim), key=lambda n: (-local.stride()[n], local.shape[n] == 1))
-    strides, step = [0] * local.ndim, 1
-    for axis in reversed(order):
-        if local.stride(axis) or not local.numel():
-            strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)

@@ -6,6 +6,15 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from shardfuse.frontend.checking import check_every_value
+from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor
+from shardfuse.frontend.sharded_inputs import (
+    Distributions,
+    distributions_of,
+    unwrapped,
+    with_layouts,
+    wrapped,
+)
 from shardfuse.ir.fusion import Fusion
 from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.plan import Plan
@@ -31,7 +40,9 @@ class FusionExecutorCache:
         self._fusion = fusion if isinstance(fusion, Fusion) else fusion.fusion
         self._options = options
         self._revision: int | None = None
-        self._current: Executor | None = None
+        # By the layouts of the ShardedTensors among the inputs. With none, the key is ().
+        self._executors: dict[Distributions, Executor] = {}
+        self._latest: Executor | None = None
 
     def fusion(self) -> Fusion:
         return self._fusion
@@ -50,10 +61,23 @@ class FusionExecutorCache:
             switches = (
                 *sorted(enabled | check_names("_disable_options", _disable_options, DISABLES)),
             )
-        return self._executor().run(flattened(inputs), _device(device), switches)
+        given = flattened(inputs)
+        if ShardedTensor not in map(type, given):
+            self._latest = executor = self._executor()
+            return executor.run(given, _device(device), switches)
+        self._latest = executor = self._executor(distributions_of(given))
+        shards, known = unwrapped(self._fusion, given)
+        return wrapped(executor, executor.run(shards, _device(device), switches, known))
 
     def explain(self, inputs: Iterable[object]) -> Plan:
-        return self._executor().explain(flattened(inputs))
+        given = flattened(inputs)
+        return self._executor(distributions_of(given)).explain(*unwrapped(self._fusion, given))
+
+    def check(self, inputs: Iterable[object]) -> None:
+        """Runs sharded and on one device, and raises at the first value that differs."""
+        given = flattened(inputs)
+        fusion = with_layouts(self._fusion, distributions_of(given))
+        check_every_value(fusion, *unwrapped(self._fusion, given))
 
     def segment(self, inputs: Iterable[object]) -> SegmentedFusion:
         return self._executor().segment(flattened(inputs))
@@ -72,15 +96,22 @@ class FusionExecutorCache:
 
     def get_output_shardings(self) -> list[Sharding]:
         """Those of the latest call."""
-        return self._executor().output_shardings()
+        self._executor()  # forgets that call if the Fusion has been edited since
+        return [] if self._latest is None else self._latest.output_shardings()
 
-    def _executor(self) -> Executor:
-        if self._current is None or self._revision != self._fusion.container.revision:
+    def _executor(self, distributions: Distributions = ()) -> Executor:
+        if self._revision != self._fusion.container.revision:
             if not self._fusion.outputs():
                 raise NotImplementedError("the fusion has no outputs; call fd.add_output(tensor)")
-            self._current = Executor(self._source, segmenter_options=self._options)
+            self._executors, self._latest = {}, None
             self._revision = self._fusion.container.revision
-        return self._current
+        key = distributions if any(distributions) else ()
+        if key not in self._executors:
+            source = self._source
+            if key and isinstance(source, Fusion):
+                source = with_layouts(source, key)
+            self._executors[key] = Executor(source, segmenter_options=self._options)
+        return self._executors[key]
 
 
 def flattened(inputs: Iterable[object]) -> list[object]:

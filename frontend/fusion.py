@@ -78,6 +78,9 @@ class Fusion(ir.Fusion):
     def __hash__(self) -> int:
         return hash(structure_of(self))
 
+    def _python_definition(self) -> str:
+        return translate_fusion(self)
+
     def _log(self, call: Call | Rfactor) -> None:
         self._calls.append(call)
         self._on_rollback(self._calls.pop)

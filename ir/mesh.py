@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Sized
 from enum import Enum
 from typing import Any
 
 from shardfuse.errors import ShardingError
+from shardfuse.limits import check_mesh_size
 
 
 class ParallelType(Enum):
@@ -119,6 +120,7 @@ def _read_grid(devices: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     while level and all(
         isinstance(entry, Iterable) and not isinstance(entry, str) for entry in level
     ):
+        check_mesh_size(sum(len(entry) for entry in level if isinstance(entry, Sized)))
         rows = [list(entry) for entry in level]
         if any(len(row) != len(rows[0]) for row in rows):
             raise ShardingError(f"the rows of mesh {devices} differ in length; make them equal")

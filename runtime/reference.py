@@ -84,12 +84,18 @@ _REDUCTIONS: dict[ops.Op, Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor
 
 
 def evaluate_reference(
-    fusion: Fusion, inputs: Sequence[torch.Tensor | complex]
+    fusion: Fusion,
+    inputs: Sequence[torch.Tensor | complex],
+    known: Sizes | None = None,
+    drawn: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
-    """An update in place leaves its input alone, and is returned like any other output."""
+    """An update in place leaves its input alone, and is returned like any other output.
+
+    `known` has sizes that the inputs do not show, and `drawn` is a seed to use.
+    """
     device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), torch.device("cpu"))
     values: dict[Val, torch.Tensor] = {}
-    sizes: dict[str, int] = {}
+    sizes = dict(known or {})
     for value, argument in zip(fusion.inputs(), inputs, strict=True):
         values[value] = torch.as_tensor(
             argument, dtype=TORCH_DTYPES[value.data_type], device=device
@@ -106,7 +112,7 @@ def evaluate_reference(
         number = evaluate(value.value, sizes) if isinstance(value.value, Symbolic) else value.value
         return torch.tensor(number, dtype=TORCH_DTYPES[value.data_type], device=device)
 
-    seed = cache(lambda: torch.tensor(draw_seed(), device=device))
+    seed = cache(lambda: torch.tensor(draw_seed(), device=device) if drawn is None else drawn)
     for expr in fusion.exprs():
         given = _computable(expr.op, [read(value) for value in expr.inputs])
         computed = [seed()] if expr.op is ops.SEED else _evaluate(expr, given, sizes, device)

@@ -1,0 +1,162 @@
+"""Compares a sharded run with the same Fusion run op by op, by torch, on whole tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardfuse.errors import ShardfuseError
+from shardfuse.ir import ops
+from shardfuse.ir.fusion import NO_ATTRS, Fusion
+from shardfuse.ir.layout import Layout
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.ir.rewrite import copy_value
+from shardfuse.ir.tensor_view import TensorView, results, tensors
+from shardfuse.launch.communicator import Communicator
+from shardfuse.launch.transport import as_bytes
+from shardfuse.multidevice.arguments import KnownSizes
+from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.regions import Region
+from shardfuse.multidevice.sharding import Sharding
+from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+
+def check_every_value(fusion: Fusion, inputs: Sequence[Any], known: KnownSizes = ()) -> None:
+    """Raises on every rank at the first value that differs from one device's. No input changes."""
+    device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), None)
+    wholes = whole_inputs(fusion, list(inputs), device, known)
+    exprs = [expr for expr in fusion.exprs() if expr.op is not ops.ASSIGN]
+    made = [tensor for expr in exprs for tensor in results(expr)]
+    # Asking for every value changes what fuses, so the results are tried as they really are first.
+    ends = [
+        x.producer.inputs[0] if x not in fusion.returned() and x.producer else x
+        for x in fusion.outputs()
+    ]
+    problems = [_unlike_replicas(fusion, wholes)]
+    for shown in (tensors(ends), made):
+        view = Fusion.over(fusion.container, fusion.inputs(), exprs, shown)
+        view.requirements = fusion.requirements
+        problems.append(_first_difference(view, inputs, wholes, known))
+        if not any(problems):
+            return
+    raise ShardfuseError(problems[0] or problems[2] or problems[1])
+
+
+def _unlike_replicas(fusion: Fusion, wholes: Sequence[Any]) -> str:
+    def digest(whole: Any) -> str:
+        if not isinstance(whole, torch.Tensor):
+            return repr(whole)
+        return hashlib.sha256(
+            as_bytes(whole.detach().cpu().contiguous().view(-1)).numpy().data
+        ).hexdigest()
+
+    ranks = _from_every_rank(fusion, list(map(digest, wholes)))
+    for position, copies in enumerate(zip(*ranks, strict=True)):
+        for rank, copy in enumerate(copies):
+            if copy != copies[0]:
+                readers = fusion.inputs()[position].uses()
+                where = f", first read at {readers[0].source}," if readers else ""
+                return (
+                    f"input {position}{where} is replicated, but differs between rank 0 and rank "
+                    f"{rank}; give every rank the same values (is each seeded alike?), or shard it"
+                )
+    return ""
+
+
+def _first_difference(
+    fusion: Fusion, inputs: Sequence[Any], wholes: Sequence[Any], known: KnownSizes
+) -> str:
+    executor = Executor(fusion)
+    outputs = executor.run(inputs, known=known)
+    assert executor.latest is not None
+    binding, tolerance = executor.latest.binding, tolerance_of(fusion)
+    expected = evaluate_reference(fusion, wholes, binding.sizes, binding.seed)
+    layouts = layouts_of(executor.output_shardings(), len(outputs))
+    found: tuple[int, str] = (len(outputs), "")
+    for position, (tensor, own, whole, layout) in enumerate(
+        zip(fusion.outputs(), outputs, expected, layouts, strict=True)
+    ):
+        if layout is not None and is_held(layout):
+            rank = Communicator.instance().rank()
+            whole = whole[Region.held(layout, whole.shape, rank, binding.sizes).index(whole.device)]
+        if is_held(layout) and (difference := difference_of(own, whole, tolerance)):
+            what = (
+                f"{tensor.producer.op} at {tensor.producer.source}" if tensor.producer else tensor
+            )
+            found = position, f"{what} differs from its value on one device.\n{difference}"
+            break
+    return str(min(map(tuple, _from_every_rank(fusion, found)))[1])
+
+
+def _from_every_rank(fusion: Fusion, own: object) -> list[Any]:
+    if not any(tensor.mesh for tensor in fusion.tensors()):
+        return [own]
+    messages = Communicator.instance().control.exchange(json.dumps(own), "to compare results")
+    return list(map(json.loads, messages))
+
+
+def whole_inputs(
+    fusion: Fusion, inputs: list[Any], device: torch.device | None, known: KnownSizes = ()
+) -> list[Any]:
+    """Gathers each input that has a mesh onto every rank."""
+    gather, positions = Fusion(fusion.container.fork()), []
+    for position, value in enumerate(fusion.inputs()):
+        gather.add_input(shard := copy_value(value, gather))
+        if isinstance(shard, TensorView) and shard.mesh is not None:
+            whole = gather.new_tensor(shard.data_type, shard.extents)
+            whole.set_device_mesh(DeviceMesh(range(Communicator.instance().size())))
+            gather.append(ops.SET, [shard], [whole], NO_ATTRS, "validate")
+            gather.add_output(whole)
+            positions.append(position)
+    gathered = Executor(gather).run(inputs, known=known) if positions else []
+    wholes = dict(zip(positions, gathered, strict=True))
+    given = (wholes.get(position, x) for position, x in enumerate(inputs))
+    return [x.to(device) if isinstance(x, torch.Tensor) else x for x in given]
+
+
+def layouts_of(shardings: Sequence[Sharding], count: int) -> Sequence[Layout | None]:
+    layouts = [sharding._layout for sharding in shardings]
+    return layouts or [None] * count
+
+
+def is_held(layout: Layout | None) -> bool:
+    return layout is None or Communicator.instance().rank() in layout.mesh
+
+
+def tolerance_of(fusion: Fusion) -> float:
+    """The coarsest type that a result passes through sets it: about half its digits must match."""
+    computed = (x.data_type for x in fusion.tensors() if x.producer is not None)
+    dtypes = {TORCH_DTYPES[dtype] for dtype in computed}
+    inexact = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
+    epsilon = max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)
+    return max(4 * epsilon, math.sqrt(epsilon) / 4)
+
+
+def difference_of(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str:
+    expected, scale = expected.detach().to(actual.device), 0.0
+    if actual.is_floating_point() or actual.is_complex():
+        wide = torch.complex128 if actual.is_complex() else torch.float64
+        actual, expected = actual.detach().to(wide), expected.to(wide)
+        # A sum that cancels keeps the rounding errors of its larger terms.
+        finite = expected[expected.isfinite()].abs()
+        scale = max(float(finite.mean()), 1.0) if finite.numel() else 1.0
+    else:
+        tolerance = 0.0
+    try:
+        torch.testing.assert_close(
+            actual,
+            expected,
+            rtol=tolerance,
+            atol=tolerance * scale,
+            equal_nan=True,
+            check_dtype=False,
+        )
+    except AssertionError as error:
+        return str(error)
+    return ""

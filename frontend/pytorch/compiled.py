@@ -1,0 +1,194 @@
+"""`compile` and `constrain`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from shardfuse.errors import OptionError
+from shardfuse.frontend.checking import check_every_value
+from shardfuse.frontend.pytorch.function import Call, Function
+from shardfuse.frontend.pytorch.moves import as_dtensor, remember_mesh
+from shardfuse.frontend.pytorch.placed import Placed, is_dtensor, placed
+from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor, wrap
+from shardfuse.frontend.pytorch.specs import P, checked_spec
+from shardfuse.frontend.pytorch.trace import RECORDING, Value
+from shardfuse.frontend.pytorch.trees import Flattener
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.launch.communicator import Communicator
+from shardfuse.multidevice.plan import Plan
+
+# Makes what the user gets from a rank's part.
+Kind = Callable[[Placed], torch.Tensor]
+
+
+class Compiled:
+    """A function that is captured at its first call, and then runs as a sharded, fused program."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        out_specs: Any = None,
+        overlap: str | int = "auto",
+        microbatches: int = 1,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"compile takes a function or a module, not {function!r}")
+        is_auto = isinstance(overlap, str) and overlap.strip().lower() == "auto"
+        if not is_auto and not (isinstance(overlap, int) and overlap >= 0):
+            raise OptionError(f"overlap is {overlap!r}; give 'auto', False or a number of chunks")
+        if operator.index(microbatches) < 1:
+            raise OptionError(f"microbatches is {microbatches}; give 1 or more")
+        functools.update_wrapper(self, function, updated=())
+        self._original = function
+        self._function = Function(function, out_specs)
+        self._has_out_specs = out_specs is not None
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if RECORDING.get() is not None:  # part of another compiled function
+            return self._original(*arguments, **named)
+        return self._run(*self._prepare(arguments, named))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method's decorator."""
+        return self if instance is None else _Method(self, instance)
+
+    def explain(self, /, *arguments: Any, **named: Any) -> Plan:
+        """What this call would do on this rank. It runs nothing, so meta tensors will do."""
+        return self._explain(self._prepare(arguments, named)[0])
+
+    def check(self, /, *arguments: Any, **named: Any) -> None:
+        """Runs sharded and on one device, and raises at the first value that differs."""
+        with torch.no_grad():
+            self._check(self._prepare(arguments, named)[0])
+
+    def _prepare(self, arguments: Sequence[Any], named: Any, state: int = 0) -> tuple[Call, Kind]:
+        """The first `state` leaves are a module's. They and objects' do not choose the kind."""
+        flattener = Flattener()
+        structure = flattener.flatten((arguments, named))
+        kind: Kind = _sharded if self._has_out_specs else _plain
+        for place, leaf in enumerate(flattener.leaves[state:], state):
+            if isinstance(leaf, ShardedTensor):
+                kind = _sharded if kind is _plain and place not in flattener.inner else kind
+            elif type(leaf) is not torch.Tensor and is_dtensor(leaf):
+                remember_mesh(leaf.device_mesh)
+                kind = as_dtensor
+        return self._function.prepare(flattener, structure, state, whole=kind is _plain), kind
+
+    @staticmethod
+    def _run(call: Call, kind: Kind) -> Any:
+        if call.prepared.variant.capture.backward is None:
+            return call.result(_results(call, kind, call.run()))
+        return call.result(_Differentiated.apply(call, kind, *call.tensors))
+
+    @staticmethod
+    def _explain(call: Call) -> Plan:
+        return call.prepared.variant.forward.explain(call.locals(), call.prepared.invocation)
+
+    @staticmethod
+    def _check(call: Call) -> None:
+        program, invocation = call.prepared.variant.forward, call.prepared.invocation
+        check_every_value(
+            program.fusion, program.inputs(call.locals(), invocation), invocation.known
+        )
+
+
+class _Method:
+    def __init__(self, compiled: Compiled, instance: object) -> None:
+        self._call = functools.partial(compiled, instance)
+        self.explain = functools.partial(compiled.explain, instance)
+        self.check = functools.partial(compiled.check, instance)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        return self._call(*arguments, **named)
+
+
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    out_specs: Any = None,
+    overlap: str | int = "auto",
+    microbatches: int = 1,
+) -> Any:
+    """Also a decorator, with or without arguments.
+
+    `out_specs` is one P for every result, or a pytree like the result's, where None leaves one as
+    it was propagated.
+    """
+    options = {"out_specs": out_specs, "overlap": overlap, "microbatches": microbatches}
+    return functools.partial(Compiled, **options) if fn is None else Compiled(fn, **options)
+
+
+def constrain(x: torch.Tensor, spec: P, mesh: DeviceMesh | None = None) -> torch.Tensor:
+    """Inside a compiled function, fixes a value's sharding. Outside one, it returns `x`."""
+    checked_spec(spec)
+    return x if RECORDING.get() is None else _Constrain.apply(x, spec, mesh)
+
+
+class _Constrain(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        placed = arguments[0].detach()
+        RECORDING.get().define("constrain", arguments, {}, [placed])
+        return placed
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, *gradient: Any) -> Any:
+        return *gradient, None, None
+
+
+def _plain(tensor: Placed) -> torch.Tensor:
+    """State inside an object, such as a KV cache, stays in its shards."""
+    where = tensor.distribution
+    if where is None or (where.is_replicated and where.mesh.size == Communicator.instance().size()):
+        return tensor.local
+    return wrap(tensor)
+
+
+def _sharded(tensor: Placed) -> torch.Tensor:
+    return tensor.local if tensor.distribution is None else wrap(tensor)
+
+
+def _results(call: Call, kind: Kind, outputs: Sequence[Placed]) -> list[torch.Tensor]:
+    return list(map(kind, outputs[: len(call.prepared.variant.results)]))
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: Call, kind: Kind, *inputs: torch.Tensor) -> Any:
+        variant, outputs = call.prepared.variant, call.run()
+        assert variant.capture.backward is not None
+        held, count = call.locals(), len(variant.results)
+        context.save_for_backward(
+            *(held[n] for n in variant.kept), *(x.local for x in outputs[count:])
+        )
+        context.set_materialize_grads(False)
+        context.prepared = call.prepared
+        context.kinds = [as_dtensor if is_dtensor(x) else _sharded for x in inputs]
+        results = _results(call, kind, [x._replace(local=x.local.detach()) for x in outputs])
+        pairs: zip[tuple[Value, torch.Tensor]] = zip(variant.results, results, strict=True)
+        tangents = variant.capture.backward.tangents
+        context.mark_non_differentiable(*(x for value, x in pairs if value not in tangents))
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, *arriving: torch.Tensor | None) -> Any:
+        prepared, tangents = context.prepared, [None if x is None else placed(x) for x in arriving]
+        found = {}
+        if any(tangent is not None for tangent in tangents):
+            found = prepared.variant.gradients(
+                prepared.invocation, prepared.numbers, context.saved_tensors, tangents
+            )
+        kinds = enumerate(context.kinds)
+        return None, None, *(kind(found[n]) if n in found else None for n, kind in kinds)

@@ -1,0 +1,234 @@
+"""Finds, for a call's arguments, the capture and the program that serve them, or makes them."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardfuse.errors import ShardingError
+from shardfuse.frontend.pytorch.placed import Placed, placed
+from shardfuse.frontend.pytorch.program import Invocation, Want
+from shardfuse.frontend.pytorch.specs import P
+from shardfuse.frontend.pytorch.trace import Given, Value
+from shardfuse.frontend.pytorch.trees import Flattener, Structure, rebuild, refill
+from shardfuse.frontend.pytorch.variant import Variant
+
+if TYPE_CHECKING:
+    from shardfuse.frontend.pytorch.capture import Capture
+
+# The oldest goes first, so that all ranks forget alike.
+MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
+CAPTURES_BEFORE_A_WARNING = 16
+
+
+@dataclass(eq=False)
+class _Captured:
+    key: Hashable
+    capture: Capture
+    found: list[Hashable]  # what the tensors that the function found by itself were like
+    variants: dict[Hashable, Variant] = field(default_factory=dict)
+
+    def is_current(self) -> bool:
+        modes = self.capture.modes
+        return self.found == list(map(_describe, self.capture.found)) and all(
+            module.training == was_training for module, was_training in modes.items()
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    captured: _Captured
+    variant: Variant
+    invocation: Invocation
+    numbers: list[float]
+    # For each leaf of the result: a tensor's place among the results, or else how to get it.
+    fill: list[int | Callable[[Sequence[Any]], Any]]
+
+
+@dataclass
+class Call:
+    """One call, ready to run."""
+
+    prepared: Prepared
+    arguments: Flattener
+    tensors: list[torch.Tensor]  # one for each input of the capture
+
+    def result(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Puts the function's result together, and updates the objects that it would have."""
+        capture, given = self.prepared.variant.capture, self.arguments.leaves
+        leaves = (tensors[x] if isinstance(x, int) else x(given) for x in self.prepared.fill)
+        objects = list(self.arguments.objects)
+        result = rebuild(capture.structure, leaves, objects)
+        for number, attributes in capture.changed.items():
+            refill(objects[number], attributes, leaves, objects)
+        return result
+
+    def locals(self) -> list[torch.Tensor]:
+        held = [placed(tensor).local for tensor in self.tensors]
+        given = len(held) - len(self.prepared.variant.capture.found)
+        if given < len(held) and (gpu := next((x.device for x in held if x.is_cuda), None)):
+            held[given:] = (x.to(gpu) for x in held[given:])  # constants are made on the CPU
+        return held
+
+    def run(self) -> list[Placed]:
+        return self.prepared.variant.forward.run(self.locals(), self.prepared.invocation)
+
+
+class Function(threading.local):
+    """Simulated ranks are threads, so each thread has its own captures."""
+
+    def __init__(self, function: Callable[..., Any], out_specs: Any, may_warn: bool = True) -> None:
+        self._function = function
+        self._out_specs = out_specs
+        self._may_warn = may_warn
+        self.capture_count = 0
+        self._captures: list[_Captured] = []
+        self._warm: dict[Hashable, Prepared] = {}
+        # By leaf: the first value of each float, or None once it has changed.
+        self._floats: dict[tuple[int, int], str | None] = {}
+
+    def prepare(self, arguments: Flattener, structure: Structure, fixed: int, whole: bool) -> Call:
+        """The first `fixed` leaves keep their sizes. With `whole`, results go to every rank."""
+        firsts: dict[int, int] = {}
+        tensors: list[torch.Tensor] = []
+        described: list[Hashable] = []
+        for leaf in arguments.leaves:
+            if not isinstance(leaf, torch.Tensor):
+                described.append(leaf.hex())
+            elif (first := firsts.setdefault(id(leaf), len(tensors))) < len(tensors):
+                described.append(first)
+            else:
+                tensors.append(leaf)
+                described.append(_describe(leaf))
+        context = (structure, whole, _torch_settings())
+        prepared = self._warm.get(signature := (context, *described))
+        if prepared is None or not prepared.captured.is_current():
+            prepared = self._prepare(arguments.leaves, context, described, fixed)
+            self._warm[signature] = prepared
+            if len(self._warm) > MAX_WARM_CALLS:
+                del self._warm[next(iter(self._warm))]
+        return Call(prepared, arguments, tensors + prepared.variant.capture.found)
+
+    def _prepare(
+        self, leaves: Sequence[Any], context: Any, described: Sequence[Any], fixed: int
+    ) -> Prepared:
+        varying, numbers, kinds, distributions = [], [], [], []
+        for place, (leaf, description) in enumerate(zip(leaves, described, strict=True)):
+            varies: Any = False
+            if isinstance(description, str):
+                if self._floats.setdefault((len(leaves), place), description) != description:
+                    self._floats[len(leaves), place] = None
+                varies = self._floats[len(leaves), place] is None and math.isfinite(leaf)
+                numbers += [leaf] * varies
+                description = None if varies else description
+            elif isinstance(description, tuple):
+                shape, distribution, *rest = description
+                is_fixed = place < fixed or isinstance(leaf, torch.nn.Parameter)
+                pinned = distribution.fixed_axes if distribution else [False] * len(shape)
+                varies = [n > 1 and not (is_fixed or p) for n, p in zip(shape, pinned, strict=True)]
+                numbers += [n for n, v in zip(shape, varies, strict=True) if v]
+                sizes = (None if v else n for n, v in zip(shape, varies, strict=True))
+                description = (*sizes, distribution, *rest)
+                distributions.append(distribution)
+            varying.append(varies)
+            kinds.append(description)
+        key = (context, *kinds)
+        serving = (c for c in self._captures if c.key == key and c.is_current())
+        captured = next((c for c in serving if c.capture.symbols.admit(numbers)), None)
+        captured = captured or self._capture(key, context[0], leaves, varying)
+        capture = captured.capture
+        if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
+            distributions += [placed(tensor).distribution for tensor in capture.found]
+            extents = _lazily("symbols").Extents(capture.symbols, dict(even))
+            results = self._wants(capture, whole=context[1])
+            captured.variants[even] = Variant(capture, distributions, results, extents, numbers)
+        variant = captured.variants[even]
+        fill = [_filler(leaf, variant, numbers) for leaf in capture.leaves]
+        return Prepared(captured, variant, variant.forward.invocation(numbers), numbers, fill)
+
+    def _capture(
+        self, key: Hashable, structure: Structure, leaves: Sequence[Any], varying: Sequence[Any]
+    ) -> _Captured:
+        capture = _lazily("capture").capture(self._with_specs, structure, leaves, varying)
+        self.capture_count += 1
+        if self.capture_count == CAPTURES_BEFORE_A_WARNING and self._may_warn:
+            warnings.warn(
+                f"the function called at {capture.source} has been captured {self.capture_count} "
+                "times; pass an integer that changes as a tensor, and branch on no size",
+                stacklevel=2,
+            )
+        captured = _Captured(key, capture, list(map(_describe, capture.found)))
+        self._captures = [*self._captures[1 - MAX_CAPTURES :], captured]
+        return captured
+
+    def _with_specs(self, *arguments: Any, **named: Any) -> Any:
+        result = self._function(*arguments, **named)
+        if self._out_specs is None:
+            return result
+        # A result that is an argument itself must be a new tensor, to take a spec.
+        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.ops.aten.alias, result)
+
+    def _wants(self, capture: Capture, whole: bool) -> dict[Value, Want | P]:
+        specs = specs_by_leaf(self._out_specs, capture.structure)
+        wants: dict[Value, Want | P] = {}
+        for place, leaf in enumerate(capture.leaves):
+            if isinstance(leaf, Value):
+                is_whole = whole and place not in capture.inner
+                spec = specs[place] if place not in capture.inner else None
+                wants[leaf] = spec or (Want.WHOLE if is_whole else Want.PROPAGATED)
+        return wants
+
+
+def _lazily(module: str) -> Any:
+    """Capturing needs sympy and torch's tracing tools, which take a second or two to import."""
+    return importlib.import_module(f"shardfuse.frontend.pytorch.{module}")
+
+
+def _describe(tensor: torch.Tensor) -> Any:
+    local, shape, distribution = placed(tensor)
+    return shape, distribution, local.dtype, tensor.requires_grad, local.is_cuda
+
+
+def _torch_settings() -> Hashable:
+    autocast = torch._C._is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    )
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+
+
+def _filler(leaf: Any, variant: Variant, numbers: Sequence[float]) -> Any:
+    if isinstance(leaf, Value):
+        return variant.results.index(leaf)
+    if isinstance(leaf, Given):
+        return lambda given: given[leaf.leaf]
+    if not isinstance(leaf, float):
+        (leaf,) = variant.capture.symbols.compiled([leaf.node.expr])(*numbers)
+    return lambda given: leaf
+
+
+def specs_by_leaf(specs: Any, structure: Structure) -> list[P | None]:
+    """One spec stands for all the leaves under it."""
+    if structure.role == "leaf" and (specs is None or isinstance(specs, P)):
+        return [specs]
+    parts = [specs] * len(structure.children)
+    if specs is not None and not isinstance(specs, P):
+        keys = getattr(structure.context, "value", structure.context)
+        if isinstance(specs, dict) and isinstance(keys, list) and set(specs) <= set(keys):
+            parts = list(map(specs.get, keys))
+        elif isinstance(specs, list | tuple) and len(specs) == len(parts):
+            parts = list(specs)
+        else:
+            raise ShardingError(
+                f"{specs!r} does not have the structure of what it should shard; give one P, or a "
+                "P or None for each tensor"
+            )
+    pairs = zip(parts, structure.children, strict=True)
+    return [spec for part, child in pairs for spec in specs_by_leaf(part, child)]

@@ -1,0 +1,150 @@
+"""One rank's part of a tensor, whichever class the user holds it in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+
+from shardfuse.errors import InputError
+from shardfuse.frontend.pytorch.specs import P, layout_for
+from shardfuse.ir.digits import Digits, LocalDigit, MeshDigit, canonical, cuts_of
+from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
+from shardfuse.ir.layout import Layout
+from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.launch.communicator import Communicator
+from shardfuse.multidevice.regions import Region
+
+# The mesh axes along which ranks hold partial results, each with how those are joined.
+Partial = tuple[tuple[ParallelType, str], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution:
+    """Equal ones are one object, so that a warm call compares them by identity."""
+
+    layout: Layout
+    in_use: Layout  # differs for a tensor that is only stored in shards
+    partial: Partial
+
+    @staticmethod
+    def of(layout: Layout, in_use: Layout | None = None, partial: Partial = ()) -> Distribution:
+        key = (layout, in_use or layout, partial)
+        return _DISTRIBUTIONS.setdefault((*key, layout.mesh.names), Distribution(*key))
+
+    @staticmethod
+    def of_spec(spec: P, mesh: DeviceMesh, shape: tuple[int, ...]) -> Distribution:
+        return Distribution.of(layout_for(spec, mesh, shape), layout_for(spec, mesh, shape, True))
+
+    @staticmethod
+    def at_sizes(layout: Layout, shape: tuple[int, ...], sizes: Sizes) -> Distribution:
+        def evaluated(digits: Digits, length: int) -> Digits:
+            cuts = (replace(d, block=max(evaluate(d.block, sizes), 1)) for d in cuts_of(digits))
+            return canonical(tuple(cuts), length)
+
+        return Distribution.of(Layout(layout.mesh, tuple(map(evaluated, layout.axes, shape))))
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self.layout.mesh
+
+    @cached_property
+    def is_replicated(self) -> bool:
+        return not any(self.layout.axes) and not self.partial
+
+    @cached_property
+    def fixed_axes(self) -> tuple[bool, ...]:
+        """Those whose cuts only mean the same at the same size."""
+        return tuple(
+            any(isinstance(digit, LocalDigit) or digit.block != 1 for digit in cuts_of(digits))
+            for digits in self.layout.axes
+        )
+
+    def is_held(self) -> bool:
+        return Communicator.instance().rank() in self.mesh
+
+    def region(self, shape: tuple[int, ...]) -> Region:
+        return Region.held(self.layout, shape, Communicator.instance().rank(), {})
+
+    def local_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Outside the mesh, a shape with no elements."""
+        if not self.is_held():
+            return (0,) * max(len(shape), 1)
+        return evaluate_all(self.layout.local_shape(shape, Communicator.instance().rank()), {})
+
+
+_DISTRIBUTIONS: WeakValueDictionary[tuple[object, ...], Distribution] = WeakValueDictionary()
+
+
+class Placed(NamedTuple):
+    local: torch.Tensor
+    shape: tuple[int, ...]
+    distribution: Distribution | None  # None for a plain tensor, which every rank has whole
+
+
+def placed(tensor: torch.Tensor) -> Placed:
+    own: Placed | None = getattr(tensor, "_placed", None)
+    if own is not None:
+        return own
+    return _of_dtensor(tensor) if is_dtensor(tensor) else Placed(tensor, tensor.shape, None)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Importing that module takes most of a second, and there is no DTensor without it."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def nested_blocks(mesh: DeviceMesh, sharded: list[int], ndim: int) -> Layout:
+    """As DTensor deals: each mesh dimension chunks what earlier ones left of its axis, or -1."""
+    axes: list[Digits] = [()] * ndim
+    for along, ranks, axis in zip(mesh.axes, mesh.shape, sharded, strict=True):
+        if axis >= 0 and ranks > 1:
+            axes[axis] += (MeshDigit(along, ranks),)
+    return Layout(mesh, tuple(axes))
+
+
+def global_strides(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Dense in the shard's memory order. An axis of one element ties with the next one out."""
+    order = sorted(range(local.ndim), key=lambda n: (-local.stride()[n], local.shape[n] == 1))
+    strides, step = [0] * local.ndim, 1
+    for axis in reversed(order):
+        if local.stride(axis) or not local.numel():
+            strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def mesh_of(torch_mesh: Any) -> DeviceMesh:
+    """The same ranks and names. Its process groups will carry our collectives."""
+    if "_shardfuse_mesh" not in vars(torch_mesh):
+        mesh = DeviceMesh(torch_mesh.mesh, torch_mesh.mesh_dim_names)
+        for group in torch_mesh.get_all_groups() if torch_mesh.get_coordinate() else ():
+            Communicator.instance().adopt(group)
+        vars(torch_mesh)["_shardfuse_mesh"] = mesh
+    found: DeviceMesh = vars(torch_mesh)["_shardfuse_mesh"]
+    return found
+
+
+def _of_dtensor(dtensor: Any) -> Placed:
+    from torch.distributed.tensor import Partial, Shard
+
+    mesh, sharded, partial = mesh_of(dtensor.device_mesh), [], []
+    for placement, along, ranks in zip(dtensor.placements, mesh.axes, mesh.shape, strict=True):
+        sharded.append(placement.dim % dtensor.ndim if type(placement) is Shard else -1)
+        if type(placement) is Partial and ranks > 1:
+            partial.append((along, placement.reduce_op))
+        elif sharded[-1] < 0 and not placement.is_replicate() and ranks > 1:
+            raise InputError(
+                f"a DTensor is placed as {placement!r}; redistribute it to Shard, Replicate or "
+                "Partial"
+            )
+    local = dtensor._local_tensor
+    # What `redistribute` returns may still be on its way.
+    local = (local.wait() if hasattr(local, "wait") else local).detach()
+    layout = nested_blocks(mesh, sharded, dtensor.ndim)
+    return Placed(local, dtensor.shape, Distribution.of(layout, partial=tuple(partial)))

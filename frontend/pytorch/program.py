@@ -1,0 +1,245 @@
+"""Part of a capture, with its inputs and outputs placed, as one Fusion that can run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardfuse.errors import InputError, ShardingError
+from shardfuse.frontend.pytorch.placed import Distribution, Placed
+from shardfuse.frontend.pytorch.specs import P, layout_for
+from shardfuse.frontend.pytorch.trace import Node, Value, needed
+from shardfuse.frontend.pytorch.translation import Translation
+from shardfuse.frontend.recorder import RECORDED_LINE
+from shardfuse.ir import ops
+from shardfuse.ir.digits import MeshDigit
+from shardfuse.ir.extent import evaluate_all
+from shardfuse.ir.layout import Layout, layout_of, set_layout
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.ir.tensor_view import TensorView, operands
+from shardfuse.launch.communicator import Communicator
+from shardfuse.multidevice import sharding
+from shardfuse.multidevice.arguments import KnownSizes
+from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.plan import Plan
+from shardfuse.multidevice.propagate import propagate
+
+if TYPE_CHECKING:
+    from shardfuse.frontend.pytorch.symbols import Extents, Numbers
+
+_JOINS = {"sum": "sum", "avg": "mean", "product": "prod", "max": "max", "min": "min"}
+
+
+class Want(Enum):
+    WHOLE = auto()  # on every rank of the job
+    PROPAGATED = auto()
+    SAVED = auto()  # for the backward: as propagated, and free to share memory
+
+
+@dataclass(frozen=True)
+class Ports:
+    inputs: Mapping[Value, Distribution | None]
+    outputs: Sequence[tuple[Value, Want | P | Distribution]]
+    updates: Mapping[Value, Value]
+    source: str
+    zeros: Sequence[Value] = ()
+
+
+@dataclass(eq=False)
+class Invocation:
+    """What follows from one call's numbers, to be kept for the calls like it."""
+
+    known: KnownSizes
+    floats: list[Any]
+    # Known after the first run.
+    outputs: list[tuple[tuple[int, ...], Distribution | None]] | None = None
+    plan: GlobalPlan | None = None
+
+
+class Program:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        ports: Ports,
+        extents: Extents | None = None,
+        numbers: Numbers = (),
+    ) -> None:
+        self._extents = extents
+        self._ports = ports
+        self._translation = translation = Translation(extents, numbers)
+        self.fusion = fusion = translation.fusion
+        # Ops inherit a mesh that is set before they are recorded, so these are written last.
+        self._layouts: dict[TensorView, Layout] = {}
+        self._whole: list[TensorView] = []
+        token = RECORDED_LINE.set(ports.source)
+        try:
+            targets = {value: self._add_input(value) for value in ports.inputs}
+            for value in ports.zeros:
+                zeros = Node(torch.ops.aten.zeros.default, (), {}, (value,), ports.source)
+                translation.add(zeros)
+            ends = [*(value for value, _ in ports.outputs), *ports.updates.values()]
+            for node in needed(nodes, ends, translation.tensors.keys()):
+                translation.add(node)
+            taken = {*targets.values()}
+            for value, want in ports.outputs:
+                fusion.add_output(self._output(translation.tensors[value], want, taken))
+            for start, end in ports.updates.items():
+                fusion.add_output(translation.ops._assign(translation.tensors[end], targets[start]))
+        finally:
+            RECORDED_LINE.reset(token)
+        for scalar in translation.floats.values():
+            fusion.add_input(scalar)
+        self._floats = extents.symbols.compiled(list(translation.floats)) if extents else None
+        self._has_mesh = self._place()
+        self.executor = Executor(fusion)
+        # The inputs that are not simply their local tensors.
+        self._special = [
+            (place, value, distribution)
+            for place, (value, distribution) in enumerate(ports.inputs.items())
+            if distribution is not None and (distribution.partial or not distribution.is_held())
+        ]
+
+    def invocation(self, numbers: Numbers = ()) -> Invocation:
+        if self._extents is None or self._floats is None:
+            return Invocation((), [])
+        return Invocation(self._extents.known(numbers), self._floats(*numbers))
+
+    def inputs(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Any]:
+        """As the Fusion takes them, from this rank's local tensors."""
+        inputs: list[Any] = [*given, *call.floats]
+        for place, value, distribution in self._special:
+            local, tensor = given[place], self.fusion.inputs()[place]
+            if distribution.is_held():
+                inputs[place] = local[(None,) * len(distribution.partial)]
+                continue
+            assert isinstance(tensor, TensorView)
+            first = layout_of(tensor).local_shape(tensor.extents, distribution.mesh.ranks[0])
+            shape, is_updated = evaluate_all(first, dict(call.known)), value in self._ports.updates
+            inputs[place] = (
+                local.new_empty(shape) if is_updated else local.new_empty(()).expand(shape)
+            )
+        return inputs
+
+    def run(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Placed]:
+        shards = self.executor.run(self.inputs(given, call), known=call.known)
+        if call.outputs is None:
+            call.outputs = self._describe_outputs(call)
+        return [
+            Placed(local if where is None or where.is_held() else _nothing(local), shape, where)
+            for local, (shape, where) in zip(shards, call.outputs, strict=True)
+        ]
+
+    def explain(self, given: Sequence[torch.Tensor], call: Invocation) -> Plan:
+        return self.executor.explain(self.inputs(given, call), call.known)
+
+    def _describe_outputs(
+        self, call: Invocation
+    ) -> list[tuple[tuple[int, ...], Distribution | None]]:
+        assert self.executor.latest is not None
+        call.plan, sizes = self.executor.latest.plan, dict(call.known)
+        described = []
+        for tensor, (_, want) in zip(
+            call.plan.propagated.returned(), self._ports.outputs, strict=True
+        ):
+            shape, where = evaluate_all(tensor.extents, sizes), None
+            if isinstance(want, Distribution):
+                where = want
+            elif isinstance(want, P):
+                where = Distribution.of_spec(want, layout_of(tensor).mesh, shape)
+            elif self._has_mesh and want is not Want.WHOLE:
+                where = Distribution.at_sizes(layout_of(tensor), shape, sizes)
+            described.append((shape, where))
+        return described
+
+    def _add_input(self, value: Value) -> TensorView:
+        translation, distribution = self._translation, self._ports.inputs[value]
+        dtype, shape = translation.dtype(value, self._ports.source), translation.shape(value)
+        is_updated, fd = value in self._ports.updates, translation.ops
+        if distribution is None:
+            tensor = used = self.fusion.new_tensor(dtype, shape)
+            tensor.is_host_scalar = not shape
+            self._whole += [tensor] * is_updated
+        else:
+            mesh, partial = distribution.mesh, distribution.partial
+            if partial and (is_updated or not all(how in _JOINS for _, how in partial)):
+                raise InputError(
+                    f"the call at {self._ports.source} cannot use a DTensor that is Partial in "
+                    "this way; redistribute it first"
+                )
+            parts = [(MeshDigit(along, mesh.axis_size(along)),) for along, _ in partial]
+            counts = (digit.ways for (digit,) in parts)
+            tensor = used = self.fusion.new_tensor(dtype, (*counts, *shape))
+            self._layouts[tensor] = Layout(mesh, (*parts, *distribution.layout.axes))
+            for _, how in partial:
+                used = fd.cast(getattr(fd, _JOINS[how])(used, [0]), dtype)
+            if distribution.in_use != distribution.layout:
+                self._layouts[used := fd.set(used)] = distribution.in_use
+        self.fusion.add_input(tensor)
+        translation.tensors[value] = used
+        return tensor
+
+    def _output(
+        self, tensor: TensorView, want: Want | P | Distribution, taken: set[TensorView]
+    ) -> TensorView:
+        """`taken` has the tensors whose memory is an input's or another result's."""
+        fd, holder = self._translation.ops, tensor
+        while holder.producer is not None and holder.producer.op.kind is ops.OpKind.VIEW:
+            holder = operands(holder.producer)[0]
+        is_input = holder.producer is None
+        if is_input or (holder in taken and want is not Want.SAVED):
+            tensor = fd._record_tensor(ops.COPY, tensor)
+        taken.add(holder)
+        if want in (Want.PROPAGATED, Want.SAVED):
+            return tensor
+        tensor = fd.set(tensor)
+        if isinstance(want, P):
+            self._translation.constraints[tensor] = want, None
+        elif isinstance(want, Distribution):
+            self._layouts[tensor] = want.layout
+        else:
+            self._whole.append(tensor)
+        return tensor
+
+    def _place(self) -> bool:
+        """Writes the layouts that were asked for. Returns whether there is any mesh."""
+        constraints = self._translation.constraints
+        for tensor, (spec, mesh) in constraints.items():
+            if mesh is not None:
+                self._layouts[tensor] = layout_for(spec, mesh, tensor.extents)
+        for tensor, layout in self._layouts.items():
+            set_layout(tensor, layout)
+        meshes = list(dict.fromkeys(layout.mesh for layout in self._layouts.values()))
+        open_ended = {x: spec for x, (spec, mesh) in constraints.items() if mesh is None}
+        if not meshes:
+            if any(spec != P() for spec in open_ended.values()):
+                raise ShardingError(
+                    f"the call at {self._ports.source} asks for a sharding, but has no mesh; pass "
+                    "a ShardedTensor, or give constrain a mesh"
+                )
+            return False
+        # A value stays on the mesh that produced it.
+        worked_out = propagate(self.fusion).tensors() if open_ended and meshes[1:] else []
+        found = {tensor.name: tensor.mesh for tensor in worked_out}
+        for tensor, spec in open_ended.items():
+            set_layout(
+                tensor, layout_for(spec, found.get(tensor.name) or meshes[0], tensor.extents)
+            )
+        everyone = whole_job(meshes)
+        for tensor in self._whole:
+            set_layout(tensor, Layout.replicated(everyone, tensor.ndim))
+        return True
+
+
+def whole_job(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
+    """One of the meshes, if it has every rank."""
+    size = Communicator.instance().size()
+    return next((mesh for mesh in meshes if mesh.size >= size), sharding.DeviceMesh(range(size)))
+
+
+def _nothing(like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty((0,) * max(like.ndim, 1))

@@ -1,0 +1,38 @@
+"""Tensor-parallel plans for transformers' model families, to pass to `parallelize` or to copy.
+
+Each takes the model's config. A layer then needs two all-reduces, and whole heads stay together
+however many ranks there are.
+"""
+
+from typing import Any
+
+from shardfuse.frontend.pytorch.specs import P, Split
+
+__all__ = ["gpt2", "llama"]
+
+
+def gpt2(config: Any, axis: str = "tp") -> dict[str, P]:
+    """Its weights are stored [in, out], with the query, the key and the value side by side."""
+    head = config.n_embd // config.n_head
+    return {
+        "*.attn.c_attn.weight": P(None, Split(axis, parts=3, block=head)),
+        "*.attn.c_attn.bias": P(Split(axis, parts=3, block=head)),
+        "*.attn.c_proj.weight": P(Split(axis, block=head)),
+        "*.mlp.c_fc.weight": P(None, axis),
+        "*.mlp.c_fc.bias": P(axis),
+        "*.mlp.c_proj.weight": P(axis),
+    }
+
+
+def llama(config: Any, axis: str = "tp") -> dict[str, P]:
+    """Query heads go to the rank that has their key and value head."""
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    group = head * config.num_attention_heads // config.num_key_value_heads
+    return {
+        "*.q_proj.*": P(Split(axis, block=group)),
+        "*.[kv]_proj.*": P(Split(axis, block=head)),
+        "*.o_proj.weight": P(None, Split(axis, block=group)),
+        "*.gate_proj.*": P(axis),
+        "*.up_proj.*": P(axis),
+        "*.down_proj.weight": P(None, axis),
+    }
