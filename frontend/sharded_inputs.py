@@ -36,7 +36,8 @@ def with_layouts(fusion: Fusion, distributions: Distributions) -> Fusion:
 
 
 def unwrapped(fusion: Fusion, inputs: Sequence[object]) -> tuple[list[object], KnownSizes]:
-    shards, sizes = list(inputs), {}
+    shards = list(inputs)
+    sizes: dict[str, int] = {}
     for position, (value, given) in enumerate(zip(fusion.inputs(), inputs, strict=False)):
         if not isinstance(value, TensorView) or not isinstance(given, ShardedTensor):
             continue

@@ -93,6 +93,7 @@ class Function(threading.local):
         self._warm: dict[Hashable, Prepared] = {}
         # By leaf: the first value of each float, or None once it has changed.
         self._floats: dict[tuple[int, int], str | None] = {}
+        self._takes_symbolic_floats = True
 
     def prepare(self, arguments: Flattener, structure: Structure, fixed: int, whole: bool) -> Call:
         """The first `fixed` leaves keep their sizes. With `whole`, results go to every rank."""
@@ -125,7 +126,8 @@ class Function(threading.local):
             if isinstance(description, str):
                 if self._floats.setdefault((len(leaves), place), description) != description:
                     self._floats[len(leaves), place] = None
-                varies = self._floats[len(leaves), place] is None and math.isfinite(leaf)
+                has_changed = self._floats[len(leaves), place] is None
+                varies = has_changed and math.isfinite(leaf) and self._takes_symbolic_floats
                 numbers += [leaf] * varies
                 description = None if varies else description
             elif isinstance(description, tuple):
@@ -142,7 +144,13 @@ class Function(threading.local):
         key = (context, *kinds)
         serving = (c for c in self._captures if c.key == key and c.is_current())
         captured = next((c for c in serving if c.capture.symbols.admit(numbers)), None)
-        captured = captured or self._capture(key, context[0], leaves, varying)
+        try:
+            captured = captured or self._capture(key, context[0], leaves, varying)
+        except (RuntimeError, TypeError):
+            if not any(varies is True for varies in varying):
+                raise
+            self._takes_symbolic_floats = False  # not all of Python and torch do
+            return self._prepare(leaves, context, described, fixed)
         capture = captured.capture
         if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
             distributions += [placed(tensor).distribution for tensor in capture.found]

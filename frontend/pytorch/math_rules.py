@@ -117,6 +117,7 @@ def _zeros_or_ones(at: Site, *given: Any, **options: Any) -> TensorView:
 def _arange(at: Site, *given: Any, **options: Any) -> TensorView:
     start, step = given[0] if given[1:] else None, given[2] if given[2:] else None
     wide = DataType.Double if at.dtype.is_floating else DataType.Int
+    start, step = (None if x is None else at.cast(x, wide) for x in (start, step))
     return at.ops.iota(at.scalar(at.shape[0]), start, step, wide)
 
 

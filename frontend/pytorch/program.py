@@ -187,11 +187,13 @@ class Program:
         self, tensor: TensorView, want: Want | P | Distribution, taken: set[TensorView]
     ) -> TensorView:
         """`taken` has the tensors whose memory is an input's or another result's."""
-        fd, holder = self._translation.ops, tensor
+        fd, holder, is_strided = self._translation.ops, tensor, False
         while holder.producer is not None and holder.producer.op.kind is ops.OpKind.VIEW:
+            is_strided |= holder.producer.op in (ops.SLICE, ops.PERMUTE, ops.EXPAND)
             holder = operands(holder.producer)[0]
-        is_input = holder.producer is None
-        if is_input or (holder in taken and want is not Want.SAVED):
+        # A strided result that is passed back in, as a KV cache is, would need kernels of its own.
+        is_strided = want is Want.PROPAGATED and is_strided
+        if holder.producer is None or is_strided or (holder in taken and want is not Want.SAVED):
             tensor = fd._record_tensor(ops.COPY, tensor)
         taken.add(holder)
         if want in (Want.PROPAGATED, Want.SAVED):

@@ -75,8 +75,8 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if op.namespace == "prim":  # asks for a device or the like
-            return op(*args)
+        if op.namespace == "prim" or not torch._C._dispatch_has_kernel(op.name()):
+            return op(*args)  # it asks for a device, a size or the like
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._constant(args[0])
         arguments = [_each_tensor(x, self.fake) for x in args]

@@ -1,0 +1,40 @@
+"""Plain single-device programs, with no hint but their arguments' shardings."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+import shardfuse as sf
+from benchmarks.workloads import workloads
+from shardfuse.multidevice.simulator import simulate
+from tests.pytorch.ranks import kinds
+
+COLLECTIVES = {
+    "tp_mlp_decode": {"all_reduce": 1},
+    "tp_mlp_prefill": {"all_reduce": 1},
+    "sp_block": {"all_gather": 2, "reduce_scatter": 2},
+    "vocab_xent": {"all_reduce": 3},
+    "adamw_clip": {"all_reduce": 1},
+    "sharded_layernorm": {"all_reduce": 2},
+    "tiny": {"all_reduce": 1},
+}
+
+
+@pytest.mark.parametrize("scale", [0.01, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", workloads())
+def test_a_workload_needs_no_hints(name, scale):
+    workload, mesh = workloads(scale)[name], sf.DeviceMesh([0, 1], ["tp"])
+    wholes, compiled = workload.wholes(), sf.compile(workload.function)
+    specs = [sf.P() if a.axis is None else sf.P(*[None] * a.axis, "tp") for a in workload.arguments]
+
+    def run(_):
+        shards = [sf.shard(whole, mesh, spec) for whole, spec in zip(wholes, specs, strict=True)]
+        return tree_map(sf.ShardedTensor.full, compiled(*shards)), compiled.explain(*shards)
+
+    exact = workload.function(*(x.double() if x.is_floating_point() else x for x in wholes))
+    for result, plan in simulate(2, run):
+        torch.testing.assert_close(result, exact, check_dtype=False, rtol=1e-5, atol=2e-5)
+        assert kinds(plan) == COLLECTIVES[name]
+        assert {call.op for call in plan.library_calls} <= {"linear", "attention", "pack_shards"}
+        if name in ("vocab_xent", "sharded_layernorm"):
+            assert sum(c.nbytes for c in plan.collectives) <= 16 * len(wholes[0])
