@@ -6,6 +6,7 @@ import json
 import time
 import zlib
 from collections import deque
+from typing import Any
 
 import torch.distributed as dist
 
@@ -17,14 +18,15 @@ class StepCheck:
     """It runs on the watchdog's thread, so a call only has to note itself in the ledger."""
 
     def __init__(self, job: Job, store: dist.Store) -> None:
-        self.neighbour = (job.rank - 1) % job.size
+        self._neighbour = (job.rank - 1) % job.size
         self.made = 0
         # Since when this rank has been ahead of a neighbour that makes no call.
         self.ahead_since: float | None = None
         self._difference: str | None = None
         self._rank = job.rank
         self._store = store
-        self._inbox, self._outbox = f"calls/{self.neighbour}", f"calls/{job.rank}"
+        # Batches of calls. The store's queues would do, but hold Python's lock while they wait.
+        self._sent = self._received = 0
         self._own: deque[Call] = deque()
         self._theirs: deque[tuple[int, str]] = deque()
 
@@ -38,21 +40,25 @@ class StepCheck:
         if calls := [noted.popleft() for _ in range(len(noted))]:
             self._own += calls
             self.made += len(calls) - (calls[-1] is END)
-            self._store.queue_push(self._outbox, _packed(calls))
-        for _ in range(self._store.queue_len(self._inbox)):
-            self._theirs += _unpacked(self._store.queue_pop(self._inbox))
+            self._store.set(f"calls/{self._rank}/{self._sent}", _packed(calls))
+            self._sent += 1
+        while self._store.check([batch := f"calls/{self._neighbour}/{self._received}"]):
+            self._theirs += _unpacked(self._store.get(batch))
+            self._store.delete_key(batch)
+            self._received += 1
             self.ahead_since = None
         while self._own and self._theirs and self._difference is None:
             ours, (key, text) = self._own.popleft(), self._theirs.popleft()
             if ours.key != key:
-                sides = sorted([(self._rank, ours.text), (self.neighbour, text)])
+                sides = sorted([(self._rank, ours.text), (self._neighbour, text)])
                 self._difference = "\n".join(f"  rank {rank} is {text}" for rank, text in sides)
         is_ahead = bool(self._own) and self._own[0] is not END
         self.ahead_since = (self.ahead_since or time.monotonic()) if is_ahead else None
         return self._difference
 
 
-def _packed(calls: list[Call]) -> bytes:
+def _packed(calls: list[Call]) -> Any:
+    """Bytes, which the store takes, though torch's stubs allow only text."""
     places = {call: place for place, call in enumerate(dict.fromkeys(calls))}
     table = [(call.key, call.text) for call in places]
     return zlib.compress(json.dumps([table, list(map(places.get, calls))]).encode(), 1)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
+import socket
 import sys
 import threading
 import time
@@ -60,14 +62,17 @@ class Watchdog:
         self._stopped = threading.Event()
         self._is_leaving = self._has_failed = False
         self._answered = self._busy_ticks = 0
-        self._busy_at = 0.0
+        self._busy_at = self._ticked_at = time.monotonic()
+        self._has_left = threading.Event()
         self._failed_at: float | None = None
         self._deferred_at: float | None = None
         for counter in ("inquiries", "busy"):
             self._store.add(counter, 0)
         self._store.compare_set("verdict", "", "null")
+        self._store.set(f"process/{job.rank}", json.dumps([_family(), os.getpid()]))
         self._thread = threading.Thread(target=self._watch, name="shardfuse-watchdog", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._stand_by, name="shardfuse-standby", daemon=True).start()
 
     def write(self, text: str) -> None:
         os.write(self._stderr, text.encode(errors="replace"))
@@ -110,12 +115,23 @@ class Watchdog:
             self._answer(sys.maxsize)  # for every inquiry to come
         with contextlib.suppress(RuntimeError):  # the store may go as soon as it has this
             self._store.add("left", 1)
+        self._has_left.set()
 
     def _watch(self) -> None:
         while not self._stopped.wait(TICK):
             with self._turn, self._ending_if_store_is_lost():
                 if not self._stopped.is_set():
                     self._tick()
+
+    def _stand_by(self) -> None:
+        """A request to a store that has frozen never returns, and would hold the watchdog too."""
+        seen, silence = self._ticked_at, 0.0
+        while not self._has_left.wait(2 * TICK):
+            # Counted in turns, so that time for which this process was suspended is left out.
+            silence = silence + 2 * TICK if self._ticked_at == seen else 0.0
+            seen = self._ticked_at
+            if silence > self._timeout + GRACE:
+                self._lose_store(f"it gave no answer for {self._timeout:g} s")
 
     def _tick(self) -> None:
         difference = self._steps.update(self._ledger.calls)
@@ -125,8 +141,10 @@ class Watchdog:
             json.loads, self._store.multi_get(["inquiries", "busy", "verdict"])
         )
         now = time.monotonic()
-        if busy != self._busy_ticks:
+        was_suspended = now - self._ticked_at > self._timeout + GRACE  # as by Ctrl-Z
+        if busy != self._busy_ticks or was_suspended:
             self._busy_ticks, self._busy_at = busy, now
+        self._ticked_at = now
         if verdict is not None:
             self._follow(*verdict)
         self._answer(inquiries)
@@ -180,9 +198,12 @@ class Watchdog:
         return answers
 
     def _answer(self, inquiry: int) -> None:
-        if inquiry == self._answered:
-            return
-        self._answered, ledger = inquiry, self._ledger
+        if inquiry != self._answered:
+            self._answered, answer = inquiry, asdict(self._whereabouts())
+            self._store.set(f"answer/{self._job.rank}", json.dumps([inquiry, answer]))
+
+    def _whereabouts(self) -> Whereabouts:
+        ledger = self._ledger
         is_waiting = ledger.waiting_since is not None
         doing = current_work() or "running"
         if self._is_leaving:
@@ -193,8 +214,7 @@ class Watchdog:
             doing += f"; it last waited {ledger.latest_wait()}"
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         calls = self._steps.made + len(ledger.calls)
-        answer = Whereabouts(calls, is_waiting, doing, user_lines(frame, most=4))
-        self._store.set(f"answer/{self._job.rank}", json.dumps([inquiry, asdict(answer)]))
+        return Whereabouts(calls, is_waiting, doing, user_lines(frame, most=4))
 
     def _publish(self, report: str, culprits: Sequence[int]) -> None:
         self._store.compare_set("verdict", "null", json.dumps([report, culprits, self._job.rank]))
@@ -211,6 +231,11 @@ class Watchdog:
         _exit_within(GRACE)
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
+        with contextlib.suppress(OSError, RuntimeError):
+            for rank in culprits[: self._job.local_size]:
+                family, process = json.loads(self._store.get(f"process/{rank}"))
+                if family == _family():  # torchrun would wait 30 s for a stopped rank to end
+                    os.kill(process, signal.SIGCONT)
         time.sleep(TICK if self._job.rank in culprits or not culprits else 4 * TICK)
         os._exit(1)
 
@@ -219,12 +244,21 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            holder = "torchrun" if store_outlives_ranks() else "rank 0"
-            self.write(
-                f"shardfuse: rank {self._job.rank} ends, as {holder}, which holds the job's store, "
-                f"has died, is stopped or is out of reach: {str(error).splitlines()[0]}\n"
-            )
-            self._end([])
+            self._lose_store(str(error).partition("\n")[0])
+
+    def _lose_store(self, cause: str) -> NoReturn:
+        holder = "torchrun" if store_outlives_ranks() else "rank 0"
+        own = "\n".join(survey({self._job.rank: self._whereabouts()}))
+        self.write(
+            f"\nshardfuse: {holder}, which holds the job's store, has died, is stopped or is out "
+            f"of reach: {cause}\n{own}\n"
+        )
+        self._end([])
+
+
+def _family() -> str:
+    """Equal for the ranks that one launcher has started on one host."""
+    return f"{socket.gethostname()}/{os.getppid()}"
 
 
 def _exit_within(seconds: float) -> None:

@@ -56,8 +56,8 @@ def html_report(heading: str, steps: Sequence[Entry], program: HostProgram, fusi
     sections = {
         "Segments": _graph(steps, program, numbers),
         "Collectives": _collectives(steps),
-        "Tensors": _tensors(fusion),
         "Kernels": "".join(_kernel(numbers[s], s, uses, steps) for s, uses in kernels.items()),
+        "Tensors": _tensors(fusion),
     }
     links = "".join(f'<a href="#{title}">{title}</a>' for title in sections)
     body = (f'<h2 id="{t}">{t}</h2>\n{html or "<p>None.</p>"}' for t, html in sections.items())

@@ -49,6 +49,9 @@ if fault.startswith("other"):
     other.execute([x])
     fd.execute([torch.ones(1, 5000)])
 
+if fault == "rank 0 freezes" and job.rank == 0:  # under mpirun, the store freezes with it
+    note_time()
+    os.kill(os.getpid(), signal.SIGSTOP)
 if job.rank == 1:
     note_time()
     match fault:

@@ -14,7 +14,7 @@ from tests.launchers import LAUNCHERS, finish, start, succeeded
 SCRIPT = Path(__file__).with_name("faulty_job.py")
 TIMEOUT = 4
 # Only a stall should need the timeout. The other faults must be found without it.
-TIMED = ("stalls", "absent", "compiles")
+TIMED = ("stalls", "rank 0 freezes", "absent", "compiles")
 
 
 def line_of(comment):
@@ -34,6 +34,7 @@ REPORTS = {
     "shape": [THREE, r"rank 1 is in a new call[^\n]*float32 of global shape \[\d, 4\]"],
     "other plan": ["out of step", THREE, r"rank 1 is in a repeated call"],
     "other sizes": [THREE, r"rank 1 is in a repeated call[^\n]*global shape \[\d, 5000\]"],
+    "rank 0 freezes": ["rank 0, which holds the job's store|held up by rank 0:"],
     "absent": [r"rank 0 waited 4 s for (rank 1 to join|the others to start MPI)"],
 }
 # Of each kind, the launcher that does least about it.
