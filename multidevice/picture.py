@@ -7,7 +7,8 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Protocol
+
+import torch
 
 from shardfuse.errors import ShardingError
 from shardfuse.ir.layout import Layout, check_sharding, layout_at
@@ -20,22 +21,13 @@ _MOST_ROWS, _MOST_COLUMNS, _MOST_RUNS = 16, 8, 4
 Band = tuple[range, frozenset[int]]
 
 
-class Sharded(Protocol):
-    @property
-    def shape(self) -> Sequence[int]: ...
-
-    @property
-    def _layout(self) -> Layout: ...
-
-
-def show_sharding(tensor: TensorView | Sharded, shape: Sequence[int] | None = None) -> Picture:
+def show_sharding(tensor: TensorView | torch.Tensor, shape: Sequence[int] | None = None) -> Picture:
     """Print the result, or leave it at the end of a cell. A size of -1 needs the `shape`."""
     if not isinstance(tensor, TensorView):
-        if not hasattr(tensor, "_layout"):
-            raise TypeError(
-                f"expected a ShardedTensor or a TensorView, not {type(tensor).__name__}"
-            )
-        return Picture(tensor._layout, tuple(tensor.shape))
+        # A ShardedTensor, whose class is in a layer above this one.
+        if (distribution := getattr(tensor, "_distribution", None)) is None:
+            raise TypeError(f"expected a ShardedTensor or TensorView, not {type(tensor).__name__}")
+        return Picture(distribution.layout, tuple(tensor.shape))
     if tensor.mesh is None:
         raise ShardingError(f"{tensor} has no mesh to draw; call set_device_mesh on it first")
     check_sharding(tensor)

@@ -11,6 +11,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardfuse.dump import Dumper
@@ -35,7 +36,7 @@ META = torch.device("meta")
 @contextmanager
 def rehearsing(rank: int, size: int, show: Callable[[Plan], None]) -> Iterator[None]:
     """Inside, tensors have shapes and no memory, and each new plan goes to `show`."""
-    with Rehearsal(Job("rehearsal", rank, size, 0, 1), show).as_instance(), _NoData(), META:
+    with Rehearsal(Job("rehearsal", rank, size, 0, 1), show).as_instance(), _NoData():
         yield
 
 
@@ -98,7 +99,7 @@ class _Echo(ControlChannel):
 class _NoData(TorchFunctionMode):
     """Keeps tensors on the meta device, even where a script names another one.
 
-    Short lists of integers are the exception, as meshes are made of them.
+    Short lists of numbers are the exception, as meshes are made of them.
     """
 
     def __torch_function__(
@@ -109,6 +110,8 @@ class _NoData(TorchFunctionMode):
         named: Mapping[str, Any] | None = None,
     ) -> Any:
         named = dict(named or {})
+        if torch._C._len_torch_dispatch_stack():  # a capture, whose tensors are fake already
+            return function(*arguments, **named)
         given = [x for x in tree_leaves((arguments, named)) if isinstance(x, torch.Tensor)]
         if any(x.is_meta for x in given):
             if function in (torch.Tensor.cpu, torch.Tensor.cuda):
@@ -117,14 +120,10 @@ class _NoData(TorchFunctionMode):
                 arguments = [META if isinstance(x, str | torch.device) else x for x in arguments]
             if not all(x.is_meta for x in given):
                 arguments, named = on_meta((arguments, named))
-        if named.get("device") is not None:
+        if named.get("device") is not None or function in _device_constructors():
             named["device"] = META
         result = function(*arguments, **named)
         is_list = function in (torch.arange, torch.tensor, torch.as_tensor) and not given
-        if is_list and type(result) is torch.Tensor and _may_be_ranks(result):
+        if is_list and type(result) is torch.Tensor and result.numel() <= MAX_MESH_SIZE:
             return function(*arguments, **{**named, "device": "cpu"})
         return result
-
-
-def _may_be_ranks(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MAX_MESH_SIZE

@@ -1,12 +1,14 @@
 """Pictures, reports, traces and the progress line."""
 
 import json
+import re
 import time
 from html.parser import HTMLParser
 
 import pytest
 import torch
 
+import shardfuse as sf
 from shardfuse import DeviceMesh, FusionDefinition, ParallelType
 from shardfuse.errors import ShardingError
 from shardfuse.multidevice import Communicator
@@ -59,6 +61,14 @@ def test_picture_of_uneven_and_replicated_shards():
 def test_pictures_stay_small(shape, axes, expected):
     text = str(show_sharding(tensor(shape, DeviceMesh(range(1024)), *axes)))
     assert expected in text and len(text) < 1000
+
+
+def test_picture_of_a_sharded_tensor():
+    def draw(_):
+        thirds = sf.P(sf.Split("tp", parts=3))
+        return str(show_sharding(sf.shard(torch.ones(12), DeviceMesh([1, 0], ["tp"]), thirds)))
+
+    assert re.findall(r"│ +(\d)", simulate(2, draw)[0]) == list("101010")
 
 
 class Page(HTMLParser):
