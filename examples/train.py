@@ -105,7 +105,8 @@ def main() -> int:
     steps = range(int(moments["positions"]["step"]), options.steps)
     losses = train(model, optimizer, steps)
     if options.checkpoint:
-        dcp.save(state, checkpoint_id=options.checkpoint, process_group=group)
+        writer = dcp.FileSystemWriter(options.checkpoint, overwrite=True)
+        dcp.save(state, storage_writer=writer, process_group=group)
 
     if job.rank() != 0:
         return 0

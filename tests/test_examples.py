@@ -111,3 +111,21 @@ def test_every_cuda_kernel_compiles(gpt2_shapes):
     assert len(sources) >= 8
     for source, architecture in itertools.product(sources, ["sm_80", "sm_90", "sm_100"]):
         assert compile_cuda(source, architecture).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", [MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(("launcher", "ranks"), [("mpirun", 2), ("torchrun", 4)])
+def test_generate(launcher, ranks, model):
+    output = succeeded(launch(launcher, ranks, "examples/generate.py", "--model", model))
+    assert "the same tokens as transformers" in output
+
+
+@pytest.mark.exhaustive
+def test_train_and_resume_on_fewer_ranks(tmp_path):
+    def steps(ranks, *more):
+        job = launch("torchrun", ranks, "examples/train.py", "--checkpoint", tmp_path, *more)
+        return [int(step) for step in re.findall(r"step +(\d+)", succeeded(job))]
+
+    assert steps(4) == list(range(1, 21))
+    assert steps(2, "--steps", 23) == [21, 22, 23]

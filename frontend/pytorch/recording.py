@@ -89,12 +89,26 @@ class Recording(TorchDispatchMode):
                 "size, and a compiled function is captured without them; use torch.where, or do "
                 "this outside it"
             ) from None
+        except fake_tensor.UnsupportedOperatorException as error:
+            raise CaptureError(
+                f"{error.func} at {self._line()} cannot tell its result's shape without running; "
+                "give it torch.library.register_fake, or call it outside the compiled function"
+            ) from None
 
     def _run(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         if is_foreach(op):
             with self:
                 return one_at_a_time(op, arguments, named)
         name, is_mutable = name_of(op), op._schema.is_mutable
+        if "as_strided" in name and (
+            arguments[0].storage_offset() or not arguments[0].is_contiguous()
+        ):
+            if self._is_decomposing:
+                raise _NoRule
+            raise CaptureError(
+                f"{op} at {self._line()} reads the memory behind a view, and a compiled function "
+                "lays memory out by itself; call it on a contiguous clone"
+            )
         if is_mutable and name.endswith("_"):
             return self._in_place(op, arguments, named)
         if is_mutable and (outs := [a.name for a in op._schema.arguments if a.is_out]):

@@ -14,6 +14,7 @@ from shardfuse.frontend.pytorch.foreach import is_foreach, one_at_a_time
 from shardfuse.frontend.pytorch.moves import as_dtensor, moved
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
 from shardfuse.frontend.pytorch.specs import P, spec_for
+from shardfuse.ir.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.sharding import check_ranks
@@ -88,6 +89,10 @@ class ShardedTensor(torch.Tensor):
     def _distribution(self) -> Distribution:
         assert self._placed.distribution is not None
         return self._placed.distribution
+
+    @property
+    def _layout(self) -> Layout:
+        return self._distribution.layout
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         cut = self.spec or self._distribution.layout
