@@ -5,7 +5,7 @@
 #   benchmarks/fresh_install.sh [other requirements, such as torch==2.13.0]
 set -euo pipefail
 
-url=git+file://$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
+url=git+file://localhost$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"

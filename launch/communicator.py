@@ -7,18 +7,19 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from datetime import timedelta
 from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 
-from shardfuse.dump import Dumper, write_to_stdout
+from shardfuse.dump import NO_DUMPS, Dumper, write_to_stdout
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.console import Console
 from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.distributed import DistributedTransport, gloo_backends, nccl_backends
-from shardfuse.launch.ending import report_exceptions, report_native_errors
+from shardfuse.launch.ending import report_early_exceptions, report_exceptions, report_native_errors
 from shardfuse.launch.groups import UserGroups, make_default_group
 from shardfuse.launch.job import Job, detect_job
 from shardfuse.launch.ledger import Ledger
@@ -176,7 +177,15 @@ class _Alone(Communicator):
         self._within = within
 
     def dumper(self, options: Options) -> Dumper:
+        if not options.dumps:
+            return NO_DUMPS
         if (within := self._within or Communicator._instance) is not None:
-            return within.dumper(options)
-        job = detect_job() if options.dumps else self._job
-        return Dumper.chosen(options, job.rank, job.size, write_to_stdout)
+            dump = within.dumper(options)
+        else:
+            job = detect_job()
+            dump = Dumper.chosen(options, job.rank, job.size, write_to_stdout)
+        # No other rank need have this Fusion, so none speaks for this one.
+        return dump if dump is NO_DUMPS else replace(dump, names=options.dumps)
+
+
+report_early_exceptions()

@@ -3,7 +3,10 @@
 import atexit
 import contextlib
 import ctypes
+import os
+import signal
 import sys
+import time
 import traceback
 from types import TracebackType
 
@@ -11,6 +14,26 @@ from shardfuse.launch.ledger import Ledger
 from shardfuse.launch.watchdog import GRACE, Watchdog
 
 _Handler = ctypes.CFUNCTYPE(None)
+
+
+def report_early_exceptions() -> None:
+    """Before ranks connect, MPICH's mpirun ends the job only for one that dies of a signal."""
+    if "MPI_LOCALRANKID" not in os.environ or sys.excepthook is not sys.__excepthook__:
+        return
+
+    def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+        print(f"rank {os.environ.get('PMI_RANK')} failed:", file=sys.stderr)
+        traceback.print_exception(error)
+        if not hasattr(sys, "ps1"):
+            atexit.register(_die)
+
+    sys.excepthook = report
+
+
+def _die() -> None:
+    sys.stdout.flush()
+    time.sleep(0.1)  # for the launcher to forward the traceback
+    signal.raise_signal(signal.SIGKILL)
 
 
 def report_exceptions(rank: int, watchdog: Watchdog) -> None:
@@ -27,7 +50,8 @@ def report_exceptions(rank: int, watchdog: Watchdog) -> None:
         # Not to sys.stderr: torch.distributed buffers that inside an excepthook.
         watchdog.write(f"rank {rank} {cause}")
         watchdog.blame_self(cause)
-        if str(getattr(previous, "__module__", "")).partition(".")[0] not in ("sys", "torch"):
+        owner = str(getattr(previous, "__module__", "")).partition(".")[0]
+        if owner not in ("sys", "torch", "shardfuse"):  # theirs would only print it again
             previous(kind, error, at)
 
     sys.excepthook = report

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-
-from shardfuse.launch.ledger import END
 
 _LIBRARIES = ("shardfuse", "torch", "contextlib", "runpy", "threading")
 _MOST_NAMED = 8
@@ -23,7 +21,6 @@ class Whereabouts:
 
 
 Answers = Mapping[int, Whereabouts | None]
-Blame = Callable[[Answers], list[int]]
 
 
 def named(ranks: Sequence[int]) -> str:
@@ -50,11 +47,6 @@ def at_fault(answers: Answers) -> list[int]:
     last = min(places.values())
     behind = [rank for rank, place in places.items() if place == last]
     return behind if len(behind) < len(answers) else []
-
-
-def ended_early(answers: Answers) -> list[int]:
-    ended = [rank for rank, answer in answers.items() if answer and answer.doing == END.text]
-    return ended if len(ended) < len(answers) else []
 
 
 def survey(answers: Answers) -> Iterable[str]:

@@ -22,6 +22,7 @@ class StepCheck:
         self.made = 0
         # Since when this rank has been ahead of a neighbour that makes no call.
         self.ahead_since: float | None = None
+        self.ended_early: list[int] = []
         self._difference: str | None = None
         self._rank = job.rank
         self._store = store
@@ -51,6 +52,7 @@ class StepCheck:
             ours, (key, text) = self._own.popleft(), self._theirs.popleft()
             if ours.key != key:
                 sides = sorted([(self._rank, ours.text), (self._neighbour, text)])
+                self.ended_early = [rank for rank, text in sides if text == END.text]
                 self._difference = "\n".join(f"  rank {rank} is {text}" for rank, text in sides)
         is_ahead = bool(self._own) and self._own[0] is not END
         self.ahead_since = (self.ahead_since or time.monotonic()) if is_ahead else None

@@ -23,10 +23,8 @@ import torch.distributed as dist
 from shardfuse.launch.job import Job, store_outlives_ranks
 from shardfuse.launch.ledger import END, Ledger
 from shardfuse.launch.reports import (
-    Blame,
     Whereabouts,
     at_fault,
-    ended_early,
     named,
     survey,
     user_lines,
@@ -149,7 +147,11 @@ class Watchdog:
             self._follow(*verdict)
         self._answer(inquiries)
         if difference is not None:
-            self._judge(f"the ranks are out of step:\n{difference}", f"{_SAME_CALLS}.", ended_early)
+            self._judge(
+                f"the ranks are out of step:\n{difference}",
+                f"{_SAME_CALLS}.",
+                self._steps.ended_early,
+            )
         if self._ledger.failure is not None:
             self._failed_at = self._failed_at or now
             if now - self._failed_at > GRACE:
@@ -167,12 +169,12 @@ class Watchdog:
             remedy = "End every rank by returning or with sys.exit, not os._exit."
             self._judge("not every rank has finished", remedy)
 
-    def _judge(self, cause: str, remedy: str, blame: Blame = at_fault) -> None:
+    def _judge(self, cause: str, remedy: str, culprits: list[int] | None = None) -> None:
         """The first rank to find a fault reports it. The others go on, to answer its inquiry."""
         if self._store.add("judges", 1) > 1 and not self._judge_is_overdue():
             return
         answers = self._inquire()
-        culprits = blame(answers)
+        culprits = at_fault(answers) if culprits is None else culprits
         heading = f"the job is held up by {named(culprits)}: {cause}" if culprits else cause
         report = "\n".join([heading, "Where the ranks are now:", *survey(answers), remedy])
         self.write(f"\nshardfuse: {report}\n\n")

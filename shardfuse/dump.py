@@ -38,7 +38,7 @@ class Dumper:
                 "name ranks that it has"
             )
         if not any(rank in span for span in spans):
-            return Dumper()
+            return NO_DUMPS
         if options.dump_dir is not None:
             return Dumper(
                 options.dumps, rank, partial(_append, options.dump_dir / f"rank{rank}.txt")

@@ -38,6 +38,9 @@ while len(list(folder.glob("*.pid"))) < job.size:
 if fault == "absent" and job.rank == 1:
     note_time()
     sys.exit()
+if fault == "raises at once" and job.rank == 1:
+    note_time()
+    raise ValueError("planted")
 Communicator.instance()
 
 fd, other, x = column_sums("neg"), column_sums("abs"), torch.ones(1, 3)

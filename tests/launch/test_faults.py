@@ -26,13 +26,14 @@ WAITS = rf"rank 0[^\n]*waiting in all_reduce[^\n]*\n +called from \S*{line_of('o
 THREE = r"rank 0 is in a repeated call[^\n]*float32 of global shape \[\d, 3\]"
 REPORTS = {
     "raises": [r"rank 1 failed:\nTraceback.*faulty_job.py.*ValueError: planted"],
-    "exits": ["rank 1 is at the end of its program", WAITS],
+    "raises at once": ["ValueError: planted", "rank 1 failed|rank +: 1"],
+    "exits": ["held up by rank 1:.*rank 1 is at the end of its program", WAITS],
     "exits with 3": ["rank 1 is at the end of its program", WAITS],
     "killed": [r"Killed \(signal 9\)|Signal 9 \(SIGKILL\)"],
     "stalls": ["held up by rank 1:", rf"rank 1: [^\n]*\n[^\n]*{line_of('of the stall')}", WAITS],
     "dtype": [r"rank 1 failed:.*defined as DataType.Float, but got torch.int32"],
     "shape": [THREE, r"rank 1 is in a new call[^\n]*float32 of global shape \[\d, 4\]"],
-    "other plan": ["out of step", THREE, r"rank 1 is in a repeated call"],
+    "other plan": ["shardfuse: the ranks are out of step", THREE, r"rank 1 is in a repeated call"],
     "other sizes": [THREE, r"rank 1 is in a repeated call[^\n]*global shape \[\d, 5000\]"],
     "rank 0 freezes": ["rank 0, which holds the job's store|held up by rank 0:"],
     "absent": [r"rank 0 waited 4 s for (rank 1 to join|the others to start MPI)"],
