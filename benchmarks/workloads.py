@@ -73,10 +73,19 @@ class Argument:
 class Workload:
     function: Callable[..., Any]
     arguments: list[Argument]
+    result_axis: int | None = None  # the sharded one, as an expert would leave it
+    flops: int = 0  # of its matrix products
 
     def wholes(self) -> list[torch.Tensor]:
         generator = torch.Generator().manual_seed(0)
         return [argument.whole(generator) for argument in self.arguments]
+
+    def check(self, results: list[torch.Tensor], wholes: list[torch.Tensor]) -> None:
+        """Against one process in float64."""
+        exact = self.function(*(x.double() if x.is_floating_point() else x for x in wholes))
+        exact = list(exact) if isinstance(exact, tuple) else [exact]
+        results = [result.cpu() for result in results]
+        torch.testing.assert_close(results, exact, check_dtype=False, rtol=1e-5, atol=2e-5)
 
 
 def workloads(scale: float = 1.0) -> dict[str, Workload]:
@@ -90,7 +99,8 @@ def workloads(scale: float = 1.0) -> dict[str, Workload]:
 
     def mlp(tokens: int) -> Workload:
         first = [Argument((scaled(tokens), 768)), weight(3072, 768, 0), Argument((3072,), 0)]
-        return Workload(tp_mlp, [*first, weight(768, 3072, 1), *[Argument((768,))] * 3])
+        rest = [weight(768, 3072, 1), *[Argument((768,))] * 3]
+        return Workload(tp_mlp, [*first, *rest], flops=4 * scaled(tokens) * 768 * 3072)
 
     norm, count, tokens = Argument((768,), fill="positive"), scaled(2**24), scaled(512)
     block = [
@@ -100,15 +110,16 @@ def workloads(scale: float = 1.0) -> dict[str, Workload]:
         weight(768, 768, 1),
         norm,
     ]
+    block += [*[weight(2048, 768, 0)] * 2, weight(768, 2048, 1)]
     logits = [Argument((tokens, 32768), 1), Argument((tokens,), fill="index", below=32768)]
     moments = [*[Argument((count,), 0)] * 3, Argument((count,), 0, "positive")]
     rows = [Argument((scaled(4096), 4096), 1), *[Argument((4096,), 0)] * 2]
     return {
         "tp_mlp_decode": mlp(8),
         "tp_mlp_prefill": mlp(1024),
-        "sp_block": Workload(sp_block, [*block, *[weight(2048, 768, 0)] * 2, weight(768, 2048, 1)]),
+        "sp_block": Workload(sp_block, block, 0, 2 * tokens * 768 * (4 * 768 + tokens + 3 * 2048)),
         "vocab_xent": Workload(vocab_xent, logits),
-        "adamw_clip": Workload(adamw_clip, moments),
-        "sharded_layernorm": Workload(sharded_layernorm, rows),
+        "adamw_clip": Workload(adamw_clip, moments, 0),
+        "sharded_layernorm": Workload(sharded_layernorm, rows, 1),
         "tiny": Workload(tiny, [Argument((scaled(64), 64), 0)] * 2),
     }

@@ -1,8 +1,7 @@
 """Plain single-device programs, with no hint but their arguments' shardings."""
 
 import pytest
-import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves
 
 import shardfuse as sf
 from benchmarks.workloads import workloads
@@ -29,11 +28,10 @@ def test_a_workload_needs_no_hints(name, scale):
 
     def run(_):
         shards = [sf.shard(whole, mesh, spec) for whole, spec in zip(wholes, specs, strict=True)]
-        return tree_map(sf.ShardedTensor.full, compiled(*shards)), compiled.explain(*shards)
+        return [x.full() for x in tree_leaves(compiled(*shards))], compiled.explain(*shards)
 
-    exact = workload.function(*(x.double() if x.is_floating_point() else x for x in wholes))
-    for result, plan in simulate(2, run):
-        torch.testing.assert_close(result, exact, check_dtype=False, rtol=1e-5, atol=2e-5)
+    for results, plan in simulate(2, run):
+        workload.check(results, wholes)
         assert kinds(plan) == COLLECTIVES[name]
         assert {call.op for call in plan.library_calls} <= {"linear", "attention", "pack_shards"}
         if name in ("vocab_xent", "sharded_layernorm"):
