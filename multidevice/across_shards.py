@@ -2,7 +2,7 @@
 
     scan      each shard's total; a rank scans its own, and adds the totals before it
     topk      each shard's best k, with their global positions
-    welford   a sum for the mean, then one for the squares
+    welford   as a variance in two passes, which statistics.py then takes up
 
 The tensors that this adds have a layout only where it matters. Propagation gives the rest theirs.
 """
@@ -10,17 +10,19 @@ The tensors that this adds have a layout only where it matters. Propagation give
 import math
 
 from shardfuse.ir import ops
-from shardfuse.ir.builder import Builder, identity
-from shardfuse.ir.digits import MeshDigit, in_blocks, local_length, ways
-from shardfuse.ir.dtypes import DataType, Number
+from shardfuse.ir.builder import identity
+from shardfuse.ir.digits import MeshDigit, in_blocks
+from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Sizes, evaluate, minimum
 from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.layout import Layout, layout_of, set_layout
+from shardfuse.ir.layout import layout_of, set_layout
 from shardfuse.ir.rewrite import Site, rewrite
 from shardfuse.ir.shapes import POSITION, Attrs, with_size
 from shardfuse.ir.tensor_view import TensorView, operands, tensors
 from shardfuse.ir.values import Expr
 from shardfuse.multidevice.propagate import propagate
+from shardfuse.multidevice.stacking import builder_for, longest_shard, placed, stacked
+from shardfuse.multidevice.statistics import merge_statistics
 from shardfuse.segmenter.rewrites import welford_in_two_passes
 
 _REDUCTION_OF = {scan: reduction for reduction, scan in ops.SCANS.items()}
@@ -36,7 +38,7 @@ def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
         if not any(layout_of(source).axes[axis] for axis in axes):
             return False
         # If every element is a candidate, gathering the axis moves less.
-        return evaluate(expr.attrs.count, sizes) <= evaluate(_longest_shard(source, axes[0]), sizes)
+        return evaluate(expr.attrs.count, sizes) <= evaluate(longest_shard(source, axes[0]), sizes)
 
     def rule(site: Site) -> None:
         if site.expr not in chosen:
@@ -46,34 +48,34 @@ def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
         else:
             (_topk if site.expr.op is ops.TOPK else _scan)(site)
 
-    if not (chosen := set(filter(pays, fusion.exprs()))):
-        return fusion
-    return propagate(rewrite(fusion, rule, fusion.container.fork())[0])
+    if chosen := set(filter(pays, fusion.exprs())):
+        fusion = propagate(rewrite(fusion, rule, fusion.container.fork())[0])
+    return merge_statistics(fusion, sizes)
 
 
 def _scan(site: Site) -> None:
-    build, scan, (axis,) = _builder(site), site.expr.op, site.expr.attrs.axes
+    build, scan, (axis,) = builder_for(site), site.expr.op, site.expr.attrs.axes
     (source,), reduction = tensors(site.inputs), _REDUCTION_OF[scan]
     start, layout = identity(reduction, source.data_type), layout_of(source)
     # Only blocks follow one another. Under any other sharding, the totals would be the tensor.
     if not all(isinstance(digit, MeshDigit) for digit in layout.axes[axis]):
         layout = layout.with_axis(axis, in_blocks(layout.axes[axis]))
-    shards = _stacked(build, _placed(build, source, layout), axis, start)
+    shards = stacked(build, placed(build, source, layout), axis, start)
     totals = build.record(reduction, shards, axes=[axis + 1])
-    totals = _placed(build, totals, layout.with_axis(axis, ()))
+    totals = placed(build, totals, layout.with_axis(axis, ()))
     shifted = build.padded(totals, axis, 1, 0, build.constant(start, source.data_type))
     before = build.record(scan, build.first(shifted, axis, totals.extents[axis]), axes=[axis])
     before = build.reshape(before, with_size(shards.extents, axis + 1, 1))
     combine = {ops.SUM: ops.ADD, ops.PROD: ops.MUL, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}
     whole = build.record(combine[reduction], build.record(scan, shards, axes=[axis + 1]), before)
-    whole = _placed(build, whole, layout_of(shards))
+    whole = placed(build, whole, layout_of(shards))
     result = build.record(ops.UNSTACK_SHARDS, whole, shape=source.extents, axes=[axis])
     set_layout(result, layout)
     build.define(site.outputs[0], ops.SET, result)
 
 
 def _topk(site: Site) -> None:
-    build, attrs, (source,) = _builder(site), site.expr.attrs, tensors(site.inputs)
+    build, attrs, (source,) = builder_for(site), site.expr.attrs, tensors(site.inputs)
     (axis,), dtype, layout = attrs.axes, source.data_type, layout_of(source)
 
     def best(tensor: TensorView, along: int, count: Extent, descending: bool) -> list[TensorView]:
@@ -82,7 +84,7 @@ def _topk(site: Site) -> None:
         return tensors(site.fusion.record(ops.TOPK, [tensor], dtypes, build.source, wanted))
 
     def everyones(candidates: TensorView) -> TensorView:
-        everywhere = _placed(build, candidates, layout.with_axis(axis, (), ()))
+        everywhere = placed(build, candidates, layout.with_axis(axis, (), ()))
         ranks, each = candidates.extents[axis : axis + 2]
         return build.reshape(everywhere, with_size(source.extents, axis, ranks * each))
 
@@ -92,8 +94,8 @@ def _topk(site: Site) -> None:
     # Padding has the worst value and the last position, so it loses every tie too.
     lowest, highest = dtype.limits
     worst = lowest if attrs.descending else math.nan if dtype.is_floating else highest
-    shards = _stacked(build, source, axis, worst)
-    positions = _stacked(build, positions, axis, DataType.Int.limits[1])
+    shards = stacked(build, source, axis, worst)
+    positions = stacked(build, positions, axis, DataType.Int.limits[1])
     count = minimum(attrs.count, shards.extents[axis + 1])
     values, picks = best(shards, axis + 1, count, attrs.descending)
     positions = everyones(build.record(ops.GATHER, picks, positions, axes=[axis + 1]))
@@ -102,28 +104,3 @@ def _topk(site: Site) -> None:
     values, picks = best(values, axis, attrs.count, attrs.descending)
     build.define(site.outputs[0], ops.SET, values)
     build.define(site.outputs[1], ops.GATHER, picks, positions, axes=[axis])
-
-
-def _builder(site: Site) -> Builder:
-    return Builder(site.fusion, f"{site.expr.source} (for {site.expr.op})")
-
-
-def _placed(build: Builder, tensor: TensorView, layout: Layout) -> TensorView:
-    set_layout(placed := build.record(ops.SET, tensor), layout)
-    return placed
-
-
-def _stacked(build: Builder, tensor: TensorView, axis: int, fill: Number) -> TensorView:
-    layout = layout_of(tensor)
-    shape = with_size(tensor.extents, axis, ways(layout.axes[axis]), _longest_shard(tensor, axis))
-    padding = build.constant(fill, tensor.data_type)
-    stacked = build.record(ops.STACK_SHARDS, tensor, padding, shape=shape, axes=[axis])
-    set_layout(stacked, layout.with_axis(axis, in_blocks(layout.axes[axis]), ()))
-    return stacked
-
-
-def _longest_shard(tensor: TensorView, axis: int) -> Extent:
-    """Every cut gives the first rank the most."""
-    layout = layout_of(tensor)
-    first = layout.coordinates(layout.mesh.ranks[0])
-    return local_length(layout.axes[axis], tensor.extents[axis], first)

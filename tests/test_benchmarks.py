@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import gpu_check, kernels, planning
+from benchmarks import cpu_kernels, gpu_check, planning
 from benchmarks.programs import PROGRAMS
 from tests.launchers import launch, succeeded
 
@@ -46,8 +46,8 @@ def test_gpu_check_goes_on_past_failures():
     assert [detail for _, _, detail in late] == ["it ran out of time", "no time was left for it"]
 
 
-def test_kernel_benchmark_times_three_contenders():
-    assert all(ms > 0 for ms in kernels.compare("softmax", (4, 8), torch.float32, repeats=2))
+def test_the_kernel_benchmark_times_its_contenders():
+    assert all(ms > 0 for ms in cpu_kernels.compare(PROGRAMS["softmax"], (4, 8), repeats=2))
 
 
 def test_the_check_of_results_can_fail():

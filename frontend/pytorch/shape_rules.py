@@ -11,7 +11,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.extent import Extent, Shape, product
 from shardfuse.ir.shapes import with_size
-from shardfuse.ir.tensor_view import TensorView
+from shardfuse.ir.tensor_view import TensorView, operands
 
 RULES = Rules()
 
@@ -155,7 +155,14 @@ def _index_select(at: Site, x: TensorView, dim: int, index: TensorView) -> Tenso
 
 
 @RULES.add("gather")
-def _gather(at: Site, x: TensorView, dim: int, index: TensorView, **options: Any) -> TensorView:
+def _gather(at: Site, x: TensorView, dim: int, index: TensorView, **options: Any) -> Any:
+    """Picks before it subtracts a row's statistic, so that a loss never makes the log-softmax."""
+    made, axis = x.producer, dim % max(x.ndim, 1)
+    if made is not None and made.op is ops.SUB and len(given := operands(made)) == 2:
+        rows = with_size(x.extents, axis, 1)
+        is_whole = with_size(index.extents, axis, 1) == rows
+        if is_whole and (given[0].extents, given[1].extents) == (x.extents, rows):
+            return at.ops.sub(_gather(at, given[0], dim, index), given[1])
     return at.ops.gather(x, index, dim)
 
 

@@ -256,3 +256,16 @@ def test_a_fused_projection_in_plain_blocks():
     expected = F.scaled_dot_product_attention(*heads, is_causal=True)
     plan, _ = simulate_program(sharded(attention, [x, weight], [None, 1], [expected]), 2)
     assert plan.collectives and all(__file__ in c.cause for c in plan.collectives)
+
+
+@pytest.mark.parametrize("width", [15, 13], ids=["even", "uneven"])
+def test_statistics_that_cross_in_one_collective_stay_exact(width):
+    logits = WIDE[:5, :width].float().clone()
+    logits[0, :8], logits[1], logits[2, 3], logits[3, -1] = -math.inf, -math.inf, math.inf, math.nan
+    case = sharded(lambda ops, x: ops.softmax(x, 1), [logits], [1], [logits.softmax(1)], ranks=3)
+    assert kinds(case, 3) == ["all_gather"]
+    far = WIDE[:, :width].float() + 1e4
+    expected = [far.double().var(1).float(), far.mean(1)]
+    assert kinds(sharded(lambda ops, x: ops.var_mean(x, [1]), [far], [1], expected, 3), 3) == [
+        "all_gather"
+    ]

@@ -12,9 +12,9 @@ COLLECTIVES = {
     "tp_mlp_decode": {"all_reduce": 1},
     "tp_mlp_prefill": {"all_reduce": 1},
     "sp_block": {"all_gather": 2, "reduce_scatter": 2},
-    "vocab_xent": {"all_reduce": 3},
+    "vocab_xent": {"all_gather": 1, "all_reduce": 1},
     "adamw_clip": {"all_reduce": 1},
-    "sharded_layernorm": {"all_reduce": 2},
+    "sharded_layernorm": {"all_gather": 1},
     "tiny": {"all_reduce": 1},
 }
 
@@ -35,4 +35,4 @@ def test_a_workload_needs_no_hints(name, scale):
         assert kinds(plan) == COLLECTIVES[name]
         assert {call.op for call in plan.library_calls} <= {"linear", "attention", "pack_shards"}
         if name in ("vocab_xent", "sharded_layernorm"):
-            assert sum(c.nbytes for c in plan.collectives) <= 16 * len(wholes[0])
+            assert sum(c.nbytes for c in plan.collectives) <= 32 * len(wholes[0])
