@@ -136,7 +136,8 @@ def _prune(folder: Path, max_bytes: int) -> None:
     for file in filter(lambda file: _OURS.match(file.name), os.scandir(folder)):
         with contextlib.suppress(OSError):  # another process may be pruning too
             if not file.is_dir():
-                entries.setdefault(file.name[:32], []).append((file, file.stat()))
+                status = file.stat()
+                entries.setdefault(file.name[:32], []).append((file, status))
             elif now - file.stat().st_mtime > _ABANDONED:
                 shutil.rmtree(file)
     used = {key: max(status.st_mtime for _, status in files) for key, files in entries.items()}
