@@ -18,11 +18,12 @@ _Handler = ctypes.CFUNCTYPE(None)
 
 def report_early_exceptions() -> None:
     """Before ranks connect, MPICH's mpirun ends the job only for one that dies of a signal."""
-    if "MPI_LOCALRANKID" not in os.environ or sys.excepthook is not sys.__excepthook__:
+    rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK")
+    if rank is None or sys.excepthook is not sys.__excepthook__:
         return
 
     def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
-        print(f"rank {os.environ.get('PMI_RANK')} failed:", file=sys.stderr)
+        print(f"rank {rank} failed:", file=sys.stderr)
         traceback.print_exception(error)
         if not hasattr(sys, "ps1"):
             atexit.register(_die)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -22,13 +23,7 @@ import torch.distributed as dist
 
 from shardfuse.launch.job import Job, store_outlives_ranks
 from shardfuse.launch.ledger import END, Ledger
-from shardfuse.launch.reports import (
-    Whereabouts,
-    at_fault,
-    named,
-    survey,
-    user_lines,
-)
+from shardfuse.launch.reports import Whereabouts, at_fault, named, survey, user_lines
 from shardfuse.launch.step_check import StepCheck
 from shardfuse.progress import current_work
 
@@ -61,6 +56,7 @@ class Watchdog:
         self._is_leaving = self._has_failed = False
         self._answered = self._busy_ticks = 0
         self._busy_at = self._ticked_at = time.monotonic()
+        self._exit_by = math.inf
         self._has_left = threading.Event()
         self._failed_at: float | None = None
         self._deferred_at: float | None = None
@@ -73,11 +69,12 @@ class Watchdog:
         threading.Thread(target=self._stand_by, name="shardfuse-standby", daemon=True).start()
 
     def write(self, text: str) -> None:
-        os.write(self._stderr, text.encode(errors="replace"))
+        with contextlib.suppress(OSError):  # the launcher may have gone
+            os.write(self._stderr, text.encode(errors="replace"))
 
     def blame_self(self, cause: str) -> None:
         """Tells the others to end. This rank follows when its exit handlers reach `leave`."""
-        _exit_within(2 * GRACE)
+        self._exit_by = time.monotonic() + 2 * GRACE
         with self._turn, contextlib.suppress(RuntimeError):
             self._stopped.set()
             self._has_failed = True
@@ -122,14 +119,17 @@ class Watchdog:
                     self._tick()
 
     def _stand_by(self) -> None:
-        """A request to a store that has frozen never returns, and would hold the watchdog too."""
+        """Ends the process if the other threads are stuck, as in a request to a frozen store."""
         seen, silence = self._ticked_at, 0.0
         while not self._has_left.wait(2 * TICK):
+            if time.monotonic() > self._exit_by:
+                os._exit(1)
             # Counted in turns, so that time for which this process was suspended is left out.
             silence = silence + 2 * TICK if self._ticked_at == seen else 0.0
             seen = self._ticked_at
             if silence > self._timeout + GRACE:
-                self._lose_store(f"it gave no answer for {self._timeout:g} s")
+                self._report_lost_store(f"it gave no answer for {self._timeout:g} s")
+                self._exit_by, silence = time.monotonic(), 0.0
 
     def _tick(self) -> None:
         difference = self._steps.update(self._ledger.calls)
@@ -230,7 +230,7 @@ class Watchdog:
 
     def _end(self, culprits: Sequence[int]) -> NoReturn:
         """A launcher names the first rank to exit as the cause, so those at fault go first."""
-        _exit_within(GRACE)
+        self._exit_by = min(self._exit_by, time.monotonic() + GRACE)
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
         with contextlib.suppress(OSError, RuntimeError):
@@ -246,24 +246,18 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            self._lose_store(str(error).partition("\n")[0])
+            self._report_lost_store(str(error).partition("\n")[0])
+            self._end([])
 
-    def _lose_store(self, cause: str) -> NoReturn:
+    def _report_lost_store(self, cause: str) -> None:
         holder = "torchrun" if store_outlives_ranks() else "rank 0"
         own = "\n".join(survey({self._job.rank: self._whereabouts()}))
         self.write(
             f"\nshardfuse: {holder}, which holds the job's store, has died, is stopped or is out "
             f"of reach: {cause}\n{own}\n"
         )
-        self._end([])
 
 
 def _family() -> str:
     """Equal for the ranks that one launcher has started on one host."""
     return f"{socket.gethostname()}/{os.getppid()}"
-
-
-def _exit_within(seconds: float) -> None:
-    timer = threading.Timer(seconds, os._exit, [1])
-    timer.daemon = True
-    timer.start()

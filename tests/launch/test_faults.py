@@ -29,14 +29,14 @@ REPORTS = {
     "raises at once": ["ValueError: planted", "rank 1 failed|rank +: 1"],
     "exits": ["held up by rank 1:.*rank 1 is at the end of its program", WAITS],
     "exits with 3": ["rank 1 is at the end of its program", WAITS],
-    "killed": [r"Killed \(signal 9\)|Signal 9 \(SIGKILL\)"],
+    "killed": [r"[sS]ignal 9\b"],
     "stalls": ["held up by rank 1:", rf"rank 1: [^\n]*\n[^\n]*{line_of('of the stall')}", WAITS],
     "dtype": [r"rank 1 failed:.*defined as DataType.Float, but got torch.int32"],
     "shape": [THREE, r"rank 1 is in a new call[^\n]*float32 of global shape \[\d, 4\]"],
     "other plan": ["shardfuse: the ranks are out of step", THREE, r"rank 1 is in a repeated call"],
     "other sizes": [THREE, r"rank 1 is in a repeated call[^\n]*global shape \[\d, 5000\]"],
     "rank 0 freezes": ["rank 0, which holds the job's store|held up by rank 0:"],
-    "absent": [r"rank 0 waited 4 s for (rank 1 to join|the others to start MPI)"],
+    "absent": [r"rank 0 waited 4 s for (rank 1 to join|the others to start MPI)|rank 1 with PID"],
 }
 # Of each kind, the launcher that does least about it.
 QUICK = {

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from shardfuse import DeviceMesh, FusionDefinition, ShardfuseError
+from shardfuse.launch.distributed import DistributedTransport, gloo_backends
 from shardfuse.launch.job import detect_job
 from shardfuse.launch.transport import Collective, Kind
 from tests.programs import shard
@@ -79,10 +80,15 @@ def test_the_user_makes_a_default_group(communicator, tmp_path_factory):
 def test_a_team_borrows_the_users_group_while_it_lasts(communicator):
     """A fresh transport, as the job's own has made its teams long before."""
     everyone, size = tuple(range(communicator.size())), communicator.size()
-    transport, made = communicator._open("gloo"), []
-    transport._store = dist.PrefixStore("borrowing", transport._store)
-    make = transport._make_backend
-    transport._make_backend = lambda *arguments: made.append(make(*arguments)) or made[-1]
+    made, store = [], dist.PrefixStore("borrowing", communicator._store)
+
+    def make(*arguments):
+        made.append(gloo_backends(detect_job(), 120)(*arguments))
+        return made[-1]
+
+    transport = DistributedTransport(
+        "gloo", communicator.rank(), store, make, communicator._user_groups
+    )
 
     def count(team):
         ones = torch.ones(1)
