@@ -24,7 +24,7 @@ PROMPT = torch.arange(100, 116)[None].to(job.device())
 
 
 def ready_plan(config: transformers.PretrainedConfig) -> dict[str, sf.P]:
-    return getattr(sf.plans, config.model_type)(config)
+    return getattr(sf.plans, config.model_type)(config, vocabulary=True)
 
 
 def pretrained(name: str) -> torch.nn.Module:
@@ -82,7 +82,7 @@ def decode(name: str, tokens: int = 48, rounds: int = 5) -> None:
             module.generate(
                 prompt,
                 max_new_tokens=tokens,
-                min_new_tokens=tokens,
+                eos_token_id=None,
                 do_sample=False,
                 pad_token_id=0,
             )

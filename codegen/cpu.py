@@ -204,6 +204,10 @@ class _RowPrinter(_CpuPrinter):
 
     def set_up(self) -> None:
         self._kept = self.nest.carried(lambda value: not self.split and is_costly(value))
+        # The first pass reads the row and the last one writes it. Memory is idle in between.
+        costly = (step for step, kept in zip(self.nest.passes, self._kept, strict=True) if kept)
+        between = (step for step in self.nest.passes[1:] if step.reductions and not self.split)
+        self._prefetching = next(costly, None) or next(between, None)
         self._caches = {value: self.fresh("cache") for values in self._kept for value in values}
         for value, cache in self._caches.items():
             length = self.size(self.nest.row_length, "row length")
@@ -259,7 +263,7 @@ class _RowPrinter(_CpuPrinter):
                 self.line(f"for (auto& lane : {name}) lane = {reducers[reduction]}::identity();")
             self.line("i64 at = begin;")
             with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
-                if kept:
+                if step is self._prefetching:
                     self._prefetch()
                 self._elements("at", str(LANES), step, kept, lanes)
             with self.block("if (at < end)"):
@@ -270,7 +274,7 @@ class _RowPrinter(_CpuPrinter):
                 self.line(f"{total} = {combine}({total}, {folded});")
 
     def _prefetch(self) -> None:
-        """A costly pass leaves memory idle, so it fetches the next row and this one's results."""
+        """Fetches the next row, and this one's results."""
         nest, row = self.nest, self.nest.rows[-1:]
         ahead = {loop.variable: symbol(loop.variable) + 1 for loop in row}
         wanted = [(load.pointer, load.position, ahead) for load in nest.loads]

@@ -32,7 +32,8 @@ def main() -> int:
             f"there is no ready plan for {family}; add one to PLANS, as in shardfuse.plans"
         )
     mesh = sf.DeviceMesh(range(job.size()), names=["tp"])
-    parallel = sf.parallelize(model.to(job.device()), mesh, PLANS[family](model.config))
+    plan = PLANS[family](model.config, vocabulary=True)
+    parallel = sf.parallelize(model.to(job.device()), mesh, plan)
 
     prompt = tokenizer(options.prompt, return_tensors="pt").to(job.device())
     greedy = {"max_new_tokens": options.tokens, "do_sample": False, "pad_token_id": 0}

@@ -99,7 +99,8 @@ def main() -> int:
     optimizer = adamw(model)
 
     moments = {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}
-    state, group = {"model": model.state_dict(), "optimizer": moments}, job.process_group()
+    state = {"model": model.state_dict(), "optimizer": moments}
+    group = job.process_group() if options.checkpoint else None
     if options.checkpoint and (options.checkpoint / ".metadata").exists():
         dcp.load(state, checkpoint_id=options.checkpoint, process_group=group)
     steps = range(int(moments["positions"]["step"]), options.steps)

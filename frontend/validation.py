@@ -20,7 +20,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.arguments import read_arguments, size_symbols
+from shardfuse.multidevice.arguments import ArgumentReader
 from shardfuse.multidevice.regions import Region
 from shardfuse.runtime.reference import evaluate_reference
 
@@ -68,7 +68,7 @@ def validate_op_by_op(
             subject, (actual, layout) = f"output {tensor.name}", next(returned)
         if layout is not None and is_held(layout):
             rank = Communicator.instance().rank()
-            sizes = read_arguments(fusion, inputs, rank, size_symbols(fusion)).sizes
+            sizes = ArgumentReader(fusion, rank).read(inputs).sizes
             whole = whole[Region.held(layout, whole.shape, rank, sizes).index(whole.device)]
         if is_held(layout):
             _compare(subject, actual, whole, tolerance)

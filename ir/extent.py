@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import cast
 
 
 @dataclass(frozen=True, order=True)
@@ -201,13 +202,21 @@ def substitute(
 
 
 def evaluate(extent: Extent, sizes: Sizes) -> int:
-    value = substitute(extent, sizes)
-    assert isinstance(value, int), f"{value} has unbound symbols"
-    return value
+    if isinstance(extent, int):
+        return extent
+    total = 0
+    for monomial, term in extent.terms:
+        for atom in monomial:
+            if atom.function is None:
+                term *= sizes[atom.text]
+            else:
+                term *= cast(int, FUNCTIONS[atom.function](*evaluate_all(atom.arguments, sizes)))
+        total += term
+    return total
 
 
 def evaluate_all(extents: Iterable[Extent], sizes: Sizes) -> tuple[int, ...]:
-    return tuple(evaluate(extent, sizes) for extent in extents)
+    return tuple([n if isinstance(n, int) else evaluate(n, sizes) for n in extents])
 
 
 @lru_cache(maxsize=1 << 14)

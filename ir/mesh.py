@@ -33,6 +33,8 @@ class ParallelType(Enum):
     mma = "MMA"
     tma = "Bulk"
 
+    __hash__ = object.__hash__  # Enum's own is Python, and layouts are hashed all the time
+
 
 # From the last dimension of a mesh to the first.
 MESH_AXES = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z, ParallelType.mesh_w)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,16 +94,15 @@ class MpiTransport:
         self._teams: dict[tuple[int, ...], Any] = {}
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
-        requests = self._start(collective, send, receive)
+        return partial(self._wait, collective, self._start(collective, send, receive))
 
-        def wait() -> None:
-            try:
-                while not self._mpi.Request.Testall(requests):
+    def _wait(self, collective: Collective, requests: list[Any]) -> None:
+        try:
+            for request in requests:  # testing one moves them all along
+                while not request.Test():
                     os.sched_yield()  # the rank that we wait for may need this core
-            except self._mpi.Exception as error:
-                raise failure(collective, self._rank, error) from error
-
-        return wait
+        except self._mpi.Exception as error:
+            raise failure(collective, self._rank, error) from error
 
     def _start(
         self, collective: Collective, send: torch.Tensor, receive: torch.Tensor

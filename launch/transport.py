@@ -26,10 +26,10 @@ class Kind(StrEnum):
 class Collective:
     """One call that every rank of `team` makes, in the same order as its other calls.
 
-    Buffers are flat and contiguous. One that has a piece for each member has them in the team's
-    order, and of one size, but for all_to_all and send_recv, which give counts. all_reduce and
-    reduce work in place, as does broadcast: they use only the receive buffer. A rank with nothing
-    to send or to receive passes an empty one.
+    Buffers are contiguous, and flat but for all_reduce's. One that has a piece for each member has
+    them in the team's order, and of one size, but for all_to_all and send_recv, which give counts.
+    all_reduce and reduce work in place, as does broadcast: they use only the receive buffer. A rank
+    with nothing to send or to receive passes an empty one.
     """
 
     kind: Kind

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Complex, Integral, Real
 
 import torch
@@ -27,6 +28,7 @@ from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Val
+from shardfuse.runtime.guards import Memo
 from shardfuse.runtime.prepare import PROCESSORS
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
@@ -55,53 +57,132 @@ def size_symbols(fusion: Fusion) -> frozenset[str]:
     return frozenset().union(*map(symbols_of, extents))
 
 
-def read_arguments(
-    fusion: Fusion,
-    given: Sequence[object],
-    rank: int,
-    wanted: frozenset[str],
-    known: KnownSizes = (),
-) -> Arguments:
-    """`wanted` is the Fusion's `size_symbols`."""
-    inputs = fusion.inputs()
-    if len(given) != len(inputs):
+class _TensorInput:
+    """All that a call's check of one tensor needs and no call changes."""
+
+    def __init__(self, value: TensorView, position: int, rank: int) -> None:
+        self.value, self.position, self.rank = value, position, rank
+        self.subject = f"input {position} ({value.name})"
+        whole = Layout.replicated(DeviceMesh([rank]), value.ndim)
+        self.layout = layout_of(value) if value.mesh else whole
+        self.local_extents = self.layout.local_shape(value.extents, rank)
+        self.symbols = frozenset().union(*map(symbols_of, value.extents))
+        self.is_updated = _is_updated(value)
+
+    def bind_sizes(self, local: Sequence[int], sizes: dict[str, int]) -> None:
+        """A dynamic axis is taken to be sharded evenly; the ranks compare what they make of it."""
+        if self.symbols.issubset(sizes):
+            return
+        for extent, digits, size in zip(self.value.extents, self.layout.axes, local, strict=True):
+            # In a saved plan, an extent may be a formula; one that restates its symbol binds it.
+            if len(names := symbols_of(extent)) == 1:
+                guess = dict.fromkeys(names, size * ways(digits))
+                if str(extent) in names or (size and evaluate(extent, guess) in guess.values()):
+                    sizes.update(guess | {name: sizes[name] for name in names if name in sizes})
+
+    def checked_fact(self, local: Sequence[int], sizes: dict[str, int]) -> str:
+        for name in self.symbols:
+            sizes.setdefault(name, 0)
+        layout, extents = self.layout, self.value.extents
+        if local == (expected := evaluate_all(self.local_extents, sizes)):
+            dtype, shape = TORCH_DTYPES[self.value.data_type], evaluate_all(extents, sizes)
+            return f"{self.subject} is {dtype} of global shape {list(shape)}"
+        if not any(layout.axes):
+            raise InputError(
+                f"{self.subject} must have the shape {list(expected)}, but has {list(local)}; "
+                "pass that shape, or define the sizes that vary as -1"
+            )
+        shown = layout.mesh.ranks[:16]
+        shards = (list(evaluate_all(layout.local_shape(extents, rank), sizes)) for rank in shown)
         raise InputError(
-            f"the fusion has {len(inputs)} inputs, but {len(given)} were given; pass one for each "
-            f"of {', '.join(value.name for value in inputs)}, in that order"
+            f"{self.subject} is {list(evaluate_all(extents, sizes))} sharded as {layout}, so rank "
+            f"{self.rank} must pass its shard of shape {list(expected)}, but passed {list(local)}. "
+            f"Ranks {list(shown)} hold {', '.join(map(str, shards))}; cut the whole tensor with "
+            "shard_tensor(tensor, tv)"
         )
-    sizes = dict(known)
-    stride_values: dict[str, int] = {}
-    strides, facts, shaped = [], [], []
-    devices: dict[torch.device, str] = {}
-    for position, (value, argument) in enumerate(zip(inputs, given, strict=True)):
-        subject = f"input {position} ({value.name})"
-        if isinstance(value, TensorView):
-            tensor = _checked_tensor(value, argument, subject)
-            _bind_sizes(value, tensor.shape, sizes)
-            shaped.append((value, tensor, subject))
-            if any(use.op is ops.ASSIGN and use.inputs[1] is value for use in value.consumers):
-                _check_writable(tensor, given, subject)
-            strides.append(_stride_formulas(value.name, tensor, stride_values))
-            if not (value.is_host_scalar and tensor.is_cpu):
-                devices.setdefault(tensor.device, subject)
-        else:
-            number = _checked_number(value, argument, subject)
-            if value.name in wanted:
+
+
+@dataclass
+class _Read:
+    """What some of the tensors show."""
+
+    strides: dict[int, Shape | None] = field(default_factory=dict)  # by position
+    stride_values: dict[str, int] = field(default_factory=dict)
+    devices: dict[torch.device, str] = field(default_factory=dict)
+    facts: list[str] = field(default_factory=list)
+
+    def add(self, wanted: _TensorInput, argument: object) -> torch.Tensor:
+        value = wanted.value
+        tensor = _checked_tensor(value, argument, wanted.subject)
+        self.strides[wanted.position] = _stride_formulas(value.name, tensor, self.stride_values)
+        if not (value.is_host_scalar and tensor.is_cpu):
+            self.devices.setdefault(tensor.device, wanted.subject)
+        return tensor
+
+
+def is_steady(value: Val) -> bool:
+    """Whether an input has one shape, and is only read."""
+    is_fixed = isinstance(value, TensorView) and all(isinstance(n, int) for n in value.extents)
+    return is_fixed and not _is_updated(value)
+
+
+def _is_updated(value: Val) -> bool:
+    return any(use.op is ops.ASSIGN and use.inputs[1] is value for use in value.consumers)
+
+
+class ArgumentReader:
+    def __init__(self, fusion: Fusion, rank: int) -> None:
+        self._fusion = fusion
+        self._inputs = fusion.inputs()
+        self._wanted = size_symbols(fusion)
+        inputs = list(enumerate(self._inputs))
+        self._scalars = [(n, value) for n, value in inputs if not isinstance(value, TensorView)]
+        self._tensors = [_TensorInput(x, n, rank) for n, x in inputs if isinstance(x, TensorView)]
+        self._steady = [wanted for wanted in self._tensors if is_steady(wanted.value)]
+        self._varying = [wanted for wanted in self._tensors if not is_steady(wanted.value)]
+        self._read_steady = Memo(self._steady_ones)
+
+    def read(self, given: Sequence[object], known: KnownSizes = ()) -> Arguments:
+        if len(given) != len(self._inputs):
+            raise InputError(
+                f"the fusion has {len(self._inputs)} inputs, but {len(given)} were given; pass one "
+                f"for each of {', '.join(value.name for value in self._inputs)}, in that order"
+            )
+        steady = self._read_steady([given[wanted.position] for wanted in self._steady])
+        found, sizes, shapes = _Read(*map(copy.copy, vars(steady).values())), dict(known), []
+        for wanted in self._varying:
+            tensor = found.add(wanted, given[wanted.position])
+            shapes.append(tensor.shape)
+            wanted.bind_sizes(shapes[-1], sizes)
+            if wanted.is_updated:
+                _check_writable(tensor, given, wanted.subject)
+        for position, value in self._scalars:
+            subject = f"input {position} ({value.name})"
+            number = _checked_number(value, given[position], subject)
+            if value.name in self._wanted:
                 sizes[value.name] = int(number.real)
-                facts.append(f"{subject} is {number}")
-    for position, value in enumerate(inputs):
-        if sizes.get(value.name, 0) < 0:
-            sizes[value.name] = _inferred_size(fusion, value.name, sizes, position)
-    for value, tensor, subject in shaped:
-        shape = _checked_shape(value, tensor.shape, rank, sizes, subject)
-        facts.append(f"{subject} is {tensor.dtype} of global shape {list(shape)}")
-    for requirement, subject in fusion.requirements.items():
-        if not requirement.holds(sizes):
-            raise InputError(f"{requirement.complaint(sizes, subject)}; check the inputs' shapes")
-    if len(devices) > 1:
-        places = " and ".join(f"{subject} is on {device}" for device, subject in devices.items())
-        raise InputError(f"{places}; move all inputs to one device")
-    return Arguments(sizes, tuple(strides), stride_values, next(iter(devices), None), tuple(facts))
+                found.facts.append(f"{subject} is {number}")
+        for position, value in self._scalars:
+            if sizes.get(value.name, 0) < 0:
+                sizes[value.name] = _inferred_size(self._fusion, value.name, sizes, position)
+        for wanted, shape in zip(self._varying, shapes, strict=True):
+            found.facts.append(wanted.checked_fact(shape, sizes))
+        for requirement, subject in self._fusion.requirements.items():
+            if not requirement.holds(sizes):
+                complaint = requirement.complaint(sizes, subject)
+                raise InputError(f"{complaint}; check the inputs' shapes")
+        if len(found.devices) > 1:
+            places = " and ".join(f"{name} is on {where}" for where, name in found.devices.items())
+            raise InputError(f"{places}; move all inputs to one device")
+        strides = tuple(map(found.strides.__getitem__, sorted(found.strides)))
+        device = next(iter(found.devices), None)
+        return Arguments(sizes, strides, found.stride_values, device, tuple(found.facts))
+
+    def _steady_ones(self, given: Sequence[object]) -> _Read:
+        found = _Read()
+        for wanted, argument in zip(self._steady, given, strict=True):
+            found.facts.append(wanted.checked_fact(found.add(wanted, argument).shape, {}))
+        return found
 
 
 def typical_arguments(fusion: Fusion) -> Arguments:
@@ -172,40 +253,6 @@ def _check_writable(tensor: torch.Tensor, given: Sequence[object], subject: str)
         raise InputError(
             f"{subject} is updated in place, but is expanded or passed twice; pass a clone of it"
         )
-
-
-def _bind_sizes(value: TensorView, local: Sequence[int], sizes: dict[str, int]) -> None:
-    """A dynamic axis is taken to be sharded evenly; the ranks compare what they make of it."""
-    axes = layout_of(value).axes if value.mesh else [()] * value.ndim
-    for extent, digits, size in zip(value.extents, axes, local, strict=True):
-        # In a saved plan, an extent may be a formula; one that only restates its symbol binds it.
-        if len(names := symbols_of(extent)) == 1:
-            guess = dict.fromkeys(names, size * ways(digits))
-            if str(extent) in names or (size and evaluate(extent, guess) in guess.values()):
-                sizes.update(guess | {name: sizes[name] for name in names if name in sizes})
-
-
-def _checked_shape(
-    value: TensorView, local: Sequence[int], rank: int, sizes: dict[str, int], subject: str
-) -> tuple[int, ...]:
-    layout = layout_of(value) if value.mesh else Layout.replicated(DeviceMesh([rank]), value.ndim)
-    for name in frozenset().union(*map(symbols_of, value.extents)):
-        sizes.setdefault(name, 0)
-    shape = evaluate_all(value.extents, sizes)
-    if tuple(local) == (expected := evaluate_all(layout.local_shape(value.extents, rank), sizes)):
-        return shape
-    if not any(layout.axes):
-        raise InputError(
-            f"{subject} must have the shape {list(expected)}, but has {list(local)}; "
-            "pass that shape, or define the sizes that vary as -1"
-        )
-    shown = layout.mesh.ranks[:16]
-    shards = (list(evaluate_all(layout.local_shape(value.extents, r), sizes)) for r in shown)
-    raise InputError(
-        f"{subject} is {list(shape)} sharded as {layout}, so rank {rank} must pass its shard of "
-        f"shape {list(expected)}, but passed {list(local)}. Ranks {list(shown)} hold "
-        f"{', '.join(map(str, shards))}; cut the whole tensor with shard_tensor(tensor, tv)"
-    )
 
 
 def _stride_formulas(name: str, tensor: torch.Tensor, values: dict[str, int]) -> Shape | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 
 from shardfuse.codegen.nest import Pointer
 from shardfuse.dump import Dumper
-from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all
+from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all, product
 from shardfuse.ir.ops import SEED
 from shardfuse.ir.tensor_view import TensorView, results
 from shardfuse.ir.values import Val
@@ -47,6 +47,25 @@ class Binding:
     def shape(self, tensor: TensorView) -> tuple[int, ...]:
         return evaluate_all(tensor.extents, self.sizes)
 
+    def differs_only_in_sizes(self, other: Binding) -> bool:
+        is_quiet = not self.dump.names and not other.dump.names
+        is_alike = (self.backend, self.ledger, self.wrap) == (
+            other.backend,
+            other.ledger,
+            other.wrap,
+        )
+        return is_quiet and is_alike and self.seed is other.seed
+
+
+class _WatchedSizes(dict[str, int]):
+    """Notes the symbols that are looked up."""
+
+    read: set[str]
+
+    def __getitem__(self, name: str) -> int:
+        self.read.add(name)
+        return super().__getitem__(name)
+
 
 class EmittedProgram:
     """The source holds only names that shardfuse made, never a user's text."""
@@ -54,7 +73,14 @@ class EmittedProgram:
     def __init__(self, program: HostProgram) -> None:
         self.program = program
         self._globals: dict[str, Callable[[Binding], object]] = {}
-        self._launches = 0
+        # The latest binding, its globals, and the symbols that each of those was made from.
+        self._latest: tuple[Binding, dict[str, Any], dict[str, set[str]]] | None = None
+        made = (view for step in program.steps if isinstance(step, Call) for view in step.outputs)
+        self._row_major = {
+            *(s.buffer.name for s in program.steps if isinstance(s, Alloc) and s.strides is None),
+            *(b.name for s in program.steps if isinstance(s, Wait) for b in s.buffers),
+            *(v.buffer.name for v in made if v.placement.is_row_major(v.tensor.extents)),
+        }
         body = list(filter(None, map(self._conversion, program.inputs)))
         body += [self._statement(step) for step in program.steps]
         # So that autograd notices, if it has saved one of these.
@@ -70,16 +96,31 @@ class EmittedProgram:
 
     def bind(self, binding: Binding) -> Run:
         """Compiles the kernels that these sizes need. It moves no data."""
-        launchers = binding.backend.bind(self.program.kernels, binding.sizes)
-        namespace: dict[str, Any] = {name: make(binding) for name, make in self._globals.items()}
-        launches = (step for step in self.program.steps if isinstance(step, Launch))
-        for number, launcher in enumerate(map(binding.wrap, launches, launchers)):
-            namespace[f"launch{number}"] = launcher
+        if self._latest is None:  # all at once, so that they compile side by side
+            binding.backend.bind(self.program.kernels, binding.sizes)
+        namespace = self._namespace(binding)
         namespace["__name__"] = __name__  # so that its frame is not taken for the user's
         namespace["mark_changed"] = torch.autograd.graph.increment_version
         exec(self._code, namespace)
         run: Run = namespace["run"]
         return run
+
+    def _namespace(self, binding: Binding) -> dict[str, Any]:
+        """Makes again only what a changed size bears on. A decoded token changes very little."""
+        kept: dict[str, Any] = {}
+        reads: dict[str, set[str]] = {}
+        if self._latest is not None and self._latest[0].differs_only_in_sizes(binding):
+            before, made, reads = self._latest
+            changed = {name for name, n in before.sizes.items() if binding.sizes.get(name) != n}
+            kept = {name: made[name] for name in made if changed.isdisjoint(reads[name])}
+        sizes, reads = _WatchedSizes(binding.sizes), dict(reads)
+        watched = replace(binding, sizes=sizes)
+        for name, make in self._globals.items():
+            if name not in kept:
+                reads[name] = sizes.read = set()
+                kept[name] = make(watched)
+        self._latest = binding, kept, reads
+        return dict(kept)
 
     def _global(self, prefix: str, make: Callable[[Binding], object]) -> str:
         name = f"{prefix}{len(self._globals)}"
@@ -105,17 +146,19 @@ class EmittedProgram:
             case Alloc(buffer, reuse, strides):
                 return f"{buffer.name} = {reuse.name if reuse else self._empty(buffer, strides)}"
             case Launch(kernel):
-                self._launches += 1
+                launch = self._global("launch", lambda at: at.wrap(step, _launcher(step, at)))
                 arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
                 arguments += [parameter.scalar.name for parameter in kernel.nest.parameters]
-                return f"launch{self._launches - 1}({', '.join(arguments)})"
+                return f"{launch}({', '.join(arguments)})"
             case Call(expr, inputs, outputs):
                 call = self._global(expr.op.name, lambda at: at.wrap(step, _library_call(step, at)))
                 targets = "".join(f"{view.buffer.name}, " for view in outputs)
                 return f"{targets}= {call}({', '.join(map(self._view, inputs))})"
             case Post(communication, source):
                 post = self._global(communication.kind, lambda at: at.wrap(step, _poster(step, at)))
-                return f"wait{communication.expr.number} = {post}({source and self._view(source)})"
+                return (
+                    f"wait{communication.expr.number} = {post}({source and self._elements(source)})"
+                )
             case Wait(post):
                 name = f"wait{post.communication.expr.number}"
                 return f"{post.target.name if post.target else '_'} = {name}(); del {name}"
@@ -129,10 +172,27 @@ class EmittedProgram:
         distance = pointer.offset * pointer.buffer.data_type.itemsize
         return f"{address} + {self._global('offset', lambda at: evaluate(distance, at.sizes))}"
 
-    def _view(self, view: View) -> str:
-        if view.is_whole:
+    def _elements(self, view: View) -> str:
+        """For a reader that takes any shape."""
+        is_all = product(view.tensor.extents) == product(view.buffer.extents)
+        if (
+            is_all
+            and view.buffer.name in self._row_major
+            and view.placement.is_row_major(view.tensor.extents)
+        ):
             return view.buffer.name
+        return self._view(view)
+
+    def _view(self, view: View) -> str:
+        tensor, buffer = view.tensor, view.buffer
+        is_same = buffer.name in self._row_major and tensor.extents == buffer.extents
+        if view.is_whole or (is_same and view.placement.is_row_major(tensor.extents)):
+            return buffer.name
         return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
+
+
+def _launcher(step: Launch, at: Binding) -> Callable[..., None]:
+    return at.backend.bind([step.kernel], at.sizes)[0]
 
 
 def _allocator(
@@ -192,7 +252,7 @@ def _poster(step: Post, at: Binding) -> Callable[[torch.Tensor | None], object]:
         transfer,
         step.local_shapes(at.sizes),
         TORCH_DTYPES[result.data_type],
-        at.backend.device,
+        at.backend,
         WatchedTransport(transport, at.ledger, partial(_waiting_in, communication)),
         step.may_overwrite,
     )

@@ -7,6 +7,7 @@ import torch
 
 from shardfuse.launch.transport import Kind, Transport
 from shardfuse.multidevice.communication import Pieces, Transfer
+from shardfuse.runtime.kernel import Backend
 from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
 
 _IN_PLACE = (Kind.all_reduce, Kind.reduce, Kind.broadcast)
@@ -37,6 +38,7 @@ class _Staging:
             for region, start in zip(pieces.regions, starts, strict=False)
             if region is not None and region.count and not self.is_direct
         ]
+        self.has_padding = self.count > sum(region.count for region in pieces.regions if region)
 
     def pack(self, tensor: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         for index, span, shape in self._copies:
@@ -56,44 +58,64 @@ class Exchange:
         transfer: Transfer,
         shapes: tuple[Sequence[int] | None, Sequence[int] | None],
         dtype: torch.dtype,
-        device: torch.device,
+        backend: Backend,
         transport: Transport,
         may_overwrite: bool,
     ) -> None:
         self._transfer = transfer
-        self._shape = shapes[1]
-        self._sent = _Staging(transfer.sent, shapes[0], device)
-        self._received = _Staging(transfer.received, shapes[1], device)
-        self._nothing = torch.empty(0, dtype=dtype, device=device)
+        self._shape = None if shapes[1] is None else tuple(shapes[1])
+        self._sent = _Staging(transfer.sent, shapes[0], backend.device)
+        self._received = _Staging(transfer.received, shapes[1], backend.device)
+        self._nothing = backend.allocator((0,), dtype)()
+        self._new_send = backend.allocator((self._sent.count,), dtype)
+        self._new_receive = backend.allocator((self._received.count,), dtype)
+        self._new_shard = backend.allocator(self._shape or (), dtype)
         self._transport = transport
         self._may_overwrite = may_overwrite
+        is_plain = self._sent.is_direct and dtype is not torch.bool and not dtype.is_complex
+        self._reduces_in_place = (
+            transfer.collective.kind is Kind.all_reduce and is_plain and may_overwrite
+        )
 
     def post(self, source: torch.Tensor | None) -> Callable[[], torch.Tensor | None]:
-        """Starts the collective. The result waits for it, and returns this rank's new shard."""
-        collective, new = self._transfer.collective, self._nothing.new_empty
+        """Starts the collective. The result waits for it, and returns this rank's new shard.
+
+        Only the order of the source's elements counts, not its shape.
+        """
+        collective, shape = self._transfer.collective, self._shape
+        if self._reduces_in_place and source is not None and source.is_contiguous():
+            wait = self._transport.post(collective, self._nothing, source)
+
+            def reduced() -> torch.Tensor:
+                wait()
+                return source if source.shape == shape else source.view(shape or ())
+
+            return reduced
         if self._transfer.is_empty:
-            return lambda: None if self._shape is None else new(self._shape)
+            return lambda: None if shape is None else self._new_shard()
         if source is not None and self._sent.is_direct:
             send = source.contiguous().view(-1)
         else:
-            send = self._nothing.new_zeros(self._sent.count)
+            send = self._new_send()
+            if source is None or self._sent.has_padding:
+                send.zero_()
             if source is not None:
                 self._sent.pack(source, send)
         if collective.kind in _IN_PLACE:
-            is_ours = source is None or self._may_overwrite or not source.is_contiguous()
-            send, receive = self._nothing, send if is_ours else send.clone()
+            is_ours = source is None or self._may_overwrite or send.data_ptr() != source.data_ptr()
+            send, receive = self._nothing, send if is_ours else self._new_send().copy_(send)
         else:
-            receive = new(self._received.count)
+            receive = self._new_receive()
         buffers = map(_reducible, (send, receive)) if collective.reduction else (send, receive)
         wait = self._transport.post(collective, *buffers)
 
         def finish(held_until_now: torch.Tensor = send) -> torch.Tensor | None:
             wait()
-            if self._shape is None:
+            if shape is None:
                 return None
             if self._received.is_direct:
-                return receive.view(self._shape)
-            shard = new(self._shape)
+                return receive.view(shape)
+            shard = self._new_shard()
             self._received.unpack(receive, shard)
             return shard
 

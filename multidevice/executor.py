@@ -18,7 +18,7 @@ from shardfuse.ir.printer import print_fusion
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.ledger import Call, Ledger
 from shardfuse.multidevice.agreement import agree, announce_failure, share_seed
-from shardfuse.multidevice.arguments import Arguments, KnownSizes
+from shardfuse.multidevice.arguments import Arguments, KnownSizes, is_steady
 from shardfuse.multidevice.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.emit import Binding, EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
@@ -31,6 +31,7 @@ from shardfuse.multidevice.unit_dimensions import widened_output_layouts
 from shardfuse.options import Options, read_options
 from shardfuse.runtime.cpu_backend import cpu_backend
 from shardfuse.runtime.cuda_backend import cuda_backend
+from shardfuse.runtime.guards import Memo, guard_for
 from shardfuse.runtime.kernel import Backend, Run
 from shardfuse.runtime.library import draw_seed
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
@@ -40,6 +41,7 @@ MAX_BOUND_SIZES = 256
 # Ways of laying out the inputs that stay bound, for each of those.
 MAX_BOUND_STRIDES = 16
 
+_is_autocasting = torch._C._is_any_autocast_enabled
 _UNSHARED = Call(0, str)
 
 Switches = tuple[str, ...]
@@ -94,8 +96,14 @@ class Executor:
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
         self._note = (communicator.ledger if self._is_shared else Ledger()).calls.append
-        self._is_size = [value.name in planner.size_symbols for value in planner.fusion.inputs()]
+        inputs = list(enumerate(planner.fusion.inputs()))
+        self._steady = [n for n, value in inputs if is_steady(value)]
+        self._varying = [(n, x.name in planner.size_symbols) for n, x in inputs if not is_steady(x)]
+        # A frozenset keeps its hash.
+        self._steady_signature = Memo(lambda given: frozenset(enumerate(map(_signature, given))))
         self.latest: BoundCall | None = None
+        self._latest_how: Hashable = None
+        self._is_like_latest: Callable[..., bool] = lambda *inputs: False
         self._bound: dict[Key, BoundCall] = {}
         self._agreed: dict[Hashable, _Agreed] = {}
 
@@ -107,13 +115,10 @@ class Executor:
         known: KnownSizes = (),
     ) -> list[torch.Tensor]:
         """`switches` names cuda_graph, or rules to turn off, for this call."""
-        key = self._key(inputs, device, switches, known)
-        bound, compile_seconds = self._bound.get(key), 0.0
-        if bound is None:
-            started = time.perf_counter()
-            bound = self._prepare(inputs, device, switches, known, key)
-            compile_seconds = time.perf_counter() - started
-        self.latest = bound
+        bound, compile_seconds = self.latest, 0.0
+        how = (device, switches, known, len(inputs))
+        if bound is None or how != self._latest_how or not self._is_like_latest(*inputs):
+            bound, compile_seconds = self._look_up(inputs, device, switches, known)
         self._note(bound.call)
         if OBSERVERS.get() or is_torch_profiling():
             return self._observed(bound, inputs, compile_seconds)
@@ -122,7 +127,7 @@ class Executor:
     def is_bound(self, inputs: Sequence[object]) -> bool:
         """Whether such inputs have been run, with any switches."""
         wanted = self._key(inputs, None, (), ())
-        return wanted is not None and any(key and key[3:] == wanted[3:] for key in self._bound)
+        return wanted is not None and any(key and key[1:] == wanted[1:] for key in self._bound)
 
     def explain(self, inputs: Sequence[object], known: KnownSizes = ()) -> Plan:
         """Plans without compiling, running, or waiting for another rank."""
@@ -153,6 +158,25 @@ class Executor:
         widened = widened_output_layouts(self._planner.fusion, self.latest.binding.sizes)
         return list(map(Sharding, layouts, widened))
 
+    def _look_up(
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None,
+        switches: Switches,
+        known: KnownSizes,
+    ) -> tuple[BoundCall, float]:
+        """Also returns the seconds that it took to make the call ready."""
+        key, started = self._key(inputs, device, switches, known), time.perf_counter()
+        found = self._bound.get(key)
+        bound = found or self._prepare(inputs, device, switches, known, key)
+        # A call that comes twice running is likely to come again.
+        is_repeated = bound is self.latest and all(isinstance(x, torch.Tensor) for x in inputs)
+        self.latest, self._latest_how = bound, None
+        if is_repeated and inputs:
+            self._latest_how = (device, switches, known, len(inputs))
+            self._is_like_latest = guard_for(inputs)
+        return bound, 0.0 if found else time.perf_counter() - started
+
     def _key(
         self,
         inputs: Sequence[object],
@@ -161,8 +185,11 @@ class Executor:
         known: KnownSizes,
     ) -> Key:
         try:
-            return (device, switches, known, *map(_signature, inputs, self._is_size), len(inputs))
-        except RuntimeError:  # an input that _prepare will name
+            how = (device, switches, known, _is_autocasting())
+            steady = self._steady_signature([inputs[n] for n in self._steady])
+            varying = (_signature(inputs[n], is_size) for n, is_size in self._varying)
+            return (how, steady, *varying, len(inputs))
+        except (RuntimeError, IndexError):  # an input that _prepare will name
             return None
 
     def _begin(
@@ -218,7 +245,9 @@ class Executor:
         agreed.keys.append(key)
         if is_graphed := options.cuda_graph:
             run = binding.backend.graphed(run, planner.updated)
-        run = self._finished(run, binding)
+        is_tracked = torch._C._any_requires_grad(*inputs)
+        if is_tracked or device.type != "cpu" or _is_autocasting() or binding.seed is not None:
+            run = self._finished(run, binding)
         self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call, is_graphed)
         return self._bound[key]
 
@@ -292,7 +321,7 @@ class Executor:
         return found or asked or self._communicator.device()
 
 
-def _signature(argument: object, is_size: bool) -> Hashable:
+def _signature(argument: object, is_size: bool = False) -> Hashable:
     if isinstance(argument, torch.Tensor):
         return (
             argument.shape,
@@ -302,6 +331,7 @@ def _signature(argument: object, is_size: bool) -> Hashable:
             type(argument),
             argument.is_neg(),
             argument.is_conj(),
+            argument.requires_grad,
         )
     return type(argument), argument if is_size and isinstance(argument, Hashable) else None
 

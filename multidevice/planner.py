@@ -24,9 +24,9 @@ from shardfuse.ir.root_domain import with_plain_views
 from shardfuse.ir.serialization import digest
 from shardfuse.limits import MAX_OPS, MAX_TENSOR_RANK, check_limit, check_mesh_size
 from shardfuse.multidevice.arguments import (
+    ArgumentReader,
     Arguments,
     KnownSizes,
-    read_arguments,
     size_symbols,
     typical_arguments,
 )
@@ -77,14 +77,17 @@ class Planner:
         self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
         self.draws_seed = any(expr.op is SEED for expr in self.fusion.exprs())
         self._kept: deque[Planned] = deque(maxlen=MAX_PLANS)
+        self._reader: ArgumentReader | None = None
 
     def read(
         self, inputs: Sequence[object], rank: int, job_size: int, known: KnownSizes
     ) -> Arguments:
-        for mesh, name in self.meshes.items():
-            check_ranks(mesh, job_size, name)
-        self._check_shardings()
-        return read_arguments(self.fusion, inputs, rank, self.size_symbols, known)
+        if self._reader is None:
+            for mesh, name in self.meshes.items():
+                check_ranks(mesh, job_size, name)
+            self._check_shardings()
+            self._reader = ArgumentReader(self.fusion, rank)
+        return self._reader.read(inputs, known)
 
     def preview(self, rank: int | None = None) -> tuple[EmittedProgram, Plan]:
         """With no inputs and no job, for a rank: by default, the first one of the first mesh."""

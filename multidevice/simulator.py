@@ -150,7 +150,9 @@ class _SimulatedCommunicator(Communicator):
         return self
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
-        return lambda: self._network.exchange(self.rank(), _Message(collective, send, receive))
+        return lambda: self._network.exchange(
+            self.rank(), _Message(collective, send, receive.view(-1))
+        )
 
 
 def _deliver(messages: Sequence[_Message]) -> None:

@@ -12,13 +12,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy
 import torch
-
-from shardfuse.ir.extent import evaluate_all, row_major_strides
 
 SMALLEST_BLOCK = 1 << 18
 _HUGE_PAGE = 2 << 20
@@ -83,8 +81,9 @@ def _new_block(size: int) -> Block:
 POOL = BlockPool()
 
 
+@lru_cache(maxsize=1 << 10)
 def cpu_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    strides = evaluate_all(row_major_strides(tuple(max(size, 1) for size in shape)), {})
+    strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
     if (nbytes := math.prod(shape) * dtype.itemsize) < SMALLEST_BLOCK:
         return partial(_empty_strided, shape, strides, dtype)
     # Not a view, so that autograd lets the user update it in place.

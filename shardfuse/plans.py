@@ -1,7 +1,8 @@
 """Tensor-parallel plans for transformers' model families, to pass to `parallelize` or to copy.
 
 Each takes the model's config. A layer then needs two all-reduces, and whole heads stay together
-however many ranks there are.
+however many ranks there are. With `vocabulary`, the embedding and the output head are sharded too:
+that saves their memory and time, for one more all-reduce and a gather of the logits.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from shardfuse.frontend.pytorch.specs import P, Split
 __all__ = ["gpt2", "llama"]
 
 
-def gpt2(config: Any, axis: str = "tp") -> dict[str, P]:
+def gpt2(config: Any, axis: str = "tp", vocabulary: bool = False) -> dict[str, P]:
     """Its weights are stored [in, out], with the query, the key and the value side by side."""
     head = config.n_embd // config.n_head
     return {
@@ -21,10 +22,10 @@ def gpt2(config: Any, axis: str = "tp") -> dict[str, P]:
         "*.mlp.c_fc.weight": P(None, axis),
         "*.mlp.c_fc.bias": P(axis),
         "*.mlp.c_proj.weight": P(axis),
-    }
+    } | ({"*wte.weight": P(axis)} if vocabulary else {})
 
 
-def llama(config: Any, axis: str = "tp") -> dict[str, P]:
+def llama(config: Any, axis: str = "tp", vocabulary: bool = False) -> dict[str, P]:
     """Query heads go to the rank that has their key and value head."""
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     group = head * config.num_attention_heads // config.num_key_value_heads
@@ -35,4 +36,4 @@ def llama(config: Any, axis: str = "tp") -> dict[str, P]:
         "*.gate_proj.*": P(axis),
         "*.up_proj.*": P(axis),
         "*.down_proj.weight": P(None, axis),
-    }
+    } | (dict.fromkeys(["*embed_tokens.weight", "lm_head.weight"], P(axis)) if vocabulary else {})

@@ -9,7 +9,6 @@ import torch
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, ParallelType, TensorView
 from shardfuse.ir.layout import layout_of
-from shardfuse.multidevice.arguments import read_arguments, size_symbols
 from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.regions import Region
 from shardfuse.multidevice.sharding import shard_for_rank
@@ -63,7 +62,7 @@ def run_on_rank(program, communicator, spaced=False, exact=False, **executor_opt
     layouts = [sharding._layout for sharding in executor.output_shardings()] or [None] * len(
         expected
     )
-    sizes = read_arguments(fusion, shards, rank, size_symbols(fusion)).sizes
+    sizes = executor.latest.binding.sizes
     for tensor, output, whole, layout in zip(
         fusion.outputs(), outputs, expected, layouts, strict=True
     ):

@@ -12,7 +12,7 @@ def traffic(program, ranks):
         calls, post = [], communicator.post
 
         def counted(collective, send, receive):
-            count, own = len(receive), collective.team.index(communicator.rank())
+            count, own = receive.numel(), collective.team.index(communicator.rank())
             if collective.receive_counts:
                 count -= collective.receive_counts[own]
             elif collective.kind in (Kind.all_gather, Kind.gather):

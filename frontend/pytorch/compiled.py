@@ -15,6 +15,7 @@ from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.pytorch.function import Call, Function
 from shardfuse.frontend.pytorch.moves import as_dtensor, remember_mesh
 from shardfuse.frontend.pytorch.placed import Placed, is_dtensor, placed
+from shardfuse.frontend.pytorch.repeat import repeater
 from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor, wrap
 from shardfuse.frontend.pytorch.specs import P, checked_spec
 from shardfuse.frontend.pytorch.trace import RECORDING, Value
@@ -51,9 +52,18 @@ class Compiled:
         self._has_out_specs = out_specs is not None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        repeat = self._function.repeat
+        if repeat is not None and not named and (result := repeat(arguments)) is not None:
+            return result
         if RECORDING.get() is not None:  # part of another compiled function
             return self._original(*arguments, **named)
-        return self._run(*self._prepare(arguments, named))
+        call, kind = self._prepare(arguments, named)
+        result = self._run(call, kind)
+        # Only a call that comes twice running is worth it.
+        if call.prepared is self._function.latest and not named:
+            self._function.repeat = repeater(call, arguments, kind)
+        self._function.latest = call.prepared
+        return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method's decorator."""

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +20,7 @@ from shardfuse.frontend.pytorch.specs import P
 from shardfuse.frontend.pytorch.trace import Given, Value
 from shardfuse.frontend.pytorch.trees import Flattener, Structure, rebuild, refill
 from shardfuse.frontend.pytorch.variant import Variant
+from shardfuse.runtime.guards import Memo
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture import Capture
@@ -26,6 +28,34 @@ if TYPE_CHECKING:
 # The oldest goes first, so that all ranks forget alike.
 MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
 CAPTURES_BEFORE_A_WARNING = 16
+
+
+@dataclass
+class _Described:
+    """Leaves, as far as they choose a program. A tensor that comes again is its first place."""
+
+    ids: list[int]
+    places: dict[int, int]  # by id, among the distinct tensors
+    tensors: list[torch.Tensor]
+    described: list[Hashable]
+
+    @staticmethod
+    def of(leaves: Sequence[Any], before: _Described | None = None) -> _Described:
+        places, tensors = (dict(before.places), list(before.tensors)) if before else ({}, [])
+        described: list[Hashable] = []
+        for leaf in leaves:
+            if not isinstance(leaf, torch.Tensor):
+                described.append(leaf.hex())
+            elif (first := places.setdefault(id(leaf), len(tensors))) < len(tensors):
+                described.append(first)
+            else:
+                tensors.append(leaf)
+                described.append(_describe(leaf))
+        return _Described(list(map(id, leaves)), places, tensors, described)
+
+    @cached_property
+    def key(self) -> Hashable:
+        return frozenset(enumerate(self.described))  # it keeps its hash
 
 
 @dataclass(eq=False)
@@ -89,39 +119,40 @@ class Function(threading.local):
         self._out_specs = out_specs
         self._may_warn = may_warn
         self.capture_count = 0
+        self.latest: Prepared | None = None
+        self.repeat: Callable[[Sequence[Any]], Any] | None = None
         self._captures: list[_Captured] = []
         self._warm: dict[Hashable, Prepared] = {}
         # By leaf: the first value of each float, or None once it has changed.
         self._floats: dict[tuple[int, int], str | None] = {}
         self._takes_symbolic_floats = True
+        self._described_state = Memo(_Described.of)
 
     def prepare(self, arguments: Flattener, structure: Structure, fixed: int, whole: bool) -> Call:
         """The first `fixed` leaves keep their sizes. With `whole`, results go to every rank."""
-        firsts: dict[int, int] = {}
-        tensors: list[torch.Tensor] = []
-        described: list[Hashable] = []
-        for leaf in arguments.leaves:
-            if not isinstance(leaf, torch.Tensor):
-                described.append(leaf.hex())
-            elif (first := firsts.setdefault(id(leaf), len(tensors))) < len(tensors):
-                described.append(first)
-            else:
-                tensors.append(leaf)
-                described.append(_describe(leaf))
-        context = (structure, whole, _torch_settings())
+        held = arguments.leaves[:fixed]
+        # Identity settles each one's distribution, and which ones are tied.
+        state = self._described_state(held)
+        if list(map(id, held)) != state.ids:
+            self._described_state = Memo(_Described.of)
+            state = self._described_state(held)
+        given = _Described.of(arguments.leaves[fixed:], state)
+        tensors, described = given.tensors, given.described
+        context = (structure, whole, _torch_settings(), state.key)
         prepared = self._warm.get(signature := (context, *described))
         if prepared is None or not prepared.captured.is_current():
-            prepared = self._prepare(arguments.leaves, context, described, fixed)
+            prepared = self._prepare(arguments.leaves, context, described, state)
             self._warm[signature] = prepared
             if len(self._warm) > MAX_WARM_CALLS:
                 del self._warm[next(iter(self._warm))]
         return Call(prepared, arguments, tensors + prepared.variant.capture.found)
 
     def _prepare(
-        self, leaves: Sequence[Any], context: Any, described: Sequence[Any], fixed: int
+        self, leaves: Sequence[Any], context: Any, described: Sequence[Any], state: _Described
     ) -> Prepared:
-        varying, numbers, kinds, distributions = [], [], [], []
-        for place, (leaf, description) in enumerate(zip(leaves, described, strict=True)):
+        fixed, numbers, kinds, distributions = len(state.ids), [], [], []
+        varying: list[Any] = [()] * fixed
+        for place, (leaf, description) in enumerate(zip(leaves[fixed:], described, strict=True)):
             varies: Any = False
             if isinstance(description, str):
                 if self._floats.setdefault((len(leaves), place), description) != description:
@@ -132,12 +163,14 @@ class Function(threading.local):
                 description = None if varies else description
             elif isinstance(description, tuple):
                 shape, distribution, *rest = description
-                is_fixed = place < fixed or isinstance(leaf, torch.nn.Parameter)
-                pinned = distribution.fixed_axes if distribution else [False] * len(shape)
-                varies = [n > 1 and not (is_fixed or p) for n, p in zip(shape, pinned, strict=True)]
-                numbers += [n for n, v in zip(shape, varies, strict=True) if v]
-                sizes = (None if v else n for n, v in zip(shape, varies, strict=True))
-                description = (*sizes, distribution, *rest)
+                if isinstance(leaf, torch.nn.Parameter):
+                    varies = ()
+                else:
+                    pinned = distribution.fixed_axes if distribution else [False] * len(shape)
+                    varies = [n > 1 and not p for n, p in zip(shape, pinned, strict=True)]
+                    numbers += [n for n, v in zip(shape, varies, strict=True) if v]
+                    sizes = (None if v else n for n, v in zip(shape, varies, strict=True))
+                    description = (*sizes, distribution, *rest)
                 distributions.append(distribution)
             varying.append(varies)
             kinds.append(description)
@@ -150,9 +183,10 @@ class Function(threading.local):
             if not any(varies is True for varies in varying):
                 raise
             self._takes_symbolic_floats = False  # not all of Python and torch do
-            return self._prepare(leaves, context, described, fixed)
+            return self._prepare(leaves, context, described, state)
         capture = captured.capture
         if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
+            distributions[:0] = (placed(tensor).distribution for tensor in state.tensors)
             distributions += [placed(tensor).distribution for tensor in capture.found]
             extents = _lazily("symbols").Extents(capture.symbols, dict(even))
             results = self._wants(capture, whole=context[1])

@@ -19,7 +19,7 @@ from shardfuse.frontend.pytorch.function import Call, specs_by_leaf
 from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor, shard
 from shardfuse.frontend.pytorch.specs import P, checked_spec
 from shardfuse.frontend.pytorch.trace import RECORDING, CaptureError
-from shardfuse.frontend.pytorch.trees import Flattener
+from shardfuse.frontend.pytorch.trees import Flattener, Tensors
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.multidevice.plan import Plan
 
@@ -130,11 +130,14 @@ class _Forward:
         return _Forward(copy.deepcopy(module, memo), copy.deepcopy(own_forward, memo), *rest)
 
     def _slots(self) -> list[tuple[dict[str, Any], str]]:
-        holders = (held for m in self._module.modules() for held in (m._parameters, m._buffers))
+        modules = [self._module]
+        for module in modules:  # `modules()` would build every name
+            modules += (child for child in module._modules.values() if child is not None)
+        holders = (held for m in modules for held in (m._parameters, m._buffers) if held)
         return [(held, name) for held in holders for name in held if held[name] is not None]
 
     def _prepare(self, arguments: Sequence[Any], named: Any) -> tuple[Call, Kind]:
-        state = [held[name] for held, name in self._slots()]
+        state = Tensors(held[name] for held, name in self._slots())
         return self._compiled._prepare(
             (state, self._module.training, arguments, named), {}, len(state)
         )

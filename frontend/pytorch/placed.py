@@ -44,6 +44,8 @@ class Distribution:
     @staticmethod
     def at_sizes(layout: Layout, shape: tuple[int, ...], sizes: Sizes) -> Distribution:
         def evaluated(digits: Digits, length: int) -> Digits:
+            if not digits:
+                return digits
             cuts = (replace(d, block=max(evaluate(d.block, sizes), 1)) for d in cuts_of(digits))
             return canonical(tuple(cuts), length)
 

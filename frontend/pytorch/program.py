@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +18,7 @@ from shardfuse.frontend.pytorch.translation import Translation
 from shardfuse.frontend.recorder import RECORDED_LINE
 from shardfuse.ir import ops
 from shardfuse.ir.digits import MeshDigit
-from shardfuse.ir.extent import evaluate_all
+from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.layout import Layout, layout_of, set_layout
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tensor_view import TensorView, operands
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.symbols import Extents, Numbers
 
 _JOINS = {"sum": "sum", "avg": "mean", "product": "prod", "max": "max", "min": "min"}
+# A result's global shape, its distribution, and whether this rank has a part of it.
+Output = tuple[tuple[int, ...], Distribution | None, bool]
 
 
 class Want(Enum):
@@ -57,7 +60,7 @@ class Invocation:
     known: KnownSizes
     floats: list[Any]
     # Known after the first run.
-    outputs: list[tuple[tuple[int, ...], Distribution | None]] | None = None
+    outputs: Sequence[Output] = ()
     plan: GlobalPlan | None = None
 
 
@@ -103,6 +106,8 @@ class Program:
             for place, (value, distribution) in enumerate(ports.inputs.items())
             if distribution is not None and (distribution.partial or not distribution.is_held())
         ]
+        self.takes_shards_as_is = not self._special and not translation.floats
+        self._returned = lru_cache(maxsize=1)(_returned)
 
     def invocation(self, numbers: Numbers = ()) -> Invocation:
         if self._extents is None or self._floats is None:
@@ -126,34 +131,36 @@ class Program:
         return inputs
 
     def run(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Placed]:
-        shards = self.executor.run(self.inputs(given, call), known=call.known)
-        if call.outputs is None:
-            call.outputs = self._describe_outputs(call)
-        return [
-            Placed(local if where is None or where.is_held() else _nothing(local), shape, where)
-            for local, (shape, where) in zip(shards, call.outputs, strict=True)
-        ]
+        executor = self.executor
+        inputs = given if self.takes_shards_as_is else self.inputs(given, call)
+        outputs: list[Any] = executor.run(inputs, None, (), call.known)
+        assert executor.latest is not None
+        if call.plan is not executor.latest.plan:
+            call.plan = executor.latest.plan
+            call.outputs = self._describe_outputs(call.plan, dict(call.known))
+        for place, (shape, where, is_held) in enumerate(call.outputs):
+            local = outputs[place] if is_held else _nothing(outputs[place])
+            outputs[place] = tuple.__new__(Placed, (local, shape, where))  # a third of Placed()
+        return outputs
 
     def explain(self, given: Sequence[torch.Tensor], call: Invocation) -> Plan:
         return self.executor.explain(self.inputs(given, call), call.known)
 
-    def _describe_outputs(
-        self, call: Invocation
-    ) -> list[tuple[tuple[int, ...], Distribution | None]]:
-        assert self.executor.latest is not None
-        call.plan, sizes = self.executor.latest.plan, dict(call.known)
+    def _describe_outputs(self, plan: GlobalPlan, sizes: Sizes) -> list[Output]:
         described = []
-        for tensor, (_, want) in zip(
-            call.plan.propagated.returned(), self._ports.outputs, strict=True
+        # A KV cache is many tensors of one shape and layout.
+        at_sizes = cache(lambda layout, shape: Distribution.at_sizes(layout, shape, sizes))
+        for (tensor, layout), (_, want) in zip(
+            self._returned(plan), self._ports.outputs, strict=True
         ):
             shape, where = evaluate_all(tensor.extents, sizes), None
             if isinstance(want, Distribution):
                 where = want
             elif isinstance(want, P):
-                where = Distribution.of_spec(want, layout_of(tensor).mesh, shape)
+                where = Distribution.of_spec(want, layout.mesh, shape)
             elif self._has_mesh and want is not Want.WHOLE:
-                where = Distribution.at_sizes(layout_of(tensor), shape, sizes)
-            described.append((shape, where))
+                where = at_sizes(layout, shape)
+            described.append((shape, where, where is None or where.is_held()))
         return described
 
     def _add_input(self, value: Value) -> TensorView:
@@ -241,6 +248,10 @@ def whole_job(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
     """One of the meshes, if it has every rank."""
     size = Communicator.instance().size()
     return next((mesh for mesh in meshes if mesh.size >= size), sharding.DeviceMesh(range(size)))
+
+
+def _returned(plan: GlobalPlan) -> list[tuple[TensorView, Layout]]:
+    return [(tensor, layout_of(tensor)) for tensor in plan.propagated.returned()]
 
 
 def _nothing(like: torch.Tensor) -> torch.Tensor:

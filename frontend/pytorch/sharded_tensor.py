@@ -20,6 +20,7 @@ from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.sharding import check_ranks
 
 aten = torch.ops.aten
+_new_wrapper = torch.Tensor._make_wrapper_subclass
 
 
 class ShardedTensor(torch.Tensor):
@@ -164,11 +165,11 @@ def _inherit(made: ShardedTensor, source: ShardedTensor, is_view: bool) -> None:
 
 
 def wrap(tensor: Placed, spec: P | None = None) -> ShardedTensor:
-    local = tensor.local
-    made = torch.Tensor._make_wrapper_subclass(
-        ShardedTensor, tensor.shape, dtype=local.dtype, device=local.device
-    )
-    made._placed, made._spec = tensor, spec
+    local = tensor[0]
+    made = _new_wrapper(ShardedTensor, tensor[1], dtype=local.dtype, device=local.device)
+    made._placed = tensor
+    if spec is not None:
+        made._spec = spec
     return made
 
 

@@ -13,16 +13,21 @@ import torch
 from torch.utils import _pytree as pytree
 
 _LEAVES = (torch.Tensor, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_ATOMS = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
 
 
 class Structure(NamedTuple):
-    role: str  # leaf, constant, sequence, node, object, or same: an object that was met before
+    role: str  # leaf, tensors, constant, sequence, node, object, or same (an object met before)
     kind: Any = None
     context: Any = None
     children: tuple[Structure, ...] = ()
 
 
 _LEAF = Structure("leaf")
+
+
+class Tensors(list[Any]):
+    """A list that is known to hold nothing else, so it need not be looked through."""
 
 
 class _Unhashable:
@@ -52,6 +57,11 @@ class Flattener:
         if isinstance(tree, _LEAVES):
             self.leaves.append(tree)
             return _LEAF
+        if kind in _ATOMS:
+            return Structure("constant", kind, tree)
+        if kind is Tensors:
+            self.leaves += tree
+            return Structure("tensors", None, len(tree))
         if kind in (tuple, list, torch.Size):
             return Structure("sequence", kind, None, tuple(map(self.flatten, tree)))
         if (node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(tree))) is not None:
@@ -78,6 +88,8 @@ def rebuild(structure: Structure, leaves: Iterator[Any], objects: list[object]) 
     role, kind, context, children = structure
     if role == "leaf":
         return next(leaves)
+    if role == "tensors":
+        return [next(leaves) for _ in range(context)]
     if role == "same":
         return objects[context]
     if role == "object":

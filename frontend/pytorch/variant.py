@@ -67,7 +67,7 @@ class Variant:
         self, call: Invocation, numbers: Numbers, tangents: Sequence[Placed | None]
     ) -> tuple[Program, list[int]]:
         capture, backward = self.capture, self.capture.backward
-        assert backward is not None and call.plan is not None and call.outputs is not None
+        assert backward is not None and call.plan is not None
         if backward.failure is not None:
             raise CaptureError(
                 f"the function called at {capture.source} has no backward: {backward.failure}"
@@ -75,7 +75,7 @@ class Variant:
         inputs = {capture.inputs[n]: self._inputs[capture.inputs[n]] for n in self.kept}
         first = len(self.results)
         made = zip(call.plan.propagated.returned()[first:], call.outputs[first:], strict=True)
-        for value, (tensor, (_, where)) in zip(self.saved, made, strict=True):
+        for value, (tensor, (_, where, _)) in zip(self.saved, made, strict=True):
             # In symbols, so that one program serves every size that the forward's plan does.
             inputs[value] = where and Distribution.of(layout_of(tensor))
         arriving = {

@@ -1,0 +1,64 @@
+"""Repeats the latest call of a compiled function, for little more than its kernels cost.
+
+That is for the plainest calls: tensors in, tensors out, and no backward. Taking any other apart
+and looking it up costs some microseconds more for each argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shardfuse.frontend.pytorch.function import Call
+from shardfuse.frontend.pytorch.placed import Placed, placed
+from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor
+from shardfuse.runtime.guards import guard_for
+
+# Takes the arguments. Returns None if they are not like the last ones.
+Repeat = Callable[[Sequence[Any]], Any]
+
+
+def repeater(
+    call: Call, arguments: Sequence[Any], kind: Callable[[Placed], torch.Tensor]
+) -> Repeat | None:
+    variant, invocation = call.prepared.variant, call.prepared.invocation
+    capture, program = variant.capture, variant.forward
+    role, container, _, children = capture.structure
+    is_single = role == "leaf"
+    if not is_single and (role != "sequence" or any(child.role != "leaf" for child in children)):
+        return None
+    if capture.backward or capture.found or capture.modes or capture.updates or invocation.floats:
+        return None
+    if call.prepared.fill != list(range(len(variant.results))) or not program.takes_shards_as_is:
+        return None
+    is_flat = list(map(id, arguments)) == list(map(id, call.tensors))
+    if not is_flat or not all(type(x) in _PLAIN_CLASSES for x in arguments):
+        return None
+    is_alike, count = guard_for(arguments), len(arguments)
+    sharded = [
+        (n, placed(x).distribution) for n, x in enumerate(arguments) if type(x) is ShardedTensor
+    ]
+    has_grad, default_dtype, run = torch.is_grad_enabled(), torch.get_default_dtype(), program.run
+
+    def repeat(arguments: Sequence[Any]) -> Any:
+        if len(arguments) != count or not is_alike(*arguments):
+            return None
+        if (
+            torch.is_grad_enabled() is not has_grad
+            or torch.get_default_dtype() is not default_dtype
+        ):
+            return None
+        shards = list(arguments)
+        for place, distribution in sharded:
+            shards[place], _, given = shards[place]._placed
+            if given is not distribution:
+                return None
+        outputs = run(shards, invocation)
+        return kind(outputs[0]) if is_single else container(map(kind, outputs))
+
+    return repeat
+
+
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter, ShardedTensor)
