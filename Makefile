@@ -19,16 +19,18 @@ endif
 # A rank needs a GPU of its own.
 RANKS ?= $(if $(filter 1,$(GPUS)),1,2)
 
+WORKERS ?= -n 2 --dist worksteal
+
 .PHONY: demo test test-all lint
 
 demo: $(VENV)/installed
 	mpirun -n $(RANKS) python -m shardfuse demo
 
 test: lint
-	python -m pytest -q
+	python -m pytest -q $(WORKERS)
 
 test-all: lint
-	python -m pytest -q -m ""
+	python -m pytest -q $(WORKERS) -m ""
 
 lint: $(VENV)/installed
 	ruff check .

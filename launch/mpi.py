@@ -23,6 +23,10 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
     os.kill(os.getppid(), 9)
 """
 
+# A small collective ends within these, and sooner than a system call would.
+_TESTS_BEFORE_YIELDING = 32
+_ALL_REDUCE = Kind.all_reduce  # looking up a member takes a tenth of one
+
 
 def import_mpi() -> Any:
     """Returns the optional `MPI` module, without starting MPI."""
@@ -99,8 +103,10 @@ class MpiTransport:
     def _wait(self, collective: Collective, requests: list[Any]) -> None:
         try:
             for request in requests:  # testing one moves them all along
+                tests = 0
                 while not request.Test():
-                    os.sched_yield()  # the rank that we wait for may need this core
+                    if (tests := tests + 1) > _TESTS_BEFORE_YIELDING:
+                        os.sched_yield()  # the rank that we wait for may need this core
         except self._mpi.Exception as error:
             raise failure(collective, self._rank, error) from error
 
@@ -110,10 +116,10 @@ class MpiTransport:
         team = self._team(collective.team)
         if collective.reduction is not None:
             op, total = self._reductions[collective.reduction], receive.numpy()
+            if collective.kind is _ALL_REDUCE:
+                return [team.Iallreduce(self._mpi.IN_PLACE, total, op)]
             if collective.kind is Kind.reduce_scatter:
                 return [team.Ireduce_scatter_block(send.numpy(), total, op)]
-            if collective.kind is Kind.all_reduce:
-                return [team.Iallreduce(self._mpi.IN_PLACE, total, op)]
             buffers = (
                 (self._mpi.IN_PLACE, total) if self._rank == collective.root else (total, None)
             )

@@ -43,8 +43,14 @@ def seeds(quick, exhaustive):
     return [*range(quick), *rest]
 
 
-def run_on_rank(program, communicator, spaced=False, exact=False, **executor_options):
-    """Runs this rank's part, checks it against one device, and returns the plan.
+def run_on_rank(program, communicator, **options):
+    """Runs this rank's part, checks it against one device, and returns the plan."""
+    executor, shards = check_on_rank(program, communicator, **options)
+    return executor.explain(shards)
+
+
+def check_on_rank(program, communicator, spaced=False, exact=False, **executor_options):
+    """Returns the executor and its inputs.
 
     With `spaced`, each shard is every second element of a larger buffer.
     """
@@ -74,7 +80,7 @@ def run_on_rank(program, communicator, spaced=False, exact=False, **executor_opt
         if layout is None or rank in layout.mesh:
             torch.testing.assert_close(output, whole, equal_nan=True, **tolerances)
         assert output.shape == whole.shape
-    return executor.explain(shards)
+    return executor, shards
 
 
 def simulate_program(program, ranks):

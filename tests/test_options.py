@@ -79,7 +79,7 @@ EXPECTED = {
     "pre_segmenter_logging": ["After propagate:", "After decompose:"],
     "fusion_ir_preseg": ["= sum( T3_l_float[ideviceIdx.x"],
     "fusion_ir_presched": ["{4}", "= exp("],
-    "host_ir_lowering": ["def run(T0):", "launch0(T0.data_ptr()"],
+    "host_ir_lowering": ["def run(T0):", "launch1(T0.data_ptr()"],
     "fusion_args": ["T0: torch.float32[4, 7], strides [7, 1], cpu"],
     "launch_param": ["scheduler=reduction", "CpuLaunch(tasks="],
     "cuda_kernel": ['extern "C" __global__ void'],

@@ -1,6 +1,9 @@
 """Any program, on any meshes, under any layouts, gives what one device gives."""
 
-from tests.programs import random_program, seeds, simulate_program
+from functools import partial
+
+from shardfuse.multidevice.simulator import simulate
+from tests.programs import check_on_rank, random_program, seeds
 
 RANKS = (2, 3, 4, 4, 2, 4, 6, 8, 2, 3, 4, 4, 5, 4, 8, 12, 2, 3, 4, 16)
 
@@ -12,4 +15,4 @@ def pytest_generate_tests(metafunc):
 
 def test_random_program(seed):
     ranks = RANKS[seed % len(RANKS)]
-    simulate_program(random_program(seed, ranks), ranks)
+    simulate(ranks, partial(check_on_rank, random_program(seed, ranks)))

@@ -191,6 +191,7 @@ def test_an_unknown_op_warns_once():
     assert len(warned) == 1
 
 
+@pytest.mark.filterwarnings("ignore:aten.randint")
 @on_ranks(2)
 def test_random_numbers_agree_between_ranks():
     x = sf.shard(torch.ones(2, 64), PAIR, P(None, "tp"))
