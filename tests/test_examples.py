@@ -42,9 +42,10 @@ def test_demo():
     assert "ms a call" in output
 
 
-def test_readme_example(tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_a_pages_example(tmp_path, page):
     script = tmp_path / "example.py"
-    script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    script.write_text(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1])
     assert "all_reduce" in succeeded(launch("mpirun", 2, script))
 
 

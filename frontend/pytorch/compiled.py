@@ -21,7 +21,6 @@ from shardfuse.frontend.pytorch.specs import P, checked_spec
 from shardfuse.frontend.pytorch.trace import RECORDING, Value
 from shardfuse.frontend.pytorch.trees import Flattener
 from shardfuse.ir.mesh import DeviceMesh
-from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.plan import Plan
 
 # Makes what the user gets from a rank's part.
@@ -52,11 +51,11 @@ class Compiled:
         self._has_out_specs = out_specs is not None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if RECORDING.get() is not None:  # part of another compiled function
+            return self._original(*arguments, **named)
         repeat = self._function.repeat
         if repeat is not None and not named and (result := repeat(arguments)) is not None:
             return result
-        if RECORDING.get() is not None:  # part of another compiled function
-            return self._original(*arguments, **named)
         call, kind = self._prepare(arguments, named)
         result = self._run(call, kind)
         # Only a call that comes twice running is worth it.
@@ -160,9 +159,7 @@ class _Constrain(torch.autograd.Function):
 def _plain(tensor: Placed) -> torch.Tensor:
     """State inside an object, such as a KV cache, stays in its shards."""
     where = tensor.distribution
-    if where is None or (where.is_replicated and where.mesh.size == Communicator.instance().size()):
-        return tensor.local
-    return wrap(tensor)
+    return tensor.local if where is None or where.is_everywhere() else wrap(tensor)
 
 
 def _sharded(tensor: Placed) -> torch.Tensor:

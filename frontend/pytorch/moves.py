@@ -48,6 +48,8 @@ def moved(tensor: Placed, target: Distribution | None) -> Placed:
     local, shape, source = tensor
     if source is target:
         return tensor
+    if target is None and source is not None and source.is_everywhere():
+        return Placed(local.clone(), shape, None)  # so one rank may ask alone, to print a loss
     program, call = _own.program(tuple(shape), local.dtype, source, target)
     return program.run([local], call)[0]
 

@@ -70,6 +70,10 @@ class Distribution:
     def is_held(self) -> bool:
         return Communicator.instance().rank() in self.mesh
 
+    def is_everywhere(self) -> bool:
+        """Whether every rank of the job has the whole tensor."""
+        return self.is_replicated and self.mesh.size == Communicator.instance().size()
+
     def region(self, shape: tuple[int, ...]) -> Region:
         return Region.held(self.layout, shape, Communicator.instance().rank(), {})
 

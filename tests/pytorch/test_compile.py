@@ -235,3 +235,19 @@ def test_check_names_the_first_value_that_differs(monkeypatch):
 def test_bad_options(options):
     with pytest.raises(ShardfuseError, match="give"):
         sf.compile(mlp, **options)
+
+
+@on_ranks(2)
+def test_a_repeated_call_notices_what_has_changed():
+    def compute(a, b):
+        return a @ b.t(), a * 2
+
+    compiled, (first, second) = sf.compile(compute), drawn((4, 4), (4, 4), dtype=torch.float32)
+    a, b = (sf.shard(whole, PAIR, P("tp")) for whole in (first, second))
+    by_columns = sf.shard(second, PAIR, P(None, "tp"))
+    strided = sf.from_local(b.local.t().contiguous().t(), PAIR, P("tp"), (4, 4))
+    for other, whole in ((by_columns, second), (strided, second), (second, second), (a, first)):
+        for _ in range(3):
+            compiled(a, b)
+        assert_close([x.full() for x in compiled(a, other)], list(compute(first, whole)))
+    assert compiled(a, b.detach().requires_grad_())[0].requires_grad

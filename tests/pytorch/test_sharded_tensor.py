@@ -118,3 +118,11 @@ def test_a_definition_takes_and_returns_sharded_tensors():
     fd.check(given)
     with pytest.raises(ShardfuseError, match="reshard it"):
         fd.execute(given[::-1])
+
+
+@on_ranks(2)
+def test_one_rank_may_read_a_replicated_value_alone():
+    total = sf.shard(torch.ones(5), PAIR, P("tp")).sum()
+    if Communicator.instance().rank() == 0:
+        assert (total.item(), total.full(), f"{total:.1f}") == (5, 5, "5.0")
+    assert sf.shard(torch.ones(3), PAIR, P("tp")).sum().item() == 3
