@@ -26,6 +26,8 @@ MAX_BYTES = 512 << 20
 _IN_USE, _ABANDONED = 60, 3600
 _LOCK_PATIENCE = 300
 _OURS = re.compile(r"[0-9a-f]{32}\.")
+# By folder, what this process has written since it last pruned.
+_UNPRUNED_BYTES: dict[Path, int] = {}
 
 
 def cached_file(
@@ -82,11 +84,16 @@ def _entry(path: Path, build: Callable[[Path], None], max_bytes: int) -> Path:
             return path
         with tempfile.TemporaryDirectory(prefix=f"{path.stem}.", dir=path.parent) as workspace:
             build(built := Path(workspace, path.name))
+            size = built.stat().st_size
             _checksum_path(built).write_bytes(_checksum(built))
             for file in (_checksum_path(built), built):
                 file.chmod(0o600)
                 os.replace(file, path.with_name(file.name))
-    _prune(path.parent, max_bytes)
+    # Looking through a full cache takes as long as a compile, so most builds do not.
+    unpruned = _UNPRUNED_BYTES.get(path.parent, max_bytes) + size
+    _UNPRUNED_BYTES[path.parent] = 0 if unpruned > max_bytes // 128 else unpruned
+    if unpruned > max_bytes // 128:
+        _prune(path.parent, max_bytes)
     return path
 
 
