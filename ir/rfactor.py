@@ -14,7 +14,7 @@ from shardfuse.errors import ShardingError
 from shardfuse.ir import ops
 from shardfuse.ir.builder import Builder, identity
 from shardfuse.ir.domain import IterDomain, Split
-from shardfuse.ir.extent import product
+from shardfuse.ir.extent import maximum, product
 from shardfuse.ir.shapes import with_size
 from shardfuse.ir.values import Expr
 
@@ -29,6 +29,9 @@ def rfactor(tensor: TensorView, chosen: Collection[IterDomain]) -> TensorView:
     expr, domain, fusion = _checked(tensor, chosen), tensor.domain(), tensor.fusion
     splits = {s.source: s for s in domain.transforms if isinstance(s, Split) and s.source.reduced}
     pieces = [piece for axis in domain.logical for piece in _leaves(axis, splits)]
+    if expr.op is ops.LINEAR and expr.inputs[2:]:  # the bias needs a part, even where K is 0
+        for piece in (piece for piece in pieces if piece.reduced and piece not in chosen):
+            piece.size = maximum(piece.size, 1)
     others = [step for step in domain.transforms if step not in splits.values()]
 
     own = domain.copy(tensor.container, lambda size: size)

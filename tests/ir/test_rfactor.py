@@ -31,3 +31,14 @@ def test_what_cannot_be_factored():
         total.rfactor([1])
     with pytest.raises(ShardingError, match="takes the result of sum"):
         negated.rfactor([1])
+
+
+@pytest.mark.parametrize("depth", [0, 5])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_bias_is_added_once_however_few_the_parts(depth, is_dynamic):
+    x, weight, bias = numbered((3, depth)), numbered((4, depth)), numbered((4,)) + 1
+    with FusionDefinition() as fd:
+        given = [fd.from_pytorch(data, static_sizes=not is_dynamic) for data in (x, weight, bias)]
+        fd.add_output(y := fd.ops.linear(*given))
+    y.inner_split(-1, 2).rfactor([-1])
+    assert fd.execute([x, weight, bias])[0].equal(x @ weight.t() + bias)
