@@ -174,7 +174,8 @@ def main():
         say(row(name, results[name]), flush=True)
     if jax:
         jax.close()
-    mean = math.prod(result["gain"] for result in results.values()) ** (1 / len(results))
+    gains = [result["gain"] for result in results.values() if not math.isnan(result["gain"])]
+    mean = statistics.geometric_mean(gains) if gains else math.nan
     say(f"geometric mean of the gains over the fastest peer: {mean:.2f}")
     if job.rank() == 0:
         processor = torch.cuda.get_device_name() if device.type == "cuda" else platform.machine()
