@@ -1,5 +1,6 @@
 """Pictures, reports, traces and the progress line."""
 
+import contextlib
 import json
 import re
 import time
@@ -16,7 +17,7 @@ from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.picture import show_sharding
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.multidevice.trace import trace
-from shardfuse.progress import current_work, progress
+from shardfuse.progress import _LINE, current_work, progress
 from tests.programs import shard
 
 MARKUP = '<script>"*/&amp;\\'
@@ -151,14 +152,16 @@ def test_the_progress_line_erases_itself(monkeypatch, capfd, rank, is_shown):
     monkeypatch.setenv("RANK", rank)
     monkeypatch.setattr("os.isatty", lambda descriptor: True)
     monkeypatch.setattr("shardfuse.progress.DELAY", 0)
-    shown, deadline = "", time.monotonic() + (30 if is_shown else 0.2)
-    with progress("capturing"):
-        with progress("compiling") as show:
-            while not shown and time.monotonic() < deadline:
+    deadline = time.monotonic() + (30 if is_shown else 0.2)
+    with contextlib.ExitStack() as outer:
+        with contextlib.ExitStack() as inner:
+            with _LINE._lock:  # or the line could appear between the two
+                outer.enter_context(progress("capturing"))
+                show = inner.enter_context(progress("compiling"))
+            while not _LINE._is_shown and time.monotonic() < deadline:
                 time.sleep(0.05)
-                shown += capfd.readouterr().err
             show("kernel 2")
         assert current_work() == "capturing"
     texts = ["shardfuse: compiling...", "shardfuse: kernel 2...", "shardfuse: capturing...", ""]
-    assert shown + capfd.readouterr().err == "".join(f"\r\x1b[K{t}\r" for t in texts) * is_shown
+    assert capfd.readouterr().err == "".join(f"\r\x1b[K{t}\r" for t in texts) * is_shown
     assert current_work() is None
