@@ -2,7 +2,7 @@
 #define SF_INLINE inline __attribute__((always_inline))
 #define SF_LIBM(name) __builtin_##name
 #define SF_MEMCPY __builtin_memcpy
-#define SF_UNROLL _Pragma("GCC unroll 16")
+#define SF_UNROLL _Pragma("GCC unroll 32")
 #include "scalar.h"
 
 typedef i64 index_t;
@@ -68,6 +68,31 @@ template <int Count, class T> SF_INLINE void prefetch(const T* base, i64 positio
   for (unsigned byte = 0; byte < Count * sizeof(T); byte += 64) {
     __builtin_prefetch((const void*)((u64)base + position * sizeof(T) + byte), 0, 2);
   }
+}
+
+// Writes a run of results past the cache, where the processor and the address allow.
+template <class T, int Count> SF_INLINE void stream(T* target, const T (&run)[Count]) {
+#ifdef __AVX__
+#ifdef __AVX512F__
+  typedef i64 Line __attribute__((vector_size(64), may_alias));
+#else
+  typedef i64 Line __attribute__((vector_size(32), may_alias));
+#endif
+  if ((u64)target % 64 == 0) {
+    SF_UNROLL
+    for (unsigned n = 0; n < sizeof(run) / sizeof(Line); ++n) {
+      asm("vmovntdq %1, %0" : "=m"(((Line*)target)[n]) : "v"(((const Line*)run)[n]));
+    }
+    return;
+  }
+#endif
+  SF_MEMCPY(target, run, sizeof(run));
+}
+
+SF_INLINE void finish_streams() {
+#ifdef __AVX__
+  asm volatile("sfence" ::: "memory");
+#endif
 }
 
 template <class Reducer, int Lanes, class T> SF_INLINE T fold(T* lanes) {

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from shardfuse.codegen.indexing import stride_along
 from shardfuse.codegen.nest import (
@@ -19,10 +20,12 @@ from shardfuse.codegen.nest import (
     LoopNest,
     Mode,
     Pass,
+    Position,
     Reduce,
     Store,
     Value,
     is_costly,
+    reachable,
     roots_of,
 )
 from shardfuse.codegen.printer import Printer, Source, translation_unit
@@ -31,13 +34,22 @@ from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Sizes, ceil_div, evaluate, product, substitute, symbol
 
-LANES = 32  # accumulators along a row: enough vectors to hide an addition's latency
+LANES = 64  # accumulators along a row: enough vectors to hide an addition's latency
 TILE = 2048  # elements between two flushes of the lanes into a wider total
 COLUMNS = 512  # rows that reduce side by side when the reduced loops are the outer ones
 ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not repay waking a thread
 TASKS_WANTED = 64
+STREAMED_BYTES = 1 << 24  # a result of this size would leave the cache before it is read
 
 _WIDE_SUMS = {DataType.Float: DataType.Double, DataType.ComplexFloat: DataType.ComplexDouble}
+
+
+class CpuVariant(NamedTuple):
+    """All that sizes decide of a kernel's source."""
+
+    split: bool
+    # Results go past the cache, which spares reading their memory before it is written.
+    streams: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class CpuLaunch:
     tasks: int
     splits: int
     max_threads: int
+    variant: CpuVariant
 
 
 def schedule_cpu(nest: LoopNest, sizes: Sizes) -> CpuLaunch:
@@ -56,13 +69,30 @@ def schedule_cpu(nest: LoopNest, sizes: Sizes) -> CpuLaunch:
     if nest.reduced and not nest.sums and 0 < units < TASKS_WANTED // 4:
         splits = max(1, min(TASKS_WANTED, grains // 2) // units)
     threads = 1 if nest.scatters else max(1, min(units * splits, grains))
-    return CpuLaunch(units * splits, splits, threads)
+    width = sum(store.value.dtype.itemsize for store in nest.stores if _can_stream(nest, store))
+    streams = grains * ELEMENTS_PER_THREAD * width >= STREAMED_BYTES
+    streams = streams and evaluate(nest.vector.size, sizes) >= 4 * LANES
+    return CpuLaunch(units * splits, splits, threads, CpuVariant(splits > 1, streams))
 
 
-def print_cpu(nest: LoopNest, split: bool) -> Source:
+def print_cpu(nest: LoopNest, variant: CpuVariant) -> Source:
     """The entry takes ([tasks, splits, *sizes], threads, *pointers, *scalars)."""
     printer = _RowPrinter if nest.reduces_along_memory else _ColumnPrinter
-    return printer(nest, split).source()
+    return printer(nest, variant).source()
+
+
+def _runs_along_lanes(nest: LoopNest, position: Position) -> bool:
+    is_plain = not position.operands and nest.varies_with_every_loop(position)
+    return is_plain and stride_along(position.formula, nest.vector.variable) == 1
+
+
+def _can_stream(nest: LoopNest, store: Store) -> bool:
+    is_last = not nest.reduced or (
+        nest.reduces_along_memory
+        and not nest.passes[-1].reductions
+        and store in nest.passes[-1].stores
+    )
+    return is_last and store.mode is Mode.WRITE and _runs_along_lanes(nest, store.position)
 
 
 def _tile(nest: LoopNest) -> int:
@@ -94,9 +124,9 @@ class _CpuPrinter(Printer):
 
     results_per_task = 1
 
-    def __init__(self, nest: LoopNest, split: bool) -> None:
+    def __init__(self, nest: LoopNest, variant: CpuVariant) -> None:
         super().__init__(nest)
-        self.split = split
+        self.split, self.streams = variant
         self.loop_names["tile"] = "tile"
 
     def source(self) -> Source:
@@ -119,6 +149,7 @@ class _CpuPrinter(Printer):
             *(f"  const i64 n{n} = sizes[{n + 2}];" for n in range(len(self.sizes))),
             "  int failed = 0;",
             *self.lines,
+            *["  sf::finish_streams();"] * self.streams,
             "  return failed;",
             "}",
             "",
@@ -156,13 +187,37 @@ class _CpuPrinter(Printer):
     ) -> Iterator[None]:
         """Opens a vector loop with lane `e`, and ends it with the stores."""
         self.hoist(roots, lambda value: not self.nest.varies_by_lane(value))
-        can_fail = any(isinstance(value, Lookup) for value in self.nest.values)
+        computed = reachable(roots, self._is_named)
+        can_fail = any(isinstance(v, Lookup) and not self._is_named(v) for v in computed)
         if not self.nest.scatters:  # whose lanes may meet
             self.line("#pragma omp simd" + (" reduction(| : failed)" if can_fail else ""))
         with self.block(f"for (i64 e = 0; e < {count}; ++e)"):
             self.line(f"const i64 {self.loop_names[self.nest.vector.variable]} = {start} + e;")
             yield
             self.store(stores)
+
+    def write_tile(self, stores: Sequence[Store]) -> None:
+        """A pass over a tile that reduces nothing."""
+        roots, start = roots_of(stores), "begin"
+        streamed = [store for store in stores if self.streams and _can_stream(self.nest, store)]
+        if streamed:
+            self.hoist(roots, lambda value: not self.nest.varies_by_lane(value))
+            self.line(f"i64 {(start := 'at')} = begin;")
+            with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
+                runs = {store: self.fresh("run") for store in streamed}
+                for store, run in runs.items():
+                    self.line(
+                        f"alignas(64) {C_TYPES[store.pointer.buffer.data_type]} {run}[{LANES}];"
+                    )
+                with self.lanes("at", str(LANES), roots, [s for s in stores if s not in runs]):
+                    for store, run in runs.items():
+                        self.line(f"{run}[e] = {self.value(store.value)};")
+                self.line(f"const i64 {self.loop_names[self.nest.vector.variable]} = at;")
+                for store, run in runs.items():
+                    target = f"{self.pointer(store.pointer)} + {self.value(store.position)}"
+                    self.line(f"sf::stream({target}, {run});")
+        with self.lanes(start, f"end - {start}", roots, stores):
+            pass
 
     def store(self, stores: Sequence[Store]) -> None:
         for store, value in self.stored_values(stores):
@@ -251,7 +306,7 @@ class _RowPrinter(_CpuPrinter):
                 line = f"step / {self.loop_size(_tiles(self.nest))} * {size}" if outer else "0"
                 self.line(f"const i64 line = {line};")
             if not totals:
-                self._elements("begin", "end - begin", step, kept, {})
+                self.write_tile(step.stores)  # only the last pass reduces nothing
                 return
             lanes = {reduction: self.fresh("lanes") for reduction in totals}
             reducers = {
@@ -278,12 +333,12 @@ class _RowPrinter(_CpuPrinter):
         nest, row = self.nest, self.nest.rows[-1:]
         ahead = {loop.variable: symbol(loop.variable) + 1 for loop in row}
         wanted = [(load.pointer, load.position, ahead) for load in nest.loads]
-        wanted += [(store.pointer, store.position, {}) for store in nest.passes[-1].stores]
+        if not self.streams:
+            wanted += [(store.pointer, store.position, {}) for store in nest.passes[-1].stores]
         with self.block(""):
             self.line(f"const i64 {self.loop_names[nest.vector.variable]} = at;")
             for pointer, position, shift in wanted:
-                is_streamed = not position.operands and nest.varies_with_every_loop(position)
-                if is_streamed and stride_along(position.formula, nest.vector.variable) == 1:
+                if _runs_along_lanes(nest, position):
                     start = self.formula(substitute(position.formula, shift), (position, "ahead"))
                     self.line(f"sf::prefetch<{LANES}>({self.pointer(pointer)}, {start});")
 
@@ -321,11 +376,8 @@ class _ColumnPrinter(_CpuPrinter):
                 self._sweep(step, totals)
             self.names.update({r: spell_result(r, total) for r, total in totals.items()})
         if nest.row_stores:
-            with (
-                self.block("if (share == 0)") if self.split else nullcontext(),
-                self.lanes("begin", "end - begin", roots_of(nest.row_stores), nest.row_stores),
-            ):
-                pass
+            with self.block("if (share == 0)") if self.split else nullcontext():
+                self.write_tile(nest.row_stores)
 
     def _sweep(self, step: Pass, totals: dict[Reduce, str]) -> None:
         with self.block(self.each_step(self.nest.row_length)):

@@ -48,14 +48,14 @@ class Source:
 
 def translation_unit(support: str, nest: LoopNest, kernel: Sequence[str]) -> str:
     headers = [support, *headers_for({value.dtype for value in nest.values})]
-    return "\n".join([*map(_header, headers), *kernel, ""])
+    return "\n".join([*map(header_text, headers), *kernel, ""])
 
 
 @cache
-def _header(name: str) -> str:
+def header_text(name: str) -> str:
     """A header of this package, with those that it includes written out."""
     text = resources.files("shardfuse.codegen").joinpath(name).read_text()
-    return re.sub(r'#include "(.+)"\n', lambda match: _header(match[1]), text)
+    return re.sub(r'#include "(.+)"\n', lambda match: header_text(match[1]), text)
 
 
 class Printer:

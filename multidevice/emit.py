@@ -24,7 +24,7 @@ from shardfuse.launch.transport import Transport
 from shardfuse.multidevice.communication import Communication
 from shardfuse.multidevice.exchange import Exchange
 from shardfuse.multidevice.host_ir import Free, HostProgram, Post, Step, Wait
-from shardfuse.runtime.kernel import Backend, Run
+from shardfuse.runtime.kernel import Backend, Run, Strided
 from shardfuse.runtime.library import LIBRARY
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
 from shardfuse.runtime.torch_types import TORCH_DTYPES
@@ -221,12 +221,20 @@ def _library_call(step: Call, at: Binding) -> Callable[..., Sequence[torch.Tenso
         return lambda: [seed.clone()]
     function = LIBRARY[step.expr.op]
     attrs = step.expr.attrs.resized(lambda size: evaluate(size, at.sizes))
-    planned = [evaluate_all(view.placement.strides, at.sizes) for view in step.outputs]
+    given, made = ([_strided(view, at) for view in side] for side in (step.inputs, step.outputs))
+    if routine := at.backend.routine(step.expr.op, attrs, given, made):
+        return routine
+    planned = [result.strides for result in made]
 
     def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return list(map(_with_strides, function(inputs, attrs, len(planned)), planned))
 
     return call
+
+
+def _strided(view: View, at: Binding) -> Strided:
+    strides = evaluate_all(view.placement.strides, at.sizes)
+    return Strided(at.shape(view.tensor), strides, TORCH_DTYPES[view.tensor.data_type])
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -149,7 +149,7 @@ def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
         nest.scheduler,
         bytes_touched(nest, [*nest.loads, *nest.stores], sizes),
         tuple(expr.op.name for expr in computing or kernel.exprs),
-        kernel.cpu_source(schedule_cpu(nest, sizes).splits > 1).text,
+        kernel.cpu_source(schedule_cpu(nest, sizes).variant).text,
         kernel.cuda_source(schedule_cuda(nest, sizes, gpu).variant).text,
     )
 

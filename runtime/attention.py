@@ -6,13 +6,23 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
+from shardfuse.ir.extent import evaluate
 from shardfuse.ir.shapes import Attrs
+
+
+def scale_of(attrs: Attrs, depth: int) -> float:
+    return max(depth, 1) ** -0.5 if attrs.scale is None else attrs.scale
+
+
+def diagonal_of(attrs: Attrs) -> int:
+    """Under a causal mask, query n sees the keys up to n plus this."""
+    return evaluate(attrs.count, {})
 
 
 def attention(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
     query, key, value, *masks = inputs
     mask, causal = masks[0] if masks else None, attrs.causal
-    scale = max(query.shape[-1], 1) ** -0.5 if attrs.scale is None else attrs.scale
+    scale = scale_of(attrs, query.shape[-1])
     if causal and (mask is not None or wanted > 1):  # torch takes a mask or the flag, not both
         past = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
         hidden = False if mask is None or mask.dtype is torch.bool else -math.inf

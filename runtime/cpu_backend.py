@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.ir.shapes import Attrs
+from shardfuse.runtime.cpu_matrices import matrix_routine
 from shardfuse.runtime.cpu_memory import cpu_allocator
 from shardfuse.runtime.disk_cache import cached_file
-from shardfuse.runtime.kernel import Kernel, Launcher, Run
+from shardfuse.runtime.kernel import Kernel, Launcher, Routine, Run, Strided
 from shardfuse.runtime.modules import Modules
 
 # Contraction is off: a product that is rounded in one pass and not in the next breaks x - max(x).
@@ -58,6 +60,7 @@ class CpuBackend:
         self._compiler = compiler
         self._cache_dir = cache_dir
         self._modules = Modules(self._build, self._load)
+        self._routines = Modules(partial(self._build, more=["-ffp-contract=fast"]), self._load)
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return cpu_allocator(shape, dtype)
@@ -65,13 +68,20 @@ class CpuBackend:
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         launches = [schedule_cpu(kernel.nest, sizes) for kernel in kernels]
         sources = [
-            k.cpu_source(launch.splits > 1) for k, launch in zip(kernels, launches, strict=True)
+            k.cpu_source(launch.variant) for k, launch in zip(kernels, launches, strict=True)
         ]
         bound = zip(kernels, launches, sources, self._modules.functions(sources), strict=True)
         return [
             _launcher(kernel, launch, evaluate_all(source.sizes, sizes), address)
             for kernel, launch, source, address in bound
         ]
+
+    def routine(
+        self, op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided]
+    ) -> Routine | None:
+        return matrix_routine(
+            op, attrs, operands, results, lambda source: self._routines.functions([source])[0]
+        )
 
     def graphed(self, run: Run, updated: Sequence[int]) -> Run:
         return run
@@ -92,11 +102,12 @@ class CpuBackend:
         """The predefined macros name the compiler's version and the processor's features."""
         return self._run("", "-dM", "-E")
 
-    def _build(self, text: str) -> Path:
+    def _build(self, text: str, more: Sequence[str] = ()) -> Path:
         def build(path: Path) -> None:
-            self._run(text, "-o", str(path))
+            self._run(text, *more, "-o", str(path))
 
-        return cached_file(self._cache_dir, [text, self._target, *self._command], ".so", build)
+        ingredients = [text, self._target, *self._command, *more]
+        return cached_file(self._cache_dir, ingredients, ".so", build)
 
     def _run(self, text: str, *arguments: str) -> str:
         command = [*self._command, *arguments, "-x", "c++", "-"]

@@ -82,8 +82,11 @@ POOL = BlockPool()
 
 
 @lru_cache(maxsize=1 << 10)
-def cpu_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+def cpu_allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] = ()
+) -> Callable[[], torch.Tensor]:
+    """`strides`, which must leave no gap, are row-major by default."""
+    strides = strides or tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
     if (nbytes := math.prod(shape) * dtype.itemsize) < SMALLEST_BLOCK:
         return partial(_empty_strided, shape, strides, dtype)
     # Not a view, so that autograd lets the user update it in place.

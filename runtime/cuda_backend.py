@@ -47,6 +47,9 @@ class CudaBackend:
         self._modules.functions(kernel.cuda_source(launch.variant) for kernel, launch in pairs)
         return [self._checking_alignment(kernel, launch, sizes) for kernel, launch in pairs]
 
+    def routine(self, *call: object) -> None:
+        return None
+
     def graphed(self, run: Run, updated: Sequence[int]) -> Run:
         return GraphedProgram(run, self.device, capture_with_torch, updated)
 

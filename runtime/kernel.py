@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
-from shardfuse.codegen.cpu import print_cpu
+from shardfuse.codegen.cpu import CpuVariant, print_cpu
 from shardfuse.codegen.cuda import print_cuda
 from shardfuse.codegen.cuda_schedule import CudaVariant
 from shardfuse.codegen.nest import LoopNest
 from shardfuse.codegen.printer import Source
 from shardfuse.ir.extent import Sizes
+from shardfuse.ir.ops import Op
+from shardfuse.ir.shapes import Attrs
 from shardfuse.ir.values import Expr
 
 
@@ -21,12 +23,12 @@ from shardfuse.ir.values import Expr
 class Kernel:
     nest: LoopNest
     exprs: tuple[Expr, ...]
-    _printed: dict[bool | CudaVariant, Source] = field(default_factory=dict)
+    _printed: dict[CpuVariant | CudaVariant, Source] = field(default_factory=dict)
 
-    def cpu_source(self, split: bool) -> Source:
-        if split not in self._printed:
-            self._printed[split] = print_cpu(self.nest, split)
-        return self._printed[split]
+    def cpu_source(self, variant: CpuVariant) -> Source:
+        if variant not in self._printed:
+            self._printed[variant] = print_cpu(self.nest, variant)
+        return self._printed[variant]
 
     def cuda_source(self, variant: CudaVariant) -> Source:
         if variant not in self._printed:
@@ -38,6 +40,14 @@ class Kernel:
 Launcher = Callable[..., None]
 # Takes a Fusion's inputs, and returns its outputs.
 Run = Callable[..., list[torch.Tensor]]
+# Takes a library call's operands, and returns its results.
+Routine = Callable[..., Sequence[torch.Tensor]]
+
+
+class Strided(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Backend(Protocol):
@@ -49,6 +59,11 @@ class Backend(Protocol):
 
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         """Compiles what these sizes need and is not yet compiled."""
+
+    def routine(
+        self, op: Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided]
+    ) -> Routine | None:
+        """For a library call that this back end does faster than torch."""
 
     def graphed(self, run: Run, updated: Sequence[int]) -> Run:
         """The same program, replayed as one graph if the device has them.

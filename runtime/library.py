@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 
 from shardfuse.errors import InputError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.shapes import Attrs
 from shardfuse.runtime.attention import attention, attention_backward
-from shardfuse.runtime.linear import linear
 
 # Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
 LibraryCall = Callable[[Sequence[torch.Tensor], Attrs, int], Sequence[torch.Tensor]]
@@ -19,16 +19,16 @@ LibraryCall = Callable[[Sequence[torch.Tensor], Attrs, int], Sequence[torch.Tens
 def _linear(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
     rows, weight, *bias = inputs
     if weight.ndim == 2:
-        return [linear(rows, weight, *bias)]
+        return [F.linear(rows, weight, *bias)]
     result = rows.new_empty(weight.shape[0], *rows.shape[:-1], weight.shape[1])
     for part, *parameters in zip(result, weight, *bias, strict=True):
-        part.copy_(linear(rows, *parameters))
+        part.copy_(F.linear(rows, *parameters))
     return [result]
 
 
 def _matmul(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
     left, right = inputs
-    return [linear(left, right.t()) if right.ndim == 2 else torch.matmul(left, right)]
+    return [F.linear(left, right.t()) if right.ndim == 2 else torch.matmul(left, right)]
 
 
 def _grouped_mm(

@@ -109,3 +109,24 @@ def test_a_scaled_softmax_of_huge_values_has_no_nan():
 def test_integer_division_by_zero_does_not_end_the_process():
     x = torch.tensor([0, -1, 2])
     assert run(lambda ops, x: ops.div(-(2**63), x), x).tolist() == [0, -(2**63), -(2**62)]
+
+
+@pytest.mark.parametrize("columns", [256, 333])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_results_that_go_past_the_cache(monkeypatch, columns, dtype):
+    """Most rows of 333 start off a cache line, and end in less than a run."""
+    x = torch.randn(130, columns).to(dtype)
+
+    def run():
+        with FusionDefinition() as fd:
+            given = fd.from_pytorch(x)
+            fd.add_output(fd.ops.softmax(given, -1))
+            fd.add_output(fd.ops.gt(fd.ops.segment_set(given), 0))
+        return fd.execute([x]), [kernel.cpu_source for kernel in fd.explain([x]).kernels]
+
+    expected, plain = run()
+    monkeypatch.setattr("shardfuse.codegen.cpu.STREAMED_BYTES", 1)
+    found, streamed = run()
+    assert all("sf::stream(" in source for source in streamed)
+    assert not any("sf::stream(" in source for source in plain)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -2,7 +2,6 @@ import torch
 
 from shardfuse import FusionDefinition
 from shardfuse.runtime.cpu_memory import SMALLEST_BLOCK, BlockPool
-from shardfuse.runtime.linear import linear
 
 
 def test_a_results_memory_is_used_again_only_when_its_last_view_has_gone():
@@ -23,15 +22,3 @@ def test_a_pool_holds_at_most_twice_its_peak():
     for size in range(SMALLEST_BLOCK, 40 * SMALLEST_BLOCK, 100_003):
         assert len(pool.take(size)) == size
         assert pool.held_bytes <= 2 * 1.125 * size
-
-
-def test_a_large_product_takes_any_strides():
-    rows, weight, bias = (
-        torch.randint(-3, 4, [2 * n for n in s]).float() for s in ([40, 128], [128, 128], [128])
-    )
-    for left in (rows[:40, :128], rows[:40, :128].contiguous().view(2, 20, 128)):
-        for right in (
-            weight[::2, ::2],
-            *(weight[:128, :128].contiguous().transpose(0, n) for n in (0, 1)),
-        ):
-            assert torch.equal(linear(left, right, bias[::2]), left @ right.t() + bias[::2])

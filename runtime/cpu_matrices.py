@@ -1,0 +1,128 @@
+"""Large float32 products and attention, by routines of our own, where torch's are slow.
+
+torch's go to MKL, which leaves AVX-512 unused on processors that are not Intel's. The choice
+depends on the processor and the operands, never on a timing, so that ranks which repeat one product
+get the same bits.
+"""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardfuse.codegen.printer import Source, header_text
+from shardfuse.ir import ops
+from shardfuse.ir.shapes import Attrs
+from shardfuse.runtime.attention import diagonal_of, scale_of
+from shardfuse.runtime.cpu_memory import cpu_allocator
+from shardfuse.runtime.kernel import Routine, Strided
+
+# Multiply-adds. Less than this is not worth a compile, nor another thread.
+_WORTH_WHILE = 1 << 19
+# The routine works on 64 queries at a time, however few there are.
+_FEWEST_QUERIES = 32
+
+Load = Callable[[Source], int]
+
+
+@cache
+def suits_processor() -> bool:
+    try:
+        is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def matrix_routine(
+    op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], load: Load
+) -> Routine | None:
+    if results[0].dtype is not torch.float32 or not suits_processor():
+        return None
+    if op is ops.ATTENTION:
+        return _attention(attrs, operands, results, load)
+    if op not in (ops.LINEAR, ops.MATMUL) or len(operands[1].shape) != 2:
+        return None
+    rows, (shape, strides, dtype) = operands[:2]
+    weight = operands[1] if op is ops.LINEAR else Strided(shape[::-1], strides[::-1], dtype)
+    return _linear(rows, weight, results[0], load)
+
+
+def _linear(rows: Strided, weight: Strided, result: Strided, load: Load) -> Routine | None:
+    count, (width, depth) = math.prod(rows.shape[:-1]), weight.shape
+    if count * width * depth < _WORTH_WHILE or width < 16:
+        return None
+    step = _one_stride(rows.shape[:-1], rows.strides[:-1])
+    strides = (depth, 1) if step is None else (step, rows.strides[-1])
+    sizes = (count, width, depth, *strides, *weight.strides)
+    run, empty = _bound("linear", load, sizes, count * width * depth, 4), _allocator(result)
+
+    def linear(
+        left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
+        left = left.contiguous() if step is None else left
+        bias, product = None if bias is None else bias.contiguous(), empty()
+        added = None if bias is None else bias.data_ptr()
+        run(left.data_ptr(), right.data_ptr(), added, product.data_ptr())
+        return [product]
+
+    return linear
+
+
+def _attention(
+    attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], load: Load
+) -> Routine | None:
+    query, key, value, *masks = operands
+    *heads, queries, depth = query.shape
+    if masks or queries < _FEWEST_QUERIES or len(heads) > 2 or results[0].strides[-1] != 1:
+        return None
+    keys, value_depth = value.shape[-2:]
+    if (work := math.prod(query.shape) * keys) < _WORTH_WHILE or not value_depth:
+        return None
+    missing = 2 - len(heads)
+    sizes = [*[1] * missing, *heads, queries, keys, depth, value_depth]
+    sizes.append(diagonal_of(attrs) if attrs.causal else keys)
+    for tensor in (query, key, value, results[0]):
+        sizes += [*[0] * missing, *tensor.strides]
+    run, scale = _bound("attention", load, sizes, work, 5, ctypes.c_double), scale_of(attrs, depth)
+    new_output, new_sums = _allocator(results[0]), cpu_allocator(query.shape[:-1], torch.float32)
+
+    def attention(*given: torch.Tensor) -> list[torch.Tensor]:
+        made = [new_output(), new_sums()]
+        run(*(tensor.data_ptr() for tensor in (*given, *made)), scale)
+        return made[: len(results)]
+
+    return attention
+
+
+def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """That of these axes seen as one, if they can be."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+    pairs = itertools.pairwise(axes)
+    if any(outer != size * inner for (_, outer), (size, inner) in pairs):
+        return None
+    return axes[-1][1] if axes else 0
+
+
+def _allocator(result: Strided) -> Callable[[], torch.Tensor]:
+    return cpu_allocator(result.shape, result.dtype, result.strides)
+
+
+def _bound(
+    name: str, load: Load, sizes: Sequence[int], work: int, pointers: int, *scalars: Any
+) -> Callable[..., None]:
+    address = load(Source(header_text(f"{name}.h"), f"shardfuse_{name}", ()))
+    kinds = (ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers, *scalars)
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(address)
+    packed, most = (ctypes.c_int64 * len(sizes))(*sizes), max(work // (_WORTH_WHILE // 4), 1)
+
+    def run(*arguments: object) -> None:
+        if function(packed, min(most, torch.get_num_threads()), *arguments):
+            raise MemoryError(f"no memory for the scratch space of a {name}")
+
+    return run
