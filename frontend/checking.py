@@ -40,8 +40,7 @@ def check_every_value(fusion: Fusion, inputs: Sequence[Any], known: KnownSizes =
     ]
     problems = [_unlike_replicas(fusion, wholes)]
     for shown in (tensors(ends), made):
-        view = Fusion.over(fusion.container, fusion.inputs(), exprs, shown)
-        view.requirements = fusion.requirements
+        view = Fusion.over(fusion.container, fusion.inputs(), exprs, shown, fusion)
         problems.append(_first_difference(view, inputs, wholes, known))
         if not any(problems):
             return

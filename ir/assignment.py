@@ -10,20 +10,23 @@ from shardfuse.ir import ops
 from shardfuse.ir.digits import (
     Digits,
     MeshDigit,
+    RaggedDigit,
     Window,
     canonical,
     cuts_of,
     flatten,
     has_window,
     in_blocks,
+    is_ragged,
     mesh_axes,
+    sharding_digits,
     unflatten,
     ways,
 )
 from shardfuse.ir.extent import Shape, floor_div
 from shardfuse.ir.factors import Factor
 from shardfuse.ir.layout import Layout, layout_of
-from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
 from shardfuse.ir.shapes import Attrs
 from shardfuse.ir.tensor_view import operands, results
 from shardfuse.ir.values import Expr
@@ -119,8 +122,7 @@ class Assignment:
     def _fits(self, factor: Factor, digits: Digits) -> bool:
         on_mesh = all(
             digit.axis in self.mesh.axes and self.mesh.axis_size(digit.axis) == digit.ways
-            for digit in digits
-            if isinstance(digit, MeshDigit)
+            for digit in sharding_digits(digits)
         )
         slots = (slot for slot, axes in enumerate(factor.axes) if axes)
         return on_mesh and all(self._spread(factor, digits, slot) is not None for slot in slots)
@@ -134,6 +136,13 @@ class Assignment:
     def _spread(self, factor: Factor, digits: Digits, slot: int) -> tuple[Digits, ...] | None:
         """From a factor's digits to those of its axes in one tensor."""
         shape = self._shape_of(factor, slot)
+        if slot in factor.ragged:
+            (cut, *rest) = digits
+            if rest or type(cut) is not MeshDigit or not isinstance(cut.block, int):
+                return None
+            return ((RaggedDigit(cut.axis, cut.ways, cut.block, factor.grouping),),)
+        if is_ragged(digits) and not _is_one_axis(factor):
+            return None
         if factor.windows:
             return (canonical((factor.windows[slot], *digits), shape[0]),)
         if factor.period is None:
@@ -146,6 +155,13 @@ class Assignment:
         if not any(axes):
             return ()
         shape = self._shape_of(factor, slot)
+        if slot in factor.ragged:
+            cut = axes[0][0]
+            if isinstance(cut, RaggedDigit) and cut.grouping == factor.grouping:
+                return (cut.of_groups,)
+            return ()
+        if any(map(is_ragged, axes)) and not _is_one_axis(factor):
+            return ()
         if factor.windows:
             return axes[0] if factor.windows[slot] == Window(0, shape[0]) else ()
         if factor.period is None:
@@ -156,6 +172,7 @@ class Assignment:
     def _nearest(self, factor: Factor, layout: Layout, slot: int) -> Digits:
         """The same mesh axes, cutting the longer axis of a cat, or the first one of a reshape."""
         held = tuple(digit for axis in factor.axes[slot] for digit in layout.axes[axis])
+        held = in_blocks(held) if is_ragged(held) else held
         if factor.windows:
             return canonical(held, factor.windows[slot].total)
         if not held or factor.period is not None or all(len(axes) < 2 for axes in factor.axes):
@@ -166,9 +183,20 @@ class Assignment:
         return flatten([in_blocks(held), *[()] * len(rest)], (first, *rest))
 
 
+def _is_one_axis(factor: Factor) -> bool:
+    return factor.period is None and not factor.windows and max(map(len, factor.axes)) == 1
+
+
 @lru_cache(maxsize=1 << 12)
 def _factors(op: ops.Op, shapes: tuple[Shape, ...], attrs: Attrs) -> tuple[Factor, ...]:
     return tuple(op.factors(shapes, attrs))
+
+
+def joins_parts(expr: Expr) -> bool:
+    """Whether it reduces axes that hold one partial result for each rank, and nothing else."""
+    if expr.op.kind is not ops.OpKind.REDUCTION or expr.attrs.partial_axes:
+        return False
+    return all(operands(expr)[0].axes[axis].parallel_type in MESH_AXES for axis in expr.attrs.axes)
 
 
 def is_resharding(expr: Expr) -> bool:
@@ -176,11 +204,15 @@ def is_resharding(expr: Expr) -> bool:
     involved = [*operands(expr), *results(expr)]
     if not involved or expr.op in ops.ON_SHARDS or any(tensor.mesh is None for tensor in involved):
         return False
+    if expr.op in ops.ROUTED.values():
+        return True
     layouts = [layout_of(tensor) for tensor in involved]
     if all(layout.mesh == layouts[0].mesh and not any(layout.axes) for layout in layouts):
         return False
     if expr.op is ops.SET:
         return not layouts[0].contains(layouts[1])
+    if any(layout.streams for layout in layouts):  # only a decomposed Fusion is unrolled
+        return joins_parts(expr)
     mesh, result = layouts[-1].mesh, layouts[-1].axes
     partial_over = Layout(mesh, result[: expr.attrs.partial_axes]).mesh_axes
     if partial_over:

@@ -8,6 +8,8 @@ above left. A rank's shard is what it keeps, laid end to end. For 12 elements on
     LocalDigit(4), MeshDigit(x, 2)    001100110011   three fused parts, each in blocks
     MeshDigit(x, 2, block=4)          000000001111   whole heads of 4
     Window(2, 16), MeshDigit(x, 2)    000000111111   elements 2 to 13 of 16 that are in blocks
+    MeshDigit(x, 2), step 1 of 3      ..00....11..   one step of a stream; the rest is elsewhere
+    RaggedDigit(x, 2)                 000111111111   where data says: the rows of a rank's experts
 """
 
 from __future__ import annotations
@@ -23,12 +25,14 @@ from shardfuse.ir.extent import (
     Sizes,
     ceil_div,
     evaluate,
+    evaluate_all,
     exact_quotient,
     floor_div,
     maximum,
     minimum,
     never_negative,
     product,
+    symbol,
 )
 from shardfuse.ir.mesh import Coordinates, ParallelType
 
@@ -44,13 +48,57 @@ class MeshDigit:
     def piece(self, run: Extent) -> Extent:
         return ceil_div(ceil_div(run, self.block), self.ways) * self.block
 
+    def place(self, at: Coordinates) -> int:
+        return at[self.axis]
+
     def kept(self, run: Extent, at: Coordinates) -> tuple[Extent, Extent]:
         """The start and the length of a rank's piece."""
         piece = self.piece(run)
-        start = piece * at[self.axis]
+        start = piece * self.place(at)
         if piece * self.ways == run:
             return start, piece
         return minimum(start, run), maximum(minimum(run - start, piece), 0)
+
+
+@dataclass(frozen=True)
+class StreamDigit(MeshDigit):
+    """Cuts as a mesh does, and every rank keeps the piece of one step.
+
+    In a `ring`, which has a step for each rank along that mesh axis, a rank starts at its own.
+    """
+
+    step: int = 0
+    ring: ParallelType | None = None
+
+    def place(self, at: Coordinates) -> int:
+        return self.step if self.ring is None else (self.step + at[self.ring]) % self.ways
+
+
+@dataclass(frozen=True)
+class RaggedDigit(MeshDigit):
+    """Rows in groups, where a rank keeps those of the groups that a MeshDigit would give it.
+
+    `grouping` says which offsets end the groups, and `block` counts groups. How many rows that
+    makes is a symbol, which is only known once the program has computed the offsets.
+    """
+
+    grouping: int = 0
+
+    @property
+    def of_groups(self) -> MeshDigit:
+        return MeshDigit(self.axis, self.ways, self.block)
+
+    @property
+    def loads(self) -> Shape:
+        name = f"load{self.grouping}_{self.axis.name}_{self.ways}_{self.block}"
+        return tuple(symbol(f"{name}_{place}") for place in range(self.ways))
+
+    def piece(self, run: Extent) -> Extent:
+        return run
+
+    def kept(self, run: Extent, at: Coordinates) -> tuple[Extent, Extent]:
+        *before, own = self.loads[: self.place(at) + 1]
+        return sum(before), own
 
 
 @dataclass(frozen=True)
@@ -86,17 +134,45 @@ def cuts_of(digits: Digits) -> tuple[Digit, ...]:
     return tuple(digit for digit in digits if not isinstance(digit, Window))
 
 
+def is_ragged(digits: Digits) -> bool:
+    return any(isinstance(digit, RaggedDigit) for digit in digits)
+
+
+def sharding_digits(digits: Iterable[Digit | Window]) -> list[MeshDigit]:
+    """Those that deal elements to ranks, rather than to steps."""
+    return [d for d in digits if isinstance(d, MeshDigit) and not isinstance(d, StreamDigit)]
+
+
+def stream_digits(digits: Iterable[Digit | Window]) -> list[StreamDigit]:
+    return [digit for digit in digits if isinstance(digit, StreamDigit)]
+
+
 def in_blocks(digits: Digits) -> Digits:
     """Plain blocks over the same mesh axes."""
-    return tuple(MeshDigit(d.axis, d.ways) for d in digits if isinstance(d, MeshDigit))
+    return tuple(MeshDigit(digit.axis, digit.ways) for digit in sharding_digits(digits))
 
 
 def mesh_axes(digits: Iterable[Digit | Window]) -> list[ParallelType]:
-    return [digit.axis for digit in digits if isinstance(digit, MeshDigit)]
+    return [digit.axis for digit in sharding_digits(digits)]
+
+
+def varying_axes(digits: Digits) -> list[ParallelType]:
+    """The mesh axes along which ranks hold different elements."""
+    return [*mesh_axes(digits), *(d.ring for d in stream_digits(digits) if d.ring is not None)]
 
 
 def ways(digits: Digits) -> int:
-    return math.prod(digit.ways for digit in digits if isinstance(digit, MeshDigit))
+    return math.prod(digit.ways for digit in sharding_digits(digits))
+
+
+def at_rest(digits: Digits) -> Digits:
+    """A ring's first step is the plain sharding."""
+    return tuple(
+        MeshDigit(d.ring, d.ways, d.block)
+        if isinstance(d, StreamDigit) and d.ring is not None and d.step == 0
+        else d
+        for d in digits
+    )
 
 
 @lru_cache(maxsize=1 << 12)
@@ -110,6 +186,7 @@ def canonical(digits: Digits, length: Extent) -> Digits:
         if isinstance(digit, LocalDigit) and never_negative(digit.block - longest):
             continue
         piece = digit.piece(longest)
+        all_equal = all_equal and not isinstance(digit, RaggedDigit)
         if isinstance(digit, MeshDigit) and all_equal:
             if piece == ceil_div(longest, digit.ways):
                 digit = replace(digit, block=1)
@@ -218,16 +295,14 @@ def owned_ranges(digits: Digits, length: int, at: Coordinates, sizes: Sizes) -> 
         return list(filter(None, shifted))
     runs = [range(length)] if length else []
     for digit in cuts_of(digits):
-        block = evaluate(digit.block, sizes)
+        digit = replace(digit, block=(block := evaluate(digit.block, sizes)))
         if isinstance(digit, LocalDigit):
             runs = [
                 run[start : start + block] for run in runs for start in range(0, len(run), block)
             ]
         else:
-            pieces = ((run, replace(digit, block=block).kept(len(run), at)) for run in runs)
-            runs = [
-                run[evaluate(start, {}) :][: evaluate(n, {})] for run, (start, n) in pieces if n
-            ]
+            pieces = (evaluate_all(digit.kept(len(run), at), sizes) for run in runs)
+            runs = [run[start:][:n] for run, (start, n) in zip(runs, pieces, strict=True) if n]
     return runs
 
 

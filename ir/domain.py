@@ -22,6 +22,10 @@ class IterDomain:
     parallel_type: ParallelType = ParallelType.serial
     # Known to repeat one element. Only the ops being recorded read this.
     expanded: bool = False
+    # Of a stream axis that has been unrolled, the one step that the tensor holds.
+    step: int | None = None
+    # Of a mesh axis whose shares are ragged, which offsets they follow. See RaggedDigit.
+    grouping: int = 0
 
     def extent(self) -> Scalar:
         return Scalar.of_extent(self.container, self.size)
@@ -46,6 +50,8 @@ class IterDomain:
         size = self.size if plain else f"( {self.size} )"
         size = f"1 ex {size}" if self.expanded else size
         suffix = "rf" if self.rfactored else ""
+        suffix += "" if self.step is None else f"@{self.step}"
+        suffix += f"~groups{self.grouping}" if self.grouping else ""
         return f"{kind}{self.parallel_type.value}{self.number}{{{size}}}{suffix}"
 
 
@@ -196,7 +202,7 @@ class TensorDomain:
         """Forgets every transform and parallel type."""
         self.loop, self.transforms = list(self.logical), []
         for axis in self.logical:
-            axis.parallel_type = ParallelType.serial
+            axis.parallel_type, axis.step, axis.grouping = ParallelType.serial, None, 0
 
     def copy(self, container: IrContainer, resize: Callable[[Extent], Extent]) -> TensorDomain:
         copies: dict[IterDomain, IterDomain] = {}
@@ -204,7 +210,9 @@ class TensorDomain:
         def copied(axis: IterDomain) -> IterDomain:
             if axis not in copies:
                 flags = (axis.reduced, axis.rfactored, axis.parallel_type, axis.expanded)
-                copies[axis] = IterDomain(container, axis.number, resize(axis.size), *flags)
+                copies[axis] = IterDomain(
+                    container, axis.number, resize(axis.size), *flags, axis.step, axis.grouping
+                )
             return copies[axis]
 
         def copied_step(step: Transform) -> Transform:

@@ -32,6 +32,10 @@ class Factor:
     windows: tuple[Window, ...] = ()
     # Each step needs those before it. The result keeps a sharding, but the op cannot run on shards.
     is_sequential: bool = False
+    # For the groups of a grouped product: the slots in which the axis is of their rows, and the
+    # `grouping` of those rows' RaggedDigit.
+    ragged: tuple[int, ...] = ()
+    grouping: int = 0
 
 
 # Takes the shapes of the tensor operands, then of the results.
@@ -152,30 +156,53 @@ def matmul(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
 
 
 def grouped_mm(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    """The offsets count along the grouped axis, so that one must be whole."""
-    labels = {
-        (2, 3): ["-k", "-kn", "-", "-n"],
-        (3, 2): ["-mk", "k-", "-", "m-"],
-        (2, 2): ["m-", "-n", "-", "-mn"],
+    """A rank that has some of the groups takes their rows, however many those are."""
+    rows, ragged = {
+        (2, 3): (["gk", "gkn", "-", "gn"], (0, 3)),
+        (3, 2): (["gmk", "kg", "-", "mg"], (1, 3)),
+        (2, 2): (["mg", "gn", "-", "gmn"], (0, 1)),
     }[len(shapes[0]), len(shapes[1])]
-    return _by_label([[None if label == "-" else label for label in row] for row in labels], ["k"])
+    whole = "-" if attrs.grouping else "-g"
+    labels = [[None if label in whole else label for label in row] for row in rows]
+    groups = ((rows[0].index("g"),), (rows[1].index("g"),))
+    return [
+        replace(factor, ragged=ragged, grouping=attrs.grouping)
+        if factor.axes[:2] == groups
+        else factor
+        for factor in _by_label(labels, ["k"])
+    ]
 
 
 def attention(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    """A causal mask depends on a query's global position, so a shard of queries takes a ring."""
     query, key, _, *masks, _, _ = shapes
     heads = range(len(query) - 2)
-    # A causal mask depends on a query's global position.
-    rows = [*heads, None if attrs.causal else "q"]
-    keys = [*heads, None, None]
-    scores = (*query[:-1], key[-2])
+    rows, keys, scores = [*heads, "q"], [*heads, None, None], (*query[:-1], key[-2])
     mask_labels = [_unstretched(mask, scores, [*rows, None]) for mask in masks]
-    return _by_label([[*rows, None], keys, keys, *mask_labels, [*rows, None], rows])
+    *others, queries = _by_label([[*rows, None], keys, keys, *mask_labels, [*rows, None], rows])
+    return [*others, replace(queries, is_sequential=attrs.causal)]
 
 
 def attention_backward(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    query, labels = shapes[0], [*range(len(shapes[0]) - 2), None, None]
-    masks = [_unstretched(mask, query, labels) for mask in shapes[4:-3]]
-    return _by_label([*[labels] * 4, *masks, *[labels] * 3])
+    query, heads = shapes[0], range(len(shapes[0]) - 2)
+    labels = [*heads, "s", None]
+    masks = [_unstretched(mask, query, [*heads, None, None]) for mask in shapes[4:-3]]
+    *others, sequence = _by_label([*[labels] * 4, *masks, *[labels] * 3])
+    return [*others, replace(sequence, is_sequential=True)]
+
+
+def heads(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    """One step of a ring: the axes before the query's last two."""
+    batch = shapes[0][:-2]
+    return _by_label([_unstretched(s[: len(batch)], batch, range(len(batch))) for s in shapes])
+
+
+def restack(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+    """One side has two axes in the place of one of the other's."""
+    (axis,), rank = attrs.axes, min(map(len, shapes))
+    return _by_label(
+        [[*range(axis), *[None] * (len(s) - rank + 1), *range(axis + 1, rank)] for s in shapes]
+    )
 
 
 def foreign(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:

@@ -12,7 +12,7 @@ from shardfuse.ir.container import IrContainer
 from shardfuse.ir.domain import TensorDomain, new_axis
 from shardfuse.ir.dtypes import DataType, Number
 from shardfuse.ir.extent import Extent, Shape, Sizes, evaluate
-from shardfuse.ir.ops import ASSIGN, Op
+from shardfuse.ir.ops import ASSIGN, COUNT_LOADS, Op
 from shardfuse.ir.shapes import Attrs, Domain, Reduced
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Expr, Scalar, Val
@@ -61,9 +61,14 @@ class Fusion:
         inputs: Iterable[Val],
         exprs: Iterable[Expr],
         outputs: Iterable[TensorView],
+        like: Fusion | None = None,
     ) -> Fusion:
-        """A Fusion that shares existing statements, such as one segment of another."""
+        """A Fusion that shares existing statements, such as one segment of another.
+
+        It has the requirements of `like`.
+        """
         fusion = cls(container)
+        fusion.requirements = {} if like is None else like.requirements
         fusion._inputs, fusion.recorded, fusion._outputs = list(inputs), list(exprs), list(outputs)
         return fusion
 
@@ -74,8 +79,9 @@ class Fusion:
         return list(self._outputs)
 
     def returned(self) -> list[TensorView]:
-        """The outputs, less the updates in place."""
-        return [t for t in self._outputs if t.producer is None or t.producer.op is not ASSIGN]
+        """The outputs, less those that are only there for their effect."""
+        effects = (ASSIGN, COUNT_LOADS)
+        return [t for t in self._outputs if t.producer is None or t.producer.op not in effects]
 
     def add_input(self, value: Val) -> None:
         self._add_terminal(self._inputs, value)
@@ -85,13 +91,15 @@ class Fusion:
 
     def exprs(self) -> list[Expr]:
         """The Exprs that the outputs depend on, producers first."""
-        needed: set[Val] = set(self._outputs)
-        live = []
+        return self.ancestors(self._outputs)
+
+    def ancestors(self, values: Iterable[Val]) -> list[Expr]:
+        needed, found = set(values), []
         for expr in reversed(self.recorded):
             if not needed.isdisjoint(expr.outputs):
                 needed.update(expr.inputs)
-                live.append(expr)
-        return live[::-1]
+                found.append(expr)
+        return found[::-1]
 
     def vals(self) -> list[Val]:
         used = (value for expr in self.exprs() for value in (*expr.inputs, *expr.outputs))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from shardfuse.errors import ShardingError
 from shardfuse.ir.digits import (
@@ -11,14 +12,18 @@ from shardfuse.ir.digits import (
     Digits,
     LocalDigit,
     MeshDigit,
+    RaggedDigit,
+    StreamDigit,
     Window,
+    at_rest,
     canonical,
     cuts_of,
     local_length,
     mesh_axes,
+    stream_digits,
 )
 from shardfuse.ir.domain import IterDomain, Merge, Resize, Split, Swizzle1D
-from shardfuse.ir.extent import Extent, Shape
+from shardfuse.ir.extent import Extent, Shape, evaluate
 from shardfuse.ir.fusion import Requirement
 from shardfuse.ir.mesh import MESH_AXES, Coordinates, DeviceMesh, ParallelType
 from shardfuse.ir.tensor_view import TensorView
@@ -39,6 +44,10 @@ class Layout:
     def mesh_axes(self) -> list[ParallelType]:
         return mesh_axes(digit for digits in self.axes for digit in digits)
 
+    @property
+    def streams(self) -> list[StreamDigit]:
+        return stream_digits(digit for digits in self.axes for digit in digits)
+
     def with_axis(self, axis: int, *digits: Digits) -> Layout:
         """With axes of these digits in the place of one."""
         return Layout(self.mesh, (*self.axes[:axis], *digits, *self.axes[axis + 1 :]))
@@ -53,10 +62,24 @@ class Layout:
 
     def contains(self, other: Layout) -> bool:
         """Whether every rank's shard under `other` is part of what it holds under this one."""
+        axes = self.axes
         if self.mesh != other.mesh:
-            return not any(self.axes) and all(rank in self.mesh for rank in other.mesh.ranks)
-        pairs = zip(self.axes, other.axes, strict=True)
-        return all(theirs[: len(ours)] == ours for ours, theirs in pairs)
+            same = _same_axes(self.mesh, other.mesh)
+            if same is None or not same.keys() >= set(self.mesh_axes):
+                return False
+            axes = tuple(_renamed(digits, same) for digits in axes)
+        pairs = zip(axes, other.axes, strict=True)
+        return all(at_rest(theirs[: len(ours)]) == at_rest(ours) for ours, theirs in pairs)
+
+    def on(self, mesh: DeviceMesh) -> Layout:
+        """The likest layout on another mesh. Mesh axes match by name, or else by place."""
+        names = {axis: self.mesh.axis_name(axis) for axis in self.mesh_axes}
+        by_name = dict(zip(mesh.names, mesh.axes, strict=True))
+        spare = [axis for name, axis in by_name.items() if name not in names.values()]
+        found = ((axis, by_name.get(name, axis in spare and axis)) for axis, name in names.items())
+        same = {a: b for a, b in found if b and mesh.axis_size(b) == self.mesh.axis_size(a)}
+        fitting = (digits if same.keys() >= set(mesh_axes(digits)) else () for digits in self.axes)
+        return Layout(mesh, tuple(_renamed(digits, same) for digits in fitting))
 
     def __str__(self) -> str:
         def describe(digit: Digit | Window) -> str:
@@ -64,11 +87,38 @@ class Layout:
                 return f"from {digit.start} of {digit.total}"
             if isinstance(digit, LocalDigit):
                 return f"each {digit.block}"
+            if isinstance(digit, StreamDigit):
+                ring = "" if digit.ring is None else f" round {self.mesh.axis_name(digit.ring)}"
+                return f"step {digit.step} of {digit.ways}{ring}"
             name = self.mesh.axis_name(digit.axis)
+            if isinstance(digit, RaggedDigit):
+                return f"{name} by groups"
             return name if digit.block == 1 else f"{name} by {digit.block}"
 
         axes = (" > ".join(map(describe, digits)) or "-" for digits in self.axes)
         return f"[{', '.join(axes)}]"
+
+
+@lru_cache(maxsize=1 << 10)
+def _same_axes(whole: DeviceMesh, part: DeviceMesh) -> dict[ParallelType, ParallelType] | None:
+    """The axes along which every rank of `part` has one place in both. None unless it is a part."""
+    if not all(rank in whole for rank in part.ranks):
+        return None
+    places = [(whole.coordinates(rank), part.coordinates(rank)) for rank in part.ranks]
+    return {
+        ours: theirs
+        for ours in whole.axes
+        for theirs in part.axes
+        if whole.axis_size(ours) == part.axis_size(theirs)
+        and all(here[ours] == there[theirs] for here, there in places)
+    }
+
+
+def _renamed(digits: Digits, axes: dict[ParallelType, ParallelType]) -> Digits:
+    return tuple(
+        replace(d, axis=axes[d.axis]) if isinstance(d, MeshDigit) and d.axis in axes else d
+        for d in digits
+    )
 
 
 def layout_of(tensor: TensorView) -> Layout:
@@ -88,16 +138,26 @@ def digits_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Digits, .
         return ((),) * len(axes)
     uses = {step.ends[0][0]: step for step in tensor.domain().transforms}
 
+    def swizzled(axis: IterDomain) -> IterDomain:
+        return step.result if isinstance(step := uses.get(axis), Swizzle1D) else axis
+
     def read(axis: IterDomain, unit: Extent) -> Digits:
         """`unit` is the number of elements in one step along this axis."""
-        if axis.parallel_type in MESH_AXES:
+        if (along := axis.parallel_type) in MESH_AXES:
             assert tensor.mesh is not None
-            return (MeshDigit(axis.parallel_type, tensor.mesh.axis_size(axis.parallel_type), unit),)
+            cut = (along, tensor.mesh.axis_size(along), unit)
+            return (RaggedDigit(*cut, axis.grouping) if axis.grouping else MeshDigit(*cut),)
+        ring = step.along if isinstance(step := uses.get(axis), Swizzle1D) else None
+        if (loop := swizzled(axis)).step is not None:
+            return (
+                StreamDigit(loop.parallel_type, evaluate(loop.size, {}), unit, loop.step, ring),
+            )
         if isinstance(split := uses.get(axis), Resize):
             return (Window(split.start, split.result.size), *read(split.result, unit))
         if not isinstance(split, Split):  # nothing after a merge or a swizzle is sharded
             return (LocalDigit(unit),)
-        chunked = not split.inner_split and split.outer.parallel_type in MESH_AXES
+        is_dealt = split.outer.parallel_type in MESH_AXES or swizzled(split.outer).step is not None
+        chunked = is_dealt and not split.inner_split
         outer_unit = unit * (split.block if chunked else split.inner.size)
         return read(split.outer, outer_unit) + read(split.inner, unit)
 
@@ -123,6 +183,12 @@ def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Digits] 
                 continue
             if digits != (MeshDigit(digit.axis, digit.ways),) or axis.size != digit.ways:
                 domain.split(position, digit.ways, inner_split=False, block=digit.block)
+            if isinstance(digit, StreamDigit):
+                if digit.ring is not None:
+                    domain.swizzle(position, digit.ring)
+                domain.loop[position].step = digit.step
+            elif isinstance(digit, RaggedDigit):
+                domain.loop[position].grouping = digit.grouping
             domain.loop[position].parallelize(digit.axis)
 
 

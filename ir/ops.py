@@ -64,6 +64,8 @@ EQ, NE, LT, LE, GT, GE = _pointwise("eq ne lt le gt ge")
 SUM, PROD, MAX, MIN = map(_reduction, ("sum", "prod", "max", "min"))
 # The mean, and the sum of squared deviations from it, in one pass.
 WELFORD = Op("welford", OpKind.REDUCTION, shapes.welford, factors.welford)
+# What takes one more element into each reduction.
+STEPS = {SUM: ADD, PROD: MUL, MAX: MAXIMUM, MIN: MINIMUM}
 
 SET = Op("set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
 SEGMENT_SET = Op("segment_set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
@@ -105,12 +107,26 @@ ASSIGN = Op("assign", OpKind.INDEXED, shapes.same_shape, factors.pointwise, prio
 SUM_IN_PARTS = Op("sum_in_parts", OpKind.INDEXED, None, factors.whole)
 # Between a sharded axis and two: one for the ranks, and one for a rank's shard. `stack_shards` pads
 # the shards with its second operand. Neither moves data, as their tensors are laid out for them.
-STACK_SHARDS = Op("stack_shards", OpKind.INDEXED, None, factors.whole)
-UNSTACK_SHARDS = Op("unstack_shards", OpKind.INDEXED, None, factors.whole)
+STACK_SHARDS = Op("stack_shards", OpKind.INDEXED, None, factors.restack)
+UNSTACK_SHARDS = Op("unstack_shards", OpKind.INDEXED, None, factors.restack)
 # Lays a rank's shards end to end, for one collective to carry; and finds one of them again.
 PACK_SHARDS = Op("pack_shards", OpKind.LIBRARY, None, factors.whole)
 UNPACK_SHARD = Op("unpack_shard", OpKind.INDEXED, None, factors.whole)
-ON_SHARDS = (STACK_SHARDS, UNSTACK_SHARDS, PACK_SHARDS, UNPACK_SHARD)
+# A tensor, from the steps of a stream along `axes`.
+JOIN_CHUNKS = Op("join_chunks", OpKind.LIBRARY, None, factors.whole)
+# A rank's own partial result, without the axis for the ranks. A ring adds these up.
+OWN_PART = Op("own_part", OpKind.INDEXED, None, factors.whole)
+# Reads a grouping's offsets on the host, which gives the loads of its RaggedDigits their values.
+COUNT_LOADS = Op("count_loads", OpKind.LIBRARY, None, factors.whole)
+ON_SHARDS = (
+    *(STACK_SHARDS, UNSTACK_SHARDS, PACK_SHARDS, UNPACK_SHARD),
+    *(JOIN_CHUNKS, OWN_PART, COUNT_LOADS),
+)
+# By the op that each one does to rows which lie on other ranks: all-to-alls whose counts are data.
+# Operands: the rows, indices that every rank has, and for a scatter the tensor that it starts from.
+ROUTED = {
+    op: Op(f"routed_{op}", OpKind.LIBRARY, None, factors.whole) for op in (INDEX_SELECT, *SCATTERS)
+}
 
 LINEAR = Op(
     "linear", OpKind.LIBRARY, shapes.linear, factors.linear, "sum", addend=2, priority=(1, 2, 0)
@@ -122,6 +138,10 @@ ATTENTION = Op("attention", OpKind.LIBRARY, shapes.attention, factors.attention)
 ATTENTION_BACKWARD = Op(
     "attention_backward", OpKind.LIBRARY, shapes.attention_backward, factors.attention_backward
 )
+# Queries against one block of the keys. Operands as for attention; both results are widened.
+ATTENTION_BLOCK = Op("attention_block", OpKind.LIBRARY, None, factors.heads)
+# Operands: query, key, value, the output's gradient, the whole attention's two results, a mask.
+ATTENTION_BLOCK_BACKWARD = Op("attention_block_backward", OpKind.LIBRARY, None, factors.heads)
 # Operands: two matrices, and where each group ends.
 GROUPED_MM = Op(
     "grouped_mm", OpKind.LIBRARY, shapes.grouped_mm, factors.grouped_mm, "sum", priority=(1, 0, 2)
@@ -140,7 +160,9 @@ SEED = Op("seed", OpKind.LIBRARY, None, factors.whole)
 
 BY_NAME = {
     op.name: op
-    for op in (*FLOATING_UNARY, *ROUNDING, *SHIFTS, *SCANS.values(), *globals().values())
+    for op in (
+        *FLOATING_UNARY, *ROUNDING, *SHIFTS, *SCANS.values(), *ROUTED.values(), *globals().values()
+    )
     if isinstance(op, Op)
 }  # fmt: skip
 

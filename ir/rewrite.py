@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardfuse.ir.container import IrContainer
@@ -92,3 +94,29 @@ def copy_fusion(fusion: Fusion, resize: Resize = lambda size: size) -> Fusion:
         )
 
     return rewrite(fusion, resized, fusion.container.fork(), resize)[0]
+
+
+def reordered(fusion: Fusion, exprs: Iterable[Expr]) -> Fusion:
+    """A copy whose Exprs come in this order, which must put producers first."""
+    ordered = Fusion.over(fusion.container, fusion.inputs(), exprs, fusion.outputs(), fusion)
+    return rewrite(ordered, Site.keep, fusion.container.fork())[0]
+
+
+def deferring(exprs: Sequence[Expr], after: Mapping[Expr, Iterable[Expr]]) -> list[Expr]:
+    """In their order, but that each waits for its producers, and for those that it is `after`."""
+    places = {expr: place for place, expr in enumerate(exprs)}
+    waiting, followers = [0] * len(exprs), defaultdict[Expr, list[int]](list)
+    for place, expr in enumerate(exprs):
+        for earlier in (*(value.producer for value in expr.inputs), *after.get(expr, ())):
+            if earlier is not None:
+                waiting[place] += 1
+                followers[earlier].append(place)
+    ready, ordered = [places[expr] for expr in exprs if not waiting[places[expr]]], []
+    while ready:
+        ordered.append(exprs[heapq.heappop(ready)])
+        for place in followers[ordered[-1]]:
+            waiting[place] -= 1
+            if not waiting[place]:
+                heapq.heappush(ready, place)
+    assert len(ordered) == len(exprs), "the Exprs wait for one another"
+    return ordered

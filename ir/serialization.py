@@ -12,7 +12,16 @@ from typing import Any
 
 from shardfuse.ir import extent, ops
 from shardfuse.ir.container import IrContainer
-from shardfuse.ir.domain import IterDomain, Merge, Resize, Split, Swizzle1D, TensorDomain, Transform
+from shardfuse.ir.domain import (
+    IterDomain,
+    Merge,
+    Resize,
+    Split,
+    Swizzle1D,
+    TensorDomain,
+    Transform,
+    new_axis,
+)
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Atom, Extent, Symbolic
 from shardfuse.ir.fusion import Fusion, Requirement
@@ -23,7 +32,7 @@ from shardfuse.ir.values import Scalar, Val
 
 Json = Any
 
-_OPTIONAL_ATTRS = ("count", "descending", "call")
+_OPTIONAL_ATTRS = ("count", "descending", "grouping", "call")
 
 
 def to_json(fusion: Fusion) -> Json:
@@ -96,6 +105,7 @@ def _attrs(data: Json) -> Attrs:
         partial_axes=_integer(data["partial_axes"]),
         count=_extent(data.get("count", 0)),
         descending=bool(data.get("descending")),
+        grouping=_integer(data.get("grouping", 0)),
     )
 
 
@@ -204,22 +214,25 @@ def _domain_json(domain: TensorDomain) -> Json:
         "root_transforms": list(map(transform_json, domain.root_transforms)),
         "allocation": domain.allocation and refer(*domain.allocation),
     }
-    axes = [[_extent_json(a.size), a.reduced, a.rfactored, a.parallel_type.name] for a in places]
-    return {"axes": axes, **data}
+    return {"axes": list(map(_axis_json, places)), **data}
+
+
+def _axis_json(axis: IterDomain) -> Json:
+    rare = [axis.step, axis.grouping] if axis.step is not None or axis.grouping else []
+    return [_extent_json(axis.size), axis.reduced, axis.rfactored, axis.parallel_type.name, *rare]
+
+
+def _axis(data: Json, container: IrContainer) -> IterDomain:
+    size, reduced, rfactored, kind, *rare = data
+    step, grouping = rare or (None, 0)
+    axis = new_axis(container, _extent(size), bool(reduced), bool(rfactored))
+    axis.parallel_type, axis.grouping = ParallelType[kind], _integer(grouping)
+    axis.step = None if step is None else _integer(step)
+    return axis
 
 
 def _domain(data: Json, container: IrContainer) -> TensorDomain:
-    axes = [
-        IterDomain(
-            container,
-            container.next_number("axis"),
-            _extent(size),
-            bool(reduced),
-            bool(rfactored),
-            ParallelType[kind],
-        )
-        for size, reduced, rfactored, kind in data["axes"]
-    ]
+    axes = [_axis(entry, container) for entry in data["axes"]]
 
     def listed(key: str) -> tuple[IterDomain, ...]:
         return tuple(axes[place] for place in data[key] or ())

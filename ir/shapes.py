@@ -17,7 +17,7 @@ class ForeignCall(Protocol):
     def labels(self) -> Sequence[Sequence[Hashable]]:
         """A factor for each axis of each operand, then each result; None where it must be whole."""
 
-    def __call__(self, operands: Sequence[Any], sizes: Sequence[int]) -> Sequence[Any]: ...
+    def __call__(self, operands: Sequence[Any], sizes: Sequence[int], /) -> Sequence[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,18 @@ class Attrs:
     # slice: where each axis starts. The rest are formulas over POSITION, an axis' index:
     # pick: each axis' source index. iota: each axis' term of the value.
     # A gather or scatter on a shard: how many elements before a global index the shard holds.
+    # grouped_mm on a shard: its first group, and the one after its last.
     offsets: Shape = ()
     causal: bool = False
     scale: float | None = None
     # How many leading axes of the result hold one partial result for each rank.
     partial_axes: int = 0
     # topk: how many to take. A gather or scatter on a shard: the global size of its axis.
+    # Causal attention on blocks: how far the first query is past the first key.
     count: Extent = 0
     descending: bool = False
+    # grouped_mm: a number for its offsets, which is 0 until a plan gives it one.
+    grouping: int = 0
     # torch: what to call. Its `sizes` are `offsets`.
     call: ForeignCall | None = None
 

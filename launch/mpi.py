@@ -6,13 +6,14 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.job import Job
+from shardfuse.launch.progress_thread import ProgressThread
 from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure
 
 # Kills its parent, unless its input is closed in time.
@@ -25,6 +26,7 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
 
 # A small collective ends within these, and sooner than a system call would.
 _TESTS_BEFORE_YIELDING = 32
+_WORTH_A_THREAD = 1 << 15  # bytes
 _ALL_REDUCE = Kind.all_reduce  # looking up a member takes a tenth of one
 
 
@@ -98,10 +100,24 @@ class MpiTransport:
         self._teams: dict[tuple[int, ...], Any] = {}
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
-        return partial(self._wait, collective, self._start(collective, send, receive))
+        requests = self._start(collective, send, receive)
+        is_large = collective.is_overlapped and max(send.nbytes, receive.nbytes) >= _WORTH_A_THREAD
+        if progress := self._progress if is_large else None:
+            progress.hand_over(requests)
+        return partial(self._wait, collective, requests, progress)
 
-    def _wait(self, collective: Collective, requests: list[Any]) -> None:
+    @cached_property
+    def _progress(self) -> ProgressThread | None:
+        """None if the user started MPI for one thread. Data then moves during the waits."""
+        has_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        return ProgressThread(self._mpi) if has_threads else None
+
+    def _wait(
+        self, collective: Collective, requests: list[Any], progress: ProgressThread | None
+    ) -> None:
         try:
+            if progress is not None:
+                progress.take_back(requests)
             for request in requests:  # testing one moves them all along
                 tests = 0
                 while not request.Test():

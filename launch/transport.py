@@ -38,6 +38,8 @@ class Collective:
     reduction: str | None = None  # sum, prod, max or min
     send_counts: tuple[int, ...] = ()
     receive_counts: tuple[int, ...] = ()
+    # This rank computes before it waits, so the transport should go on by itself.
+    is_overlapped: bool = False
 
     @property
     def root_position(self) -> int:

@@ -11,7 +11,7 @@ import math
 
 from shardfuse.ir import ops
 from shardfuse.ir.builder import identity
-from shardfuse.ir.digits import MeshDigit, in_blocks
+from shardfuse.ir.digits import MeshDigit, in_blocks, is_ragged
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Sizes, evaluate, minimum
 from shardfuse.ir.fusion import Fusion
@@ -35,7 +35,8 @@ def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
         if expr.op not in (*_REDUCTION_OF, ops.TOPK, ops.WELFORD):
             return False
         source, axes = operands(expr)[0], expr.attrs.axes
-        if not any(layout_of(source).axes[axis] for axis in axes):
+        cuts = [layout_of(source).axes[axis] for axis in axes]
+        if not any(cuts) or any(map(is_ragged, cuts)):
             return False
         # If every element is a candidate, gathering the axis moves less.
         return evaluate(expr.attrs.count, sizes) <= evaluate(longest_shard(source, axes[0]), sizes)
@@ -66,8 +67,7 @@ def _scan(site: Site) -> None:
     shifted = build.padded(totals, axis, 1, 0, build.constant(start, source.data_type))
     before = build.record(scan, build.first(shifted, axis, totals.extents[axis]), axes=[axis])
     before = build.reshape(before, with_size(shards.extents, axis + 1, 1))
-    combine = {ops.SUM: ops.ADD, ops.PROD: ops.MUL, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}
-    whole = build.record(combine[reduction], build.record(scan, shards, axes=[axis + 1]), before)
+    whole = build.record(ops.STEPS[reduction], build.record(scan, shards, axes=[axis + 1]), before)
     whole = placed(build, whole, layout_of(shards))
     result = build.record(ops.UNSTACK_SHARDS, whole, shape=source.extents, axes=[axis])
     set_layout(result, layout)

@@ -29,7 +29,6 @@ from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Val
 from shardfuse.runtime.guards import Memo
-from shardfuse.runtime.prepare import PROCESSORS
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 # Global sizes that the caller knows, by symbol. Shards alone show only even ones.
@@ -43,10 +42,6 @@ class Arguments:
     stride_values: dict[str, int]
     device: torch.device | None
     facts: tuple[str, ...]  # what every rank must find too, in words
-
-    def local_sizes(self, processors: int) -> dict[str, int]:
-        """A value for every symbol of a host program."""
-        return self.sizes | self.stride_values | {str(PROCESSORS): processors}
 
 
 def size_symbols(fusion: Fusion) -> frozenset[str]:
@@ -67,7 +62,7 @@ class _TensorInput:
         self.layout = layout_of(value) if value.mesh else whole
         self.local_extents = self.layout.local_shape(value.extents, rank)
         self.symbols = frozenset().union(*map(symbols_of, value.extents))
-        self.is_updated = _is_updated(value)
+        self.is_updated = _is_updated(value) and rank in self.layout.mesh
 
     def bind_sizes(self, local: Sequence[int], sizes: dict[str, int]) -> None:
         """A dynamic axis is taken to be sharded evenly; the ranks compare what they make of it."""

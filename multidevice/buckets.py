@@ -10,10 +10,11 @@ from collections.abc import Hashable, Sequence
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
+from shardfuse.ir.digits import is_ragged
 from shardfuse.ir.extent import Extent, Sizes, evaluate, product
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, layout_of, set_layout
-from shardfuse.ir.rewrite import Site, rewrite
+from shardfuse.ir.rewrite import Site, deferring, rewrite
 from shardfuse.ir.shapes import Attrs, Reduced
 from shardfuse.ir.tensor_view import operands, results, tensors
 from shardfuse.ir.values import Expr, Val
@@ -26,8 +27,10 @@ def bucket_all_reduces(fusion: Fusion, sizes: Sizes) -> Fusion:
     """Takes and returns a decomposed Fusion. `sizes` only choose; the result is right for any."""
     rounds = _rounds_after(fusion)
     teams: dict[Hashable, list[Expr]] = {}
+    # A stream's collectives, and those that it waits for, stay where they are.
+    early = set(fusion.ancestors(x for x in fusion.tensors() if layout_of(x).streams))
     for expr in fusion.exprs():
-        if team := _team_of_small_all_reduce(expr, sizes):
+        if expr not in early and (team := _team_of_small_all_reduce(expr, sizes)):
             teams.setdefault((rounds[expr], team), []).append(expr)
     buckets = {expr: members for members in teams.values() if members[1:] for expr in members}
     if not buckets:
@@ -41,10 +44,13 @@ def bucket_all_reduces(fusion: Fusion, sizes: Sizes) -> Fusion:
         elif all(member in sites for member in buckets[site.expr]):
             _record_bucket([sites[member] for member in buckets[site.expr]])
 
-    # In this order, a bucket's members are all there before anything reads one's result.
-    exprs = sorted(fusion.exprs(), key=lambda expr: (-rounds[expr], expr in buckets))
-    ordered = Fusion.over(fusion.container, fusion.inputs(), exprs, fusion.outputs())
-    ordered.requirements = fusion.requirements
+    # A bucket's members are all there before anything reads one's result.
+    after: dict[Expr, list[Expr]] = {}
+    for expr, members in buckets.items():
+        for reader in expr.outputs[0].consumers:
+            after.setdefault(reader, []).extend(members)
+    exprs = deferring(fusion.exprs(), after)
+    ordered = Fusion.over(fusion.container, fusion.inputs(), exprs, fusion.outputs(), fusion)
     return rewrite(ordered, rule, fusion.container.fork())[0]
 
 
@@ -66,6 +72,8 @@ def _team_of_small_all_reduce(expr: Expr, sizes: Sizes) -> Hashable:
     shares, parts = operands(expr)[0], len(expr.attrs.axes)
     source = layout_of(shares)
     if Layout(source.mesh, source.axes[parts:]) != layout_of(results(expr)[0]):
+        return None
+    if any(map(is_ragged, source.axes)):
         return None
     if evaluate(_room(expr), sizes) * shares.data_type.itemsize > LARGEST_MEMBER_BYTES:
         return None

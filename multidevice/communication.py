@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardfuse.ir import ops
+from shardfuse.ir.digits import mesh_axes, varying_axes
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.layout import Layout, layout_of
 from shardfuse.ir.mesh import ParallelType
@@ -53,6 +54,9 @@ class Communication:
         source, target = layout_of(operands(expr)[0]), layout_of(results(expr)[0])
         if expr.op is ops.SET:
             kind, spanned = movement(source, target)
+        elif expr.op in ops.ROUTED.values():
+            cutting = mesh_axes((*source.axes[0], *target.axes[0]))
+            kind, spanned = Kind.all_to_all, [axis for axis in source.mesh.axes if axis in cutting]
         else:
             parts = len(expr.attrs.axes)
             spanned = Layout(source.mesh, source.axes[:parts]).mesh_axes
@@ -80,19 +84,27 @@ class Communication:
         return tuple(dict.fromkeys((*senders.ranks, *receivers.ranks)))
 
     @property
+    def is_streamed(self) -> bool:
+        return bool(self.source.streams or self.target.streams)
+
+    @property
+    def is_routed(self) -> bool:
+        return self.expr.op in ops.ROUTED.values()
+
+    @property
     def mesh_axes(self) -> tuple[str, ...]:
         return tuple(map(self.source.mesh.axis_name, self.spanned))
 
     @property
     def cause(self) -> str:
         source, target = str(self.source), str(self.target)
-        if self.expr.op is not ops.SET:
+        if self.expr.op.kind is ops.OpKind.REDUCTION:
             source += f" partial over {', '.join(self.mesh_axes)}"
         if self.source.mesh != self.target.mesh:
             source, target = f"{source} on {self.source.mesh}", f"{target} on {self.target.mesh}"
         return f"{self.expr.op} {source} -> {target} at {self.expr.source}"
 
-    def transfer(self, sizes: Sizes) -> Transfer:
+    def transfer(self, sizes: Sizes, is_overlapped: bool = False) -> Transfer:
         shape = evaluate_all(results(self.expr)[0].extents, sizes)
         team, kind, is_root = self.team, self.kind, self.rank == self.root
         held, wanted = (
@@ -110,11 +122,12 @@ class Communication:
 
         reduction = None if self.expr.op is ops.SET else self.expr.op.name
         if kind in (Kind.all_to_all, Kind.send_recv):
-            sent = Pieces.tight([outgoing(p) if self._serves(self.rank, p) else None for p in team])
+            sent = Pieces.tight([outgoing(p) if self.serves(self.rank, p) else None for p in team])
             received = Pieces.tight(
-                [incoming(p) if self._serves(p, self.rank) else None for p in team]
+                [incoming(p) if self.serves(p, self.rank) else None for p in team]
             )
-            counted = Collective(kind, team, None, None, tuple(sent.slots), tuple(received.slots))
+            counts = tuple(sent.slots), tuple(received.slots)
+            counted = Collective(kind, team, None, None, *counts, is_overlapped)
             return Transfer(counted, sent, received, is_empty=0 in shape)
 
         # Uneven shards are padded to the largest, as NCCL and Gloo need.
@@ -135,9 +148,10 @@ class Communication:
             received = (
                 Pieces(list(map(incoming, team)), [slot] * len(team)) if receives else Pieces()
             )
-        return Transfer(Collective(kind, team, self.root, reduction), sent, received, slot == 0)
+        collective = Collective(kind, team, self.root, reduction, is_overlapped=is_overlapped)
+        return Transfer(collective, sent, received, slot == 0)
 
-    def _serves(self, sender: int, receiver: int) -> bool:
+    def serves(self, sender: int, receiver: int) -> bool:
         """Of the ranks that hold the same shard, exactly one serves each receiver.
 
         It is the one in line with the receiver, so a rank serves itself when it can.
@@ -148,5 +162,5 @@ class Communication:
         if receiver not in mesh:
             receiver = mesh.ranks[self.target.mesh.ranks.index(receiver) % mesh.size]
         here, there = mesh.coordinates(sender), mesh.coordinates(receiver)
-        sharded = self.source.mesh_axes
+        sharded = [axis for digits in self.source.axes for axis in varying_axes(digits)]
         return all(here[axis] == there[axis] for axis in mesh.axes if axis not in sharded)

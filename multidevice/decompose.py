@@ -14,15 +14,17 @@ from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
-from shardfuse.ir.digits import MeshDigit, has_window
+from shardfuse.ir.digits import MeshDigit, has_window, is_ragged
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.fusion import NO_ATTRS, Fusion
+from shardfuse.ir.laid_out import LaidOut
 from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
 from shardfuse.ir.rewrite import copy_value
 from shardfuse.ir.shapes import Attrs, Reduced
 from shardfuse.ir.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.values import Expr, Val
+from shardfuse.multidevice.experts import routing
 from shardfuse.multidevice.propagate import operand_assignment, result_assignment
 from shardfuse.multidevice.reshard import (
     after_reduction,
@@ -30,6 +32,7 @@ from shardfuse.multidevice.reshard import (
     elements_reduced,
     route,
 )
+from shardfuse.multidevice.ring_attention import Ring, record_ring, ring_for
 
 # These show every element of their operand.
 _WHOLE_VIEWS = (ops.RESHAPE, ops.PERMUTE, ops.BROADCAST, ops.SQUEEZE, ops.EXPAND)
@@ -77,6 +80,10 @@ class _Decomposer:
                 self._append(expr.op, [], outputs, expr.attrs)
             elif expr.op is ops.SET:
                 self._move_into(tensors(inputs)[0], tensors(outputs)[0])
+            elif (ring := ring_for(expr, self._layouts)) is not None:
+                self._attend_in_ring(expr, ring, tensors(inputs), tensors(outputs))
+            elif (routed := routing(expr, self._layouts)) is not None:
+                self._route(expr, *routed, tensors(outputs)[0])
             elif not self._adds_partial_sums(expr, inputs, tensors(outputs)[0]):
                 self._compute(expr, inputs, tensors(outputs))
         for tensor in tensors([self._copies[output] for output in self._original.outputs()]):
@@ -120,6 +127,20 @@ class _Decomposer:
             if made is not wanted:
                 self._move_into(made, wanted)
 
+    def _attend_in_ring(
+        self, expr: Expr, ring: Ring, inputs: list[TensorView], outputs: list[TensorView]
+    ) -> None:
+        placed = list(map(self._moved, inputs, ring.placed))
+        for made, output in zip(record_ring(self._build, expr, ring, placed), outputs, strict=True):
+            self._move_into(self._build.cast(made, output.data_type), output)
+
+    def _route(
+        self, expr: Expr, given: list[tuple[TensorView, Layout]], layout: Layout, output: TensorView
+    ) -> None:
+        placed = [self._moved(tensors([self._copies[x]])[0], wanted) for x, wanted in given]
+        op, dtype = ops.ROUTED[expr.op], output.data_type
+        self._move_into(self._build.record(op, placed, layout, dtype, output.extents), output)
+
     def _cost(self, expr: Expr, assignment: Assignment) -> float:
         total = 0.0
         for slot, tensor in enumerate([*operands(expr), *results(expr)]):
@@ -161,7 +182,7 @@ class _Decomposer:
             joined = self._add_once(joined, addend, assignment, len(inputs))
         if expr.op.combine == ops.SUM.name and not addends:
             self._summands[output] = partial
-        self._move_into(self._cast(joined, output.data_type), output)
+        self._move_into(self._build.cast(joined, output.data_type), output)
 
     def _adds_partial_sums(self, expr: Expr, inputs: list[Val], output: TensorView) -> bool:
         """Adds sums that nothing else reads before they are joined, so that one collective does."""
@@ -174,9 +195,11 @@ class _Decomposer:
         if expr.op is not ops.ADD or len({(x.extents, layout_of(x)) for x in summands}) > 1:
             return False
         dtype = output.data_type.widened
-        total = self._pointwise(ops.ADD, dtype, [self._cast(x, dtype) for x in summands])
+        total = self._pointwise(ops.ADD, dtype, [self._build.cast(x, dtype) for x in summands])
         self._summands[output] = total
-        self._move_into(self._cast(self._join(total, ops.SUM, output), output.data_type), output)
+        self._move_into(
+            self._build.cast(self._join(total, ops.SUM, output), output.data_type), output
+        )
         return True
 
     def _join(self, partial: TensorView, combine: ops.Op, output: TensorView) -> TensorView:
@@ -184,7 +207,7 @@ class _Decomposer:
         dtype, held, count = partial.data_type, layout_of(partial), partial.ndim - output.ndim
         mesh, parts, counts = held.mesh, held.axes[:count], partial.extents[:count]
         result = Layout(mesh, held.axes[count:])
-        shares = self._cast(partial, _joined_as(dtype))
+        shares = self._build.cast(partial, _joined_as(dtype))
         is_extreme = combine in (ops.MAX, ops.MIN)
         is_ordered = is_extreme and dtype.is_floating
         is_offset = is_extreme and dtype is DataType.UInt64
@@ -223,7 +246,7 @@ class _Decomposer:
         self._append(ops.BROADCAST, [placed], [spread])
         matching = zip(shape, total.extents, layout.axes, strict=True)
         cut = tuple(digits if size == whole else () for size, whole, digits in matching)
-        widened = self._cast(self._moved(spread, Layout(layout.mesh, cut)), total.data_type)
+        widened = self._build.cast(self._moved(spread, Layout(layout.mesh, cut)), total.data_type)
         return self._pointwise(ops.ADD, total.data_type, [total, widened])
 
     def _as_ordered_integers(self, floats: TensorView, combine: ops.Op) -> TensorView:
@@ -247,15 +270,12 @@ class _Decomposer:
         sign = self._fusion.constant(bits.data_type, bits.data_type.limits[0])
         return self._pointwise(ops.BITWISE_XOR, bits.data_type, [bits, sign])
 
-    def _cast(self, tensor: TensorView, dtype: DataType) -> TensorView:
-        return tensor if tensor.data_type is dtype else self._pointwise(ops.CAST, dtype, [tensor])
+    @property
+    def _build(self) -> LaidOut:
+        return LaidOut(self._fusion, f"{self._origin.source} (for {self._origin.op})")
 
     def _pointwise(self, op: ops.Op, dtype: DataType, inputs: list[Val]) -> TensorView:
-        first = tensors(inputs)[0]
-        result = self._fusion.new_tensor(dtype, first.extents)
-        set_layout(result, layout_of(first))
-        self._append(op, inputs, [result])
-        return result
+        return self._build.pointwise(op, *inputs, dtype=dtype)
 
     def _holder(self, tensor: TensorView, layout: Layout) -> TensorView:
         """A tensor for a local result: the user's own, if it is laid out so."""
@@ -308,6 +328,7 @@ class _Decomposer:
                 twins,
                 key=lambda held: (
                     not held.contains(layout),
+                    any(map(is_ragged, held.axes)),  # or the offsets might come to need it
                     elements_received(held, layout, shape),
                 ),
             )

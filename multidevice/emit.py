@@ -18,14 +18,16 @@ from shardfuse.dump import Dumper
 from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all, product
 from shardfuse.ir.ops import SEED
 from shardfuse.ir.tensor_view import TensorView, results
-from shardfuse.ir.values import Val
+from shardfuse.ir.values import Expr, Val
 from shardfuse.launch.ledger import Ledger, WatchedTransport
 from shardfuse.launch.transport import Transport
 from shardfuse.multidevice.communication import Communication
 from shardfuse.multidevice.exchange import Exchange
-from shardfuse.multidevice.host_ir import Free, HostProgram, Post, Step, Wait
+from shardfuse.multidevice.experts import loads
+from shardfuse.multidevice.host_ir import CountLoads, Free, HostProgram, Post, Step, Wait
+from shardfuse.multidevice.routed_exchange import RoutedExchange
 from shardfuse.runtime.kernel import Backend, Run, Strided
-from shardfuse.runtime.library import LIBRARY
+from shardfuse.runtime.library import LIBRARY, group_ends
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
@@ -67,18 +69,24 @@ class _WatchedSizes(dict[str, int]):
         return super().__getitem__(name)
 
 
+@dataclass(frozen=True)
+class _Globals:
+    binding: Binding
+    values: dict[str, Any]
+    reads: dict[str, set[str]]  # the symbols that each was made from
+
+
 class EmittedProgram:
     """The source holds only names that shardfuse made, never a user's text."""
 
     def __init__(self, program: HostProgram) -> None:
         self.program = program
         self._globals: dict[str, Callable[[Binding], object]] = {}
-        # The latest binding, its globals, and the symbols that each of those was made from.
-        self._latest: tuple[Binding, dict[str, Any], dict[str, set[str]]] | None = None
+        self._latest: _Globals | None = None
         made = (view for step in program.steps if isinstance(step, Call) for view in step.outputs)
         self._row_major = {
             *(s.buffer.name for s in program.steps if isinstance(s, Alloc) and s.strides is None),
-            *(b.name for s in program.steps if isinstance(s, Wait) for b in s.buffers),
+            *(b.name for s in program.steps if isinstance(s, Post) for b in s.written),
             *(v.buffer.name for v in made if v.placement.is_row_major(v.tensor.extents)),
         }
         body = list(filter(None, map(self._conversion, program.inputs)))
@@ -86,7 +94,9 @@ class EmittedProgram:
         # So that autograd notices, if it has saved one of these.
         body += [f"mark_changed({name})" for name in program.updated]
         outputs = (
-            self._view(output) if isinstance(output, View) else f"{self._empty(output)}.zero_()"
+            self._view(output)
+            if isinstance(output, View)
+            else f"{self._global('zeros', partial(_zeros, output))}()"
             for output in program.outputs
         )
         body.append(f"return [{', '.join(outputs)}]")
@@ -98,20 +108,28 @@ class EmittedProgram:
         """Compiles the kernels that these sizes need. It moves no data."""
         if self._latest is None:  # all at once, so that they compile side by side
             binding.backend.bind(self.program.kernels, binding.sizes)
-        namespace = self._namespace(binding)
+        self._latest = current = self._globals_at(binding, self._latest)
+
+        def resize(loads: Sizes) -> None:
+            nonlocal current
+            sizes = {**current.binding.sizes, **loads}
+            current = self._globals_at(replace(binding, sizes=sizes), current)
+            namespace.update(current.values)
+
+        namespace: dict[str, Any] = current.values | {"resize": resize}
         namespace["__name__"] = __name__  # so that its frame is not taken for the user's
         namespace["mark_changed"] = torch.autograd.graph.increment_version
         exec(self._code, namespace)
         run: Run = namespace["run"]
         return run
 
-    def _namespace(self, binding: Binding) -> dict[str, Any]:
+    def _globals_at(self, binding: Binding, before: _Globals | None) -> _Globals:
         """Makes again only what a changed size bears on. A decoded token changes very little."""
         kept: dict[str, Any] = {}
         reads: dict[str, set[str]] = {}
-        if self._latest is not None and self._latest[0].differs_only_in_sizes(binding):
-            before, made, reads = self._latest
-            changed = {name for name, n in before.sizes.items() if binding.sizes.get(name) != n}
+        if before is not None and before.binding.differs_only_in_sizes(binding):
+            old, made, reads = before.binding.sizes, before.values, before.reads
+            changed = {name for name, n in old.items() if binding.sizes.get(name) != n}
             kept = {name: made[name] for name in made if changed.isdisjoint(reads[name])}
         sizes, reads = _WatchedSizes(binding.sizes), dict(reads)
         watched = replace(binding, sizes=sizes)
@@ -119,8 +137,7 @@ class EmittedProgram:
             if name not in kept:
                 reads[name] = sizes.read = set()
                 kept[name] = make(watched)
-        self._latest = binding, kept, reads
-        return dict(kept)
+        return _Globals(binding, kept, reads)
 
     def _global(self, prefix: str, make: Callable[[Binding], object]) -> str:
         name = f"{prefix}{len(self._globals)}"
@@ -156,9 +173,12 @@ class EmittedProgram:
                 return f"{targets}= {call}({', '.join(map(self._view, inputs))})"
             case Post(communication, source):
                 post = self._global(communication.kind, lambda at: at.wrap(step, _poster(step, at)))
-                return (
-                    f"wait{communication.expr.number} = {post}({source and self._elements(source)})"
-                )
+                read = self._view if communication.is_routed else self._elements
+                given = (str(view and read(view)) for view in (source, *step.others))
+                return f"wait{communication.expr.number} = {post}({', '.join(given)})"
+            case CountLoads(expr, offsets):
+                count = self._global("count", partial(_counter, expr))
+                return f"resize({count}({self._view(offsets)}))"
             case Wait(post):
                 name = f"wait{post.communication.expr.number}"
                 return f"{post.target.name if post.target else '_'} = {name}(); del {name}"
@@ -204,6 +224,17 @@ def _allocator(
         return empty
     steps = evaluate_all(strides, at.sizes)
     return lambda: empty().as_strided(shape, steps)
+
+
+def _zeros(tensor: TensorView, at: Binding) -> Callable[[], torch.Tensor]:
+    """For another mesh's result. It has the shape of a shard, and takes no memory."""
+    shape, zero = at.shape(tensor), at.backend.allocator((), TORCH_DTYPES[tensor.data_type])
+    return lambda: zero().zero_().expand(shape)
+
+
+def _counter(expr: Expr, at: Binding) -> Callable[[torch.Tensor], Sizes]:
+    counting = expr.attrs.resized(lambda size: evaluate(size, at.sizes))
+    return lambda offsets: loads(counting, group_ends(offsets, evaluate(counting.count, {})), {})
 
 
 def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -252,30 +283,25 @@ def _waiting_in(communication: Communication) -> str:
     return f"in {communication.kind} with ranks {team}, for {communication.cause}"
 
 
-def _poster(step: Post, at: Binding) -> Callable[[torch.Tensor | None], object]:
+def _poster(step: Post, at: Binding) -> Callable[..., object]:
     communication, transport = step.communication, at.transport()
-    transfer = communication.transfer(at.sizes)
+    watched = WatchedTransport(transport, at.ledger, partial(_waiting_in, communication))
     result = results(communication.expr)[0]
-    exchange = Exchange(
-        transfer,
-        step.local_shapes(at.sizes),
-        TORCH_DTYPES[result.data_type],
-        at.backend,
-        WatchedTransport(transport, at.ledger, partial(_waiting_in, communication)),
-        step.may_overwrite,
-    )
+    exchange: Exchange | RoutedExchange
+    if communication.is_routed:
+        exchange, traffic = RoutedExchange(communication, at.sizes, watched, step.is_overlapped), ""
+    else:
+        transfer = communication.transfer(at.sizes, step.is_overlapped)
+        shapes, dtype = step.local_shapes(at.sizes), TORCH_DTYPES[result.data_type]
+        exchange = Exchange(transfer, shapes, dtype, at.backend, watched, step.may_overwrite)
+        sent, received = (sum(x.slots) * dtype.itemsize for x in (transfer.sent, transfer.received))
+        traffic = f", {sent} bytes in, {received} bytes out"
     if "communication" not in at.dump.names:
         return exchange.post
-    sent, received = (
-        sum(side.slots) * result.data_type.itemsize for side in (transfer.sent, transfer.received)
-    )
-    line = (
-        f"{step}\n  backend={transport.name}, {sent} bytes in, {received} bytes out\n"
-        f"  {communication.cause}"
-    )
+    line = f"{step}\n  backend={transport.name}{traffic}\n  {communication.cause}"
 
-    def post_aloud(source: torch.Tensor | None) -> object:
+    def post_aloud(*given: Any) -> object:
         at.dump("communication", lambda: line)
-        return exchange.post(source)
+        return exchange.post(*given)
 
     return post_aloud

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from shardfuse.dump import Dumper
 from shardfuse.errors import InputError
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import layout_of
+from shardfuse.ir.ops import GROUPED_MM
 from shardfuse.ir.printer import print_fusion
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.ledger import Call, Ledger
@@ -22,6 +24,7 @@ from shardfuse.multidevice.arguments import Arguments, KnownSizes, is_steady
 from shardfuse.multidevice.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.emit import Binding, EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.overlap import AUTO, Streaming, rates_of
 from shardfuse.multidevice.plan import Plan
 from shardfuse.multidevice.planner import Planned, Planner
 from shardfuse.multidevice.profiler import OBSERVERS, Stopwatch, is_torch_profiling
@@ -88,7 +91,9 @@ class Executor:
         communicator: Communicator | None = None,
         choose_backend: ChooseBackend = default_backend,
         segmenter_options: SegmentCandidateFinderOptions | None = None,
+        streaming: Streaming | None = None,
     ) -> None:
+        self._asked = streaming or Streaming()
         self._planner = planner = Planner(source, segmenter_options)
         own = Communicator.instance if planner.meshes else Communicator.of_one
         self._communicator = communicator = communicator or own()
@@ -146,7 +151,9 @@ class Executor:
 
     def segment(self, inputs: Sequence[object]) -> SegmentedFusion:
         arguments, options, dump = self._begin(inputs, (), ())
-        return self._planner.segment(arguments.sizes, options, dump)
+        return self._planner.segment(
+            arguments.sizes, self._streaming(arguments.device, options), options, dump
+        )
 
     def output_shardings(self) -> list[Sharding]:
         """Those of the latest call; none if there was none yet, or the Fusion has no mesh."""
@@ -201,11 +208,23 @@ class Executor:
         arguments = self._planner.read(inputs, communicator.rank(), communicator.size(), known)
         return arguments, options, communicator.dumper(options)
 
+    def _streaming(self, device: torch.device | None, options: Options) -> Streaming:
+        overlap = AUTO if options.overlap and self._asked.overlap == 1 else self._asked.overlap
+        if overlap != AUTO or not self._is_shared:
+            return replace(self._asked, overlap=overlap)
+        job = self._communicator
+        is_gpu = (
+            job.device() if device is None or device.type == "meta" else device
+        ).type == "cuda"
+        rates = rates_of(is_gpu, job.is_simulated or job.local_size() == job.size())
+        return replace(self._asked, overlap=AUTO, rates=rates)
+
     def _planned(
         self, inputs: Sequence[object], known: KnownSizes
     ) -> tuple[Arguments, Planned, EmittedProgram]:
         arguments, options, dump = self._begin(inputs, (), known)
-        planned, rank = self._planner.plan(arguments.sizes, dump), self._communicator.rank()
+        streaming, rank = self._streaming(arguments.device, options), self._communicator.rank()
+        planned = self._planner.plan(arguments.sizes, streaming, dump)
         return arguments, planned, self._planner.program(planned, arguments, rank, options, dump)
 
     def _prepare(
@@ -222,9 +241,11 @@ class Executor:
             dump("fusion_args", partial(fusion_arguments, planner.fusion, inputs, arguments.sizes))
             device = self._device(arguments.device, device)
             mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
+            streaming = self._streaming(device, options)
+            mode += f" and overlap={streaming.overlap}"
             sizes = (mode, *sorted(arguments.sizes.items()))
             agreed = self._agreed.get(sizes)
-            planned = agreed.planned if agreed else planner.plan(arguments.sizes, dump)
+            planned = agreed.planned if agreed else planner.plan(arguments.sizes, streaming, dump)
             program, binding, run = self._bind(planned, arguments, device, options, dump)
         except Exception as error:
             if self._is_shared:
@@ -243,13 +264,23 @@ class Executor:
         if len(agreed.keys) == MAX_BOUND_STRIDES:
             del self._bound[agreed.keys.pop(0)]
         agreed.keys.append(key)
-        if is_graphed := options.cuda_graph:
+        if is_graphed := options.cuda_graph and self._can_be_graphed():
             run = binding.backend.graphed(run, planner.updated)
         is_tracked = torch._C._any_requires_grad(*inputs)
         if is_tracked or device.type != "cpu" or _is_autocasting() or binding.seed is not None:
             run = self._finished(run, binding)
         self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call, is_graphed)
         return self._bound[key]
+
+    def _can_be_graphed(self) -> bool:
+        reading = [expr for expr in self._planner.fusion.exprs() if expr.op is GROUPED_MM]
+        for expr in reading[:1]:
+            warnings.warn(
+                f"grouped_mm at {expr.source} reads its offsets on the host, which a CUDA graph "
+                "cannot do, so this fusion runs without one",
+                stacklevel=2,
+            )
+        return not reading
 
     def _bind(
         self,
@@ -264,7 +295,7 @@ class Executor:
         program = self._planner.program(planned, arguments, rank, options, dump)
         transport = partial(communicator.transport, device)
         seed = _new_seed(device) if self._planner.draws_seed else None
-        sizes = arguments.local_sizes(backend.processors)
+        sizes = planned.local_sizes(arguments, backend.processors)
         binding = Binding(sizes, backend, transport, communicator.ledger, dump, seed)
         dump("launch_param", partial(launch_parameters, program.program, sizes, device))
         if self._rehearsal is None:

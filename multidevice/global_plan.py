@@ -8,21 +8,25 @@ from functools import cached_property, partial
 
 from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.errors import ShardingError
-from shardfuse.ir.assignment import is_resharding
+from shardfuse.ir.assignment import is_resharding, joins_parts
 from shardfuse.ir.concretize import concretize
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.fusion import Fusion, Requirement
 from shardfuse.ir.layout import layout_of
-from shardfuse.ir.mesh import MESH_AXES
-from shardfuse.ir.ops import SET, OpKind
+from shardfuse.ir.ops import COUNT_LOADS, ROUTED, SET
 from shardfuse.ir.printer import print_fusion, print_math
-from shardfuse.ir.tensor_view import operands
 from shardfuse.ir.values import Expr
 from shardfuse.multidevice.across_shards import summarize_shards
 from shardfuse.multidevice.buckets import bucket_all_reduces
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.dumps import propagated_layouts
+from shardfuse.multidevice.experts import count_loads, number_groupings
+from shardfuse.multidevice.overlap import Streaming, overlap, stream_marks, unroll_marks
+from shardfuse.multidevice.phases import phases
+from shardfuse.multidevice.pipeline import order_microbatches
+from shardfuse.multidevice.prefetch import prefetch
 from shardfuse.multidevice.propagate import propagate
+from shardfuse.multidevice.stages import propagate_over_stages
 from shardfuse.segmenter import (
     SegmentCandidateFinder,
     SegmentCandidateFinderOptions,
@@ -38,26 +42,39 @@ class GlobalPlan:
     guards: tuple[Requirement, ...]
 
     @staticmethod
-    def make(fusion: Fusion, sizes: Sizes, dump: Dumper = NO_DUMPS) -> GlobalPlan:
+    def make(
+        fusion: Fusion, sizes: Sizes, streaming: Streaming, dump: Dumper = NO_DUMPS
+    ) -> GlobalPlan:
         def after(name: str, result: Fusion) -> Fusion:
             dump("pre_segmenter_logging", lambda: f"After {name}:\n{print_math(result)}")
             return result
 
         concrete, guards = concretize(fusion, sizes)
         dump("fusion_ir_concretized", partial(print_fusion, concrete))
-        propagated = after("propagate", propagate(concrete))
+        propagated = after("propagate", propagate_over_stages(number_groupings(concrete)))
         dump("transform_propagator", partial(propagated_layouts, concrete, propagated))
         dump("fusion_ir", partial(print_fusion, propagated))
         dump("fusion_ir_math", partial(print_math, propagated))
         summarized = after("summarize_shards", summarize_shards(propagated, sizes))
         decomposed = after("decompose", decompose(summarized, sizes))
+        if marks := stream_marks(concrete, sizes):
+            unrolled = unroll_marks(decomposed, marks)
+            decomposed = after(
+                "unroll_streams", order_microbatches(unrolled, streaming.microbatches > 1)
+            )
+        overlapped, leeway = overlap(decomposed, streaming, sizes)
+        decomposed = decomposed if overlapped is decomposed else after("overlap", overlapped)
         decomposed = after("bucket_all_reduces", bucket_all_reduces(decomposed, sizes))
+        decomposed, prefetched = prefetch(decomposed)
+        decomposed = count_loads(decomposed)
         dump("fusion_ir_preseg", partial(print_fusion, decomposed))
         assert not (mixed := _mixed_exprs(decomposed)), f"{mixed} need data from other ranks"
         options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
         with dump.lines("segmenter_logging") as log:
-            segmented = SegmentCandidateFinder.segment(decomposed, options=options, log=log)
-        return GlobalPlan(propagated, segmented, tuple(guards))
+            segmented = SegmentCandidateFinder.segment(
+                decomposed, options=options, log=log, phases=phases(decomposed, prefetched)
+            )
+        return GlobalPlan(propagated, segmented, (*guards, *leeway))
 
     @staticmethod
     def following(given: SegmentedFusion) -> GlobalPlan:
@@ -76,6 +93,10 @@ class GlobalPlan:
         return all(guard.holds(sizes) for guard in self.guards)
 
     @cached_property
+    def countings(self) -> list[Expr]:
+        return [expr for expr in self.segmented.fusion.exprs() if expr.op is COUNT_LOADS]
+
+    @cached_property
     def fingerprint(self) -> str:
         """Equal on two ranks if their collectives match. Constants may differ between ranks."""
         shared = [
@@ -90,10 +111,5 @@ class GlobalPlan:
 
 def _mixed_exprs(fusion: Fusion) -> list[Expr]:
     """Those that both compute and communicate. Decomposition leaves none."""
-
-    def joins_parts(expr: Expr) -> bool:
-        axes = (operands(expr)[0].axes[axis] for axis in expr.attrs.axes)
-        return expr.op.kind is OpKind.REDUCTION and all(a.parallel_type in MESH_AXES for a in axes)
-
     resharding = filter(is_resharding, fusion.exprs())
-    return [expr for expr in resharding if expr.op is not SET and not joins_parts(expr)]
+    return [e for e in resharding if e.op not in (SET, *ROUTED.values()) and not joins_parts(e)]

@@ -6,13 +6,14 @@ from shardfuse.codegen.indexing import at_positions
 from shardfuse.ir import ops
 from shardfuse.ir.builder import Builder
 from shardfuse.ir.digits import held_before, local_length, source_position
-from shardfuse.ir.extent import Shape, product
+from shardfuse.ir.extent import Extent, Shape, product
 from shardfuse.ir.fusion import NO_ATTRS, Fusion
 from shardfuse.ir.layout import digits_of, layout_of
 from shardfuse.ir.rewrite import copy_value
 from shardfuse.ir.shapes import POSITION, Attrs, Domain, Reduced
 from shardfuse.ir.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.values import Expr, Val
+from shardfuse.multidevice.join import Join
 from shardfuse.segmenter import SegmentedGroup
 
 
@@ -79,6 +80,15 @@ class Localizer:
         elif op is ops.UNPACK_SHARD:
             op = ops.SLICE
             then(ops.RESHAPE, (product(tensors(outputs)[0].extents),))
+        elif op is ops.OWN_PART:
+            op = ops.RESHAPE
+        elif op is ops.JOIN_CHUNKS:
+            attrs = Join.attrs_for(expr, self._rank)
+        elif op in (ops.ATTENTION_BLOCK, ops.ATTENTION_BLOCK_BACKWARD) and attrs.causal:
+            first_query, first_key = (self._start(x, -2) for x in operands(expr)[:2])
+            attrs = replace(attrs, count=first_query - first_key)
+        elif op is ops.GROUPED_MM:
+            attrs = replace(attrs, offsets=self._own_groups(expr))
         elif op in (ops.STACK_SHARDS, ops.UNSTACK_SHARDS):
             op, attrs = ops.RESHAPE, NO_ATTRS
             inputs = [_restacked(Builder(fusion, expr.source), expr, inputs, tensors(outputs)[0])]
@@ -95,6 +105,19 @@ class Localizer:
         if must_copy or (op.kind is ops.OpKind.VIEW and expr.inputs[0] in self._updated):
             then(ops.COPY, tensors(outputs)[0].extents)
         fusion.append(op, inputs, outputs, attrs, expr.source)
+
+    def _start(self, tensor: TensorView, axis: int) -> Extent:
+        layout = layout_of(tensor)
+        at = layout.coordinates(self._rank)
+        return source_position(layout.axes[axis], 0, tensor.extents[axis], at, 0)
+
+    def _own_groups(self, expr: Expr) -> Shape:
+        """The first, and the one after the last; or nothing, if the rank has all."""
+        stack = next(x for x in (*operands(expr), *results(expr)) if x.ndim == 3)
+        if not layout_of(stack).axes[0]:
+            return ()
+        first = self._start(stack, 0)
+        return first, first + layout_of(stack).local_shape(stack.extents, self._rank)[0]
 
     def _in_shards_terms(self, expr: Expr) -> Attrs:
         """For the ops that deal in global positions."""

@@ -33,11 +33,14 @@ class CollectiveReport:
     cause: str
     # Whether torch copies the data into or out of the order that the collective needs.
     is_staged: bool
+    # Whether this rank computes while it is in flight.
+    is_overlapped: bool = False
 
     def _row(self) -> Row:
         over = f" over {', '.join(self.mesh_axes)}" if self.mesh_axes else ""
         staged = " (staged by torch copies)" if self.is_staged else ""
-        return "collective", self.kind + over, _bytes(self.nbytes), self.cause + staged
+        overlapped = " (overlapped)" if self.is_overlapped else ""
+        return "collective", self.kind + over, _bytes(self.nbytes), self.cause + staged + overlapped
 
 
 @dataclass(frozen=True)
@@ -156,20 +159,23 @@ def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
 
 def _describe_collective(post: Post, sizes: Sizes) -> CollectiveReport:
     communication, shapes = post.communication, post.local_shapes(sizes)
-    transfer = communication.transfer(sizes)
-    elements = max(math.prod(shape) for shape in shapes if shape is not None)
-    is_dense = post.source is None or post.source.placement.is_row_major(post.source.tensor.extents)
-    sides = zip((transfer.sent, transfer.received), shapes, strict=True)
     return CollectiveReport(
         str(communication.kind),
         communication.mesh_axes,
-        elements * results(communication.expr)[0].data_type.itemsize,
+        max(math.prod(shape) for shape in shapes if shape is not None)
+        * results(communication.expr)[0].data_type.itemsize,
         communication.cause,
-        not (
-            is_dense
-            and all(is_direct(pieces, shape) for pieces, shape in sides if shape is not None)
-        ),
+        communication.is_routed or _is_staged(post, sizes),
+        post.is_overlapped,
     )
+
+
+def _is_staged(post: Post, sizes: Sizes) -> bool:
+    source, transfer = post.source, post.communication.transfer(sizes)
+    if source is not None and not source.placement.is_row_major(source.tensor.extents):
+        return True
+    sides = zip((transfer.sent, transfer.received), post.local_shapes(sizes), strict=True)
+    return not all(is_direct(pieces, shape) for pieces, shape in sides if shape is not None)
 
 
 def _bytes(count: float) -> str:

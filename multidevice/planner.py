@@ -32,14 +32,17 @@ from shardfuse.multidevice.arguments import (
 )
 from shardfuse.multidevice.dumps import python_definition
 from shardfuse.multidevice.emit import EmittedProgram
+from shardfuse.multidevice.experts import even_loads
 from shardfuse.multidevice.global_plan import GlobalPlan
-from shardfuse.multidevice.host_ir import project
+from shardfuse.multidevice.overlap import Streaming
 from shardfuse.multidevice.plan import Plan, describe
+from shardfuse.multidevice.projection import project
 from shardfuse.multidevice.sharding import check_ranks
 from shardfuse.options import Options, read_options
 from shardfuse.progress import progress
 from shardfuse.runtime.cpu_backend import CpuBackend
 from shardfuse.runtime.cuda_backend import gpu_of
+from shardfuse.runtime.prepare import PROCESSORS
 from shardfuse.runtime.schedule import Schedulers
 from shardfuse.segmenter import (
     SegmentCandidateFinder,
@@ -54,7 +57,13 @@ MAX_PLANS = 32
 @dataclass(eq=False)
 class Planned:
     plan: GlobalPlan
+    streaming: Streaming
     programs: dict[Hashable, EmittedProgram] = field(default_factory=dict)
+
+    def local_sizes(self, arguments: Arguments, processors: int) -> dict[str, int]:
+        """A value for every symbol of a host program."""
+        loads = even_loads(self.plan.countings, arguments.sizes)
+        return arguments.sizes | arguments.stride_values | loads | {str(PROCESSORS): processors}
 
 
 class Planner:
@@ -95,25 +104,25 @@ class Planner:
         if rank is None:
             rank = next((t.mesh.ranks[0] for t in self.fusion.tensors() if t.mesh is not None), 0)
         arguments = typical_arguments(self.fusion)
-        planned = self.plan(arguments.sizes, NO_DUMPS)
+        planned = self.plan(arguments.sizes, Streaming(), NO_DUMPS)
         emitted = self.program(planned, arguments, rank, read_options(), NO_DUMPS)
         return emitted, self.describe(planned, emitted, arguments, rank)
 
-    def plan(self, sizes: Sizes, dump: Dumper) -> Planned:
+    def plan(self, sizes: Sizes, streaming: Streaming, dump: Dumper) -> Planned:
         """A new plan is forgotten unless it is `keep`-ed."""
         for planned in self._kept:
-            if planned.plan.serves(sizes):
+            if planned.streaming == streaming and planned.plan.serves(sizes):
                 return planned
         dump("python_definition", partial(python_definition, self._source))
         dump("fusion_ir_original", partial(print_fusion, self.fusion))
         if isinstance(self._source, Fusion):
             with progress("planning"):
-                plan = GlobalPlan.make(self.fusion, sizes, dump)
+                plan = GlobalPlan.make(self.fusion, sizes, streaming, dump)
         else:
             plan = GlobalPlan.following(self._source)
             dump("fusion_ir", partial(print_fusion, plan.propagated))
         dump("segmented_fusion", plan.segmented.__str__)
-        return Planned(plan)
+        return Planned(plan, streaming)
 
     def keep(self, planned: Planned) -> None:
         """Only for a plan that all ranks have, or they would come to plan at different sizes."""
@@ -145,15 +154,17 @@ class Planner:
         device = arguments.device or torch.device("cpu")
         gpu = gpu_of(device)
         processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
-        sizes = arguments.local_sizes(processors)
+        sizes = planned.local_sizes(arguments, processors)
         return describe(planned.plan.segmented.fusion, emitted.program, rank, sizes, gpu)
 
-    def segment(self, sizes: Sizes, options: Options, dump: Dumper) -> SegmentedFusion:
+    def segment(
+        self, sizes: Sizes, streaming: Streaming, options: Options, dump: Dumper
+    ) -> SegmentedFusion:
         """Into compute and communication; or, with no mesh, into kernels for row-major inputs."""
         if not isinstance(self._source, Fusion):
             return self._source
         if self.meshes:
-            segmented = self.plan(sizes, dump).plan.segmented
+            segmented = self.plan(sizes, streaming, dump).plan.segmented
         else:
             concrete, _ = concretize(self.fusion, sizes)
             with dump.lines("segmenter_logging") as log:

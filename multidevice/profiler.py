@@ -202,10 +202,12 @@ class Stopwatch:
         """From the post to the end of the wait, so a wait for a slower rank is part of it."""
         name, cause = str(step.communication.kind), step.communication.cause
 
-        def timed(source: torch.Tensor | None) -> Callable[[], torch.Tensor | None]:
+        def timed(
+            source: torch.Tensor | None, *others: torch.Tensor
+        ) -> Callable[[], torch.Tensor | None]:
             start, sent, in_flight = Moment(self._device), _bytes([source]), ExitStack()
             in_flight.enter_context(_named_range(name))
-            wait = post(source)
+            wait = post(source, *others)
 
             def finish() -> torch.Tensor | None:
                 with in_flight:

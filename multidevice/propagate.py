@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
-from shardfuse.ir.digits import has_window, mesh_axes
+from shardfuse.ir.digits import Digits, RaggedDigit, has_window, in_blocks, mesh_axes
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
@@ -19,16 +19,17 @@ from shardfuse.ir.values import Expr
 Layouts = dict[TensorView, Layout]
 
 
-def propagate(original: Fusion) -> Fusion:
+def propagate(original: Fusion, moves: Mapping[str, DeviceMesh] | None = None) -> Fusion:
+    """`moves` names the results of `set`s that have a mesh, and a sharding that is still open."""
     fusion = copy_fusion(original)
     meshed = {tensor: layout_of(tensor) for tensor in fusion.tensors() if tensor.mesh is not None}
-    fixed = {tensor: layout for tensor, layout in meshed.items() if _is_chosen(tensor)}
+    fixed = {tensor: layout for tensor, layout in meshed.items() if is_chosen(tensor)}
     default = next(iter(meshed.values())).mesh if meshed else DeviceMesh([0])
-    layouts = _spread(fusion, meshed, default)
+    layouts = _spread(fusion, meshed, default, moves or {})
     if len(fixed) < len(meshed):
         # In nvFuser an inherited mesh means "replicated". Only the outputs can show that.
         pinned = {**fixed, **{tensor: layouts[tensor] for tensor in fusion.outputs()}}
-        layouts = _spread(fusion, pinned, default)
+        layouts = _spread(fusion, pinned, default, moves or {})
     reductions = {}
     for expr in fusion.exprs():
         if expr.op.combine:
@@ -47,7 +48,7 @@ def operand_assignment(
     """How the operands that have a layout would have the Expr run, after the user's own choice."""
     claims = by_priority(expr, layouts)
     result = results(expr)[0]
-    chosen = digits_of(result, result.reduction_axes) if _is_chosen(result) else ()
+    chosen = digits_of(result, result.reduction_axes) if is_chosen(result) else ()
     mesh = layouts[result].mesh if any(chosen) or not claims else claims[0][1].mesh
     assignment = Assignment.unsharded(expr, mesh).reducing(chosen)
     for slot, layout in claims:
@@ -63,26 +64,42 @@ def by_priority(expr: Expr, layouts: Mapping[TensorView, Layout]) -> list[tuple[
     return sorted(claims, key=lambda claim: (-len(claim[1].mesh_axes), -len(claim[1].mesh.shape)))
 
 
-def _is_chosen(tensor: TensorView) -> bool:
+def is_chosen(tensor: TensorView) -> bool:
     is_sharded = any(axis.parallel_type in MESH_AXES for axis in tensor.domain().loop)
     return tensor.mesh is not None and (is_sharded or not tensor.mesh_is_inherited)
 
 
-def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
-    layouts = dict(fixed)
+def _spread(
+    fusion: Fusion, fixed: Layouts, default: DeviceMesh, moves: Mapping[str, DeviceMesh]
+) -> Layouts:
+    layouts, outputs = dict(fixed), set(fusion.outputs())
+    # Rows can only be ragged between the counting of their groups and the end of the program.
+    offsets = {e.attrs.grouping: e.inputs[2] for e in fusion.exprs() if e.attrs.grouping}
+    too_early = {number: set(fusion.ancestors([ends])) for number, ends in offsets.items()}
+
+    def allowed(tensor: TensorView, layout: Layout) -> Layout:
+        def is_fit(digits: Digits) -> bool:
+            numbers = (digit.grouping for digit in digits if isinstance(digit, RaggedDigit))
+            return not any(tensor in outputs or tensor.producer in too_early[n] for n in numbers)
+
+        if not too_early:
+            return layout
+        return Layout(layout.mesh, tuple(d if is_fit(d) else in_blocks(d) for d in layout.axes))
+
     exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
     # Results of a collective, which can leave them sharded for less.
     joined: set[TensorView] = set()
     for expr in exprs:
-        if any(tensor in layouts for tensor in operands(expr)):
+        if (mesh := moves.get(expr.outputs[0].name)) and (held := layouts.get(operands(expr)[0])):
+            layouts[results(expr)[0]] = held.on(mesh)
+        elif any(tensor in layouts for tensor in operands(expr)):
             assignment = operand_assignment(expr, layouts, for_result=True)
             passes_on = expr.op.kind is ops.OpKind.VIEW or expr.op in (ops.ADD, ops.CAST)
             if assignment.partial_over or (passes_on and joined.issuperset(operands(expr))):
                 joined.update(results(expr))
             for slot, tensor in enumerate(results(expr), len(operands(expr))):
-                layouts.setdefault(tensor, assignment.lasting_layout(slot))
+                layouts.setdefault(tensor, allowed(tensor, assignment.lasting_layout(slot)))
 
-    outputs = set(fusion.outputs())
     wishes: dict[TensorView, list[Layout]] = {}
 
     def settle(tensor: TensorView) -> None:
@@ -107,7 +124,9 @@ def _spread(fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> Layouts:
                 continue  # it would do as well with shards
             # What a cat takes of a piece is no layout to keep it in.
             axes = (() if has_window(digits) else digits for digits in assignment.layout(slot).axes)
-            wishes.setdefault(tensor, []).append(Layout(assignment.mesh, tuple(axes)))
+            wishes.setdefault(tensor, []).append(
+                allowed(tensor, Layout(assignment.mesh, tuple(axes)))
+            )
     for tensor in fusion.tensors():
         if tensor.producer is None:
             settle(tensor)

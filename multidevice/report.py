@@ -106,17 +106,10 @@ def _graph(
 def _edges(program: HostProgram) -> Iterator[tuple[int, int, str]]:
     made_by: dict[str, int] = {}
     for row, step in enumerate(s for s in program.steps if isinstance(s, Launch | Call | Post)):
-        match step:
-            case Launch(kernel):
-                written = [store.pointer.buffer for store in kernel.nest.stores]
-            case Call():
-                written = [view.buffer for view in step.outputs]
-            case Post():
-                written = [] if step.target is None else [step.target]
         for name in dict.fromkeys(buffer.name for buffer in step.buffers):
             if name in made_by:
                 yield made_by[name], row, name
-        made_by |= {buffer.name: row for buffer in written}
+        made_by |= {buffer.name: row for buffer in step.written}
 
 
 def _collectives(steps: Sequence[Entry]) -> str:

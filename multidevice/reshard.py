@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 
-from shardfuse.ir.digits import Digits, MeshDigit, has_window, mesh_axes, ways
+from shardfuse.ir.digits import Digits, MeshDigit, has_window, mesh_axes, varying_axes, ways
 from shardfuse.ir.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.launch.transport import Kind
@@ -55,7 +55,7 @@ def movement(source: Layout, target: Layout) -> tuple[Kind, list[ParallelType]]:
         return _between_meshes(source, target), []
     tails = [_beyond_common(*pair) for pair in zip(source.axes, target.axes, strict=True)]
     leaving, arriving = (
-        {axis for tail in side for axis in mesh_axes(tail)} for side in zip(*tails, strict=True)
+        {axis for tail in side for axis in varying_axes(tail)} for side in zip(*tails, strict=True)
     )
     spanned = [axis for axis in source.mesh.axes if axis in leaving | arriving]
     if not arriving:
@@ -92,8 +92,8 @@ def _is_shift(held: Digits, wanted: Digits) -> bool:
 
 
 def _between_meshes(source: Layout, target: Layout) -> Kind:
-    if not any(source.axes):
-        if not any(target.axes):
+    if not source.mesh_axes:
+        if not target.mesh_axes:
             return Kind.broadcast
         if _is_partition(target):
             return Kind.scatter

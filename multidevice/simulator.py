@@ -1,7 +1,11 @@
 """Runs all ranks of a job in one process, on real kernels, and checks every message.
 
-Each rank is a thread. A collective completes only when its whole team is waiting in it, so any
-order that could deadlock under NCCL's in-order matching is reported here.
+Each rank is a thread. A rank's collectives run one at a time, in the order that it posted them, and
+each only once it is first in line on its whole team. So any order that could deadlock under NCCL's
+in-order matching is reported here.
+
+As on a stream of its own, a collective may touch its buffers at any time from its post to its wait.
+Meanwhile its result holds NaNs, and writing to a buffer or letting it go is an error.
 """
 
 from __future__ import annotations
@@ -9,6 +13,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,7 +30,7 @@ from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.job import Job
 from shardfuse.launch.ledger import Describe
 from shardfuse.launch.reports import named
-from shardfuse.launch.transport import Collective, Kind, Transport, Wait
+from shardfuse.launch.transport import Collective, Kind, Transport, Wait, as_bytes
 from shardfuse.options import read_options
 
 Result = TypeVar("Result")
@@ -48,7 +54,9 @@ def simulate(size: int, rank_program: Callable[[Communicator], Result]) -> list[
             job = Job("simulator", rank, size, rank, size)
             communicator = _SimulatedCommunicator(job, store, network)
             with communicator.as_instance():
-                return rank_program(communicator)
+                result = rank_program(communicator)
+            communicator.check_all_waited_for()
+            return result
         except BaseException as error:
             errors.append(error)
             raise
@@ -62,38 +70,75 @@ def simulate(size: int, rank_program: Callable[[Communicator], Result]) -> list[
     return [future.result() for future in futures]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Message:
+    """It has copies of the rank's buffers."""
+
     collective: Collective
     send: torch.Tensor
     receive: torch.Tensor
+    is_done: bool = False
+
+
+class _Loan:
+    """A buffer in flight. Like NCCL, it keeps nothing alive."""
+
+    def __init__(self, buffer: torch.Tensor, collective: Collective) -> None:
+        if not buffer.is_contiguous():
+            raise CommunicationError(f"a strided buffer was given to {collective}")
+        self._storage = weakref.ref(buffer.untyped_storage())
+        self._place = buffer.storage_offset() * buffer.itemsize, (buffer.nbytes,), (1,)
+        self._contents = as_bytes(buffer.view(-1)).clone()
+        self._collective = collective
+
+    def returned(self) -> torch.Tensor:
+        """Its bytes."""
+        if not self._contents.numel():
+            return self._contents
+        if (storage := self._storage()) is None:
+            raise CommunicationError(f"a buffer was freed before the wait for {self._collective}")
+        now = self._contents.new_empty(0).set_(storage, *self._place)
+        if not torch.equal(now, self._contents):
+            raise CommunicationError(f"a buffer was written before the wait for {self._collective}")
+        return now
 
 
 class _Network:
     def __init__(self, size: int) -> None:
         self.left: set[int] = set()
         self._running = size
-        self._waiting: dict[int, _Message] = {}
+        self._lines: list[deque[_Message]] = [deque() for _ in range(size)]
+        self._awaited: dict[int, _Message] = {}
         self._changed = threading.Condition()
 
-    def exchange(self, rank: int, message: _Message) -> None:
-        team = message.collective.team
+    def post(self, rank: int, message: _Message) -> None:
         with self._changed:
-            self._waiting[rank] = message
-            if all(
-                peer in self._waiting and self._waiting[peer].collective.team == team
-                for peer in team
-            ):
-                _deliver([self._waiting[peer] for peer in team])
-                for peer in team:
-                    del self._waiting[peer]
-            self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: rank not in self._waiting or len(self._waiting) >= self._running
-            )
-            if rank in self._waiting:
-                stuck = (f"rank {r} in {m.collective}" for r, m in sorted(self._waiting.items()))
+            self._lines[rank].append(message)
+            moved = [rank]
+            for first in (self._lines[peer][0] for peer in moved if self._lines[peer]):
+                team = first.collective.team
+                lines = [self._lines[peer] for peer in team]
+                if all(line and line[0].collective.team == team for line in lines):
+                    _deliver(messages := [line.popleft() for line in lines])
+                    for done in messages:
+                        done.is_done = True
+                    moved += team
+                    self._changed.notify_all()
+
+    def wait(self, rank: int, message: _Message) -> None:
+        def is_stuck() -> bool:
+            return sum(not other.is_done for other in self._awaited.values()) >= self._running
+
+        with self._changed:
+            self._awaited[rank] = message
+            if is_stuck():
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: message.is_done or is_stuck())
+            if not message.is_done:
+                lines = enumerate(self._lines)
+                stuck = (f"rank {peer} in {line[0].collective}" for peer, line in lines if line)
                 raise CommunicationError(f"deadlock: {'; '.join(stuck)}")
+            del self._awaited[rank]
 
     def leave(self, rank: int) -> None:
         with self._changed:
@@ -131,6 +176,7 @@ class _SimulatedCommunicator(Communicator):
     def __init__(self, job: Job, store: dist.Store, network: _Network) -> None:
         super().__init__(job, store, read_options())
         self._network = network
+        self._in_flight: dict[_Message, None] = {}
         self.control = _SimulatedControl(job, store, self._options.timeout, network.left)
 
     def draw(self, from_generator: Callable[[], int]) -> int:
@@ -150,9 +196,24 @@ class _SimulatedCommunicator(Communicator):
         return self
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
-        return lambda: self._network.exchange(
-            self.rank(), _Message(collective, send, receive.view(-1))
-        )
+        message = _Message(collective, send.clone(), receive.clone().view(-1))
+        if receive.is_contiguous():
+            as_bytes(receive.view(-1)).fill_(0xFF)
+        loans = _Loan(send, collective), _Loan(receive, collective)
+        self._in_flight[message] = None
+        self._network.post(self.rank(), message)
+
+        def wait() -> None:
+            self._network.wait(self.rank(), message)
+            del self._in_flight[message]
+            _, target = (loan.returned() for loan in loans)
+            target.copy_(as_bytes(message.receive))
+
+        return wait
+
+    def check_all_waited_for(self) -> None:
+        for message in self._in_flight:
+            raise CommunicationError(f"rank {self.rank()} never waited for {message.collective}")
 
 
 def _deliver(messages: Sequence[_Message]) -> None:
@@ -161,10 +222,8 @@ def _deliver(messages: Sequence[_Message]) -> None:
         (m.collective.kind, m.collective.root, m.collective.reduction, m.receive.dtype)
         for m in messages
     }
-    if len(calls) > 1 or not all(
-        m.send.is_contiguous() and m.receive.is_contiguous() for m in messages
-    ):
-        raise CommunicationError(f"ranks {first.team} made unlike or strided calls: {calls}")
+    if len(calls) > 1:
+        raise CommunicationError(f"ranks {first.team} made unlike calls: {calls}")
 
     def reduced(buffers: list[torch.Tensor]) -> torch.Tensor:
         assert first.reduction is not None

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from shardfuse.ir import ops
 from shardfuse.ir.builder import Builder
-from shardfuse.ir.digits import ways
+from shardfuse.ir.digits import is_ragged, ways
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate
 from shardfuse.ir.fusion import Fusion
@@ -89,7 +89,8 @@ def _as_size(value: Val) -> object:
 def _pays(first: Expr, sizes: Sizes) -> bool:
     """Every rank receives every rank's pair, which must be less than a shard."""
     x, (axis,) = operands(first)[0], first.attrs.axes
-    ranks = ways(layout_of(x).axes[axis])
+    digits = layout_of(x).axes[axis]
+    ranks = 1 if is_ragged(digits) else ways(digits)
     is_wide = x.data_type in (DataType.Float, DataType.Double)
     return is_wide and 1 < ranks < evaluate(longest_shard(x, axis), sizes)
 

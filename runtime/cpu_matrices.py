@@ -42,9 +42,9 @@ def suits_processor() -> bool:
 def matrix_routine(
     op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], load: Load
 ) -> Routine | None:
-    if results[0].dtype is not torch.float32 or not suits_processor():
+    if not operands or operands[0].dtype is not torch.float32 or not suits_processor():
         return None
-    if op is ops.ATTENTION:
+    if op in (ops.ATTENTION, ops.ATTENTION_BLOCK):
         return _attention(attrs, operands, results, load)
     if op not in (ops.LINEAR, ops.MATMUL) or len(operands[1].shape) != 2:
         return None

@@ -10,7 +10,12 @@ from shardfuse.errors import InputError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.shapes import Attrs
-from shardfuse.runtime.attention import attention, attention_backward
+from shardfuse.runtime.attention import (
+    attention,
+    attention_backward,
+    attention_block,
+    attention_block_backward,
+)
 
 # Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
 LibraryCall = Callable[[Sequence[torch.Tensor], Attrs, int], Sequence[torch.Tensor]]
@@ -31,19 +36,29 @@ def _matmul(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequen
     return [F.linear(left, right.t()) if right.ndim == 2 else torch.matmul(left, right)]
 
 
+def group_ends(offsets: torch.Tensor, rows: int) -> list[int]:
+    """After a 0, for where the first group starts."""
+    ends = [0, *offsets.tolist()]
+    if ends != sorted(ends) or ends[-1] > rows:
+        raise InputError(
+            f"grouped_mm got the offsets {ends[1:]}; pass where each group ends, rising from 0 to "
+            f"at most {rows}"
+        )
+    return ends
+
+
 def _grouped_mm(
     inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
 ) -> Sequence[torch.Tensor]:
     """Whatever lies past the last group is zero."""
     left, right, offsets = inputs
-    ends = [0, *offsets.tolist()]
-    grouped = left.shape[0] if right.ndim == 3 else right.shape[left.ndim - 2]
-    if ends != sorted(ends) or ends[-1] > grouped:
-        raise InputError(
-            f"grouped_mm got the offsets {ends[1:]}; pass where each group ends, rising from 0 to "
-            f"at most {grouped}"
-        )
-    stack = offsets.shape if left.ndim == right.ndim else ()
+    if attrs.offsets:  # a rank's own groups, and their rows. Counting the loads checked them.
+        first, last = evaluate_all(attrs.offsets, {})
+        ends = [0, *offsets.tolist()][first : last + 1]
+        ends = [end - ends[0] for end in ends]
+    else:
+        ends = group_ends(offsets, left.shape[0] if right.ndim == 3 else right.shape[left.ndim - 2])
+    stack = [len(ends) - 1] * (left.ndim == right.ndim)
     result = left.new_zeros(*stack, left.shape[-2], right.shape[-1])
     for group, span in enumerate(itertools.starmap(slice, itertools.pairwise(ends))):
         if right.ndim == 3:
@@ -100,6 +115,8 @@ LIBRARY: dict[ops.Op, LibraryCall] = {
     ops.MATMUL: _matmul,
     ops.ATTENTION: attention,
     ops.ATTENTION_BACKWARD: attention_backward,
+    ops.ATTENTION_BLOCK: attention_block,
+    ops.ATTENTION_BLOCK_BACKWARD: attention_block_backward,
     ops.GROUPED_MM: _grouped_mm,
     ops.SCANS[ops.SUM]: _scan(lambda x, axis: x.cumsum(axis, dtype=x.dtype)),
     ops.SCANS[ops.PROD]: _scan(lambda x, axis: x.cumprod(axis, dtype=x.dtype)),
@@ -107,6 +124,7 @@ LIBRARY: dict[ops.Op, LibraryCall] = {
     ops.SCANS[ops.MIN]: _scan(lambda x, axis: x.cummin(axis).values),
     ops.TOPK: _topk,
     ops.TORCH: _foreign,
+    ops.JOIN_CHUNKS: _foreign,
     ops.PACK_SHARDS: _pack,
 }
 

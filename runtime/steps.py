@@ -45,6 +45,10 @@ class Alloc:
     def buffers(self) -> list[TensorView]:
         return [self.buffer] if self.reuse is None else [self.buffer, self.reuse]
 
+    @property
+    def written(self) -> list[TensorView]:
+        return self.buffers
+
     def __str__(self) -> str:
         buffer = self.buffer
         if self.reuse is not None:
@@ -61,8 +65,12 @@ class Launch:
     def buffers(self) -> list[TensorView]:
         return list(dict.fromkeys(pointer.buffer for pointer in self.kernel.nest.pointers))
 
+    @property
+    def written(self) -> list[TensorView]:
+        return [store.pointer.buffer for store in self.kernel.nest.stores]
+
     def __str__(self) -> str:
-        written = [store.pointer.buffer for store in self.kernel.nest.stores]
+        written = self.written
         inputs = ", ".join(buffer.name for buffer in self.buffers if buffer not in written)
         return (
             f"LaunchKernel(scheduler={self.kernel.nest.scheduler}, inputs=({inputs}), "
@@ -86,6 +94,10 @@ class Call:
     @property
     def buffers(self) -> list[TensorView]:
         return [view.buffer for view in (*self.inputs, *self.outputs)]
+
+    @property
+    def written(self) -> list[TensorView]:
+        return [view.buffer for view in self.outputs]
 
     def __str__(self) -> str:
         arguments = ", ".join([*map(str, self.inputs), *self.expr.attrs.describe()])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shardfuse.errors import DefinitionError
 from shardfuse.ir import ops
@@ -28,8 +28,9 @@ class SegmentCandidateFinder:
         *,
         can_merge: CanMerge | None = None,
         log: Log | None = None,
+        phases: Mapping[Expr, int] | None = None,
     ) -> SegmentedFusion:
-        """With no `can_merge`, any merge that makes no cycle is allowed.
+        """With no `can_merge`, any merge that makes no cycle is allowed. None crosses `phases`.
 
         Groups are chosen from symbolic sizes and hold for all inputs, so `inputs` may be None.
         The result's Fusion may be a rewritten copy; `fusion` is left as it was.
@@ -37,6 +38,7 @@ class SegmentCandidateFinder:
         options = options or SegmentCandidateFinderOptions()
         test = None if options.only_segment_resharding_exprs else can_merge
         search = Search(fusion if test is None else narrow_edges(fusion), options, test, log)
+        search.phases = phases or {}
         _merge(search)
         parts = [Part(tuple(exprs)) for exprs in search.graph.sorted_groups()]
         if test is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.fusion import Fusion
@@ -32,6 +32,7 @@ class Search:
         self.exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
         self.graph = GroupGraph(self.exprs)
         self.resharding = set(filter(is_resharding, self.exprs))
+        self.phases: Mapping[Expr, int] = {}
         self._outputs = set(fusion.outputs())
         # A group never shrinks, so its size tells its versions apart.
         self._refused: set[tuple[object, ...]] = set()
@@ -77,6 +78,8 @@ class Search:
         options = self.options
         if any(node.exprs[0] in self.resharding for node in nodes):
             return "a resharding stays alone"
+        if len({self.phases.get(node.exprs[0]) for node in nodes}) > 1:
+            return "they are scheduled apart"
         if not options.only_segment_resharding_exprs and _crosses_segment_set(nodes):
             return "segment_set lies between"
         if self.can_merge is not None:

@@ -5,6 +5,7 @@ from shardfuse.errors import LimitError
 MAX_OPS = 100_000
 MAX_TENSOR_RANK = 16
 MAX_MESH_SIZE = 65_536
+MAX_CHUNKS = 256
 MAX_FILE_BYTES = 128 << 20
 
 

@@ -40,9 +40,10 @@ TRANSPORTS = ("nccl", "mpi", "gloo")
 # The segmenter's rules that users may turn off.
 OPTIONAL_RULES = ("stitch", "horizontal", "recompute")
 
-# Those and cuda_graph aside, these choose among nvFuser's internals, and change nothing here.
+# Those, cuda_graph and overlap aside, these are nvFuser's internals, and change nothing here.
 ENABLES = (
     "cuda_graph",
+    "overlap",
     "host_ir_lowering",
     "insert_resharding_after",
     "host_ir_jit",
@@ -71,6 +72,7 @@ class Options:
     dump_ranks: tuple[range, ...]  # none means all
     dump_dir: Path | None
     cuda_graph: bool
+    overlap: bool
     rules_off: frozenset[str]
     transport: str | None
     timeout: float
@@ -80,8 +82,9 @@ class Options:
     def switched(self, names: Collection[str]) -> "Options":
         """With what one call enables or disables."""
         rules_off = self.rules_off.union(set(names).intersection(OPTIONAL_RULES))
+        cuda_graph, overlap = self.cuda_graph or "cuda_graph" in names, "overlap" in names
         return replace(
-            self, cuda_graph=self.cuda_graph or "cuda_graph" in names, rules_off=rules_off
+            self, cuda_graph=cuda_graph, overlap=self.overlap or overlap, rules_off=rules_off
         )
 
 
@@ -97,7 +100,8 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
         dumps=listed("NVFUSER_DUMP", DUMPS),
         dump_ranks=_ranks(environ.get("SHARDFUSE_DUMP_RANKS", "")),
         dump_dir=_folder(environ.get("SHARDFUSE_DUMP_DIR")),
-        cuda_graph="cuda_graph" in listed("NVFUSER_ENABLE", ENABLES),
+        cuda_graph="cuda_graph" in (enabled := listed("NVFUSER_ENABLE", ENABLES)),
+        overlap="overlap" in enabled,
         rules_off=listed("NVFUSER_DISABLE", DISABLES).intersection(OPTIONAL_RULES),
         transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
         timeout=_seconds(environ.get("SHARDFUSE_TIMEOUT", "").strip() or "600"),

@@ -4,7 +4,7 @@
 - What one rank sends to another is exactly as long as what that one receives.
 - Buffers are contiguous and of a dtype that NCCL has; no bitwise reduction, no sum of bools.
 - Point-to-point messages come as one batch: there is no lone send or recv.
-- A rank waits for its work on one team before it uses another, so all teams share one order.
+- A post returns only once its whole team has reached it, so all teams share one order.
 - Work is asynchronous: until `wait()`, results hold garbage and inputs must stay as they are.
 """
 
@@ -26,7 +26,7 @@ class BrokenRule(AssertionError):
 
 def checked(make_backend, patience=60):
     """Wraps one rank's maker of backends."""
-    rank = SimpleNamespace(unfinished=[], calls=0)
+    rank = SimpleNamespace(calls=0)
 
     def make(store, position, team):
         gloo = make_backend(store, position, team)
@@ -107,12 +107,9 @@ class CheckedBackend:
             raise BrokenRule(f"{name}: NCCL does not take the dtypes {[b.dtype for b in buffers]}")
         if op_name == "" or (dtype is torch.bool and op_name == "SUM"):
             raise BrokenRule(f"{name}: NCCL has no such reduction of {dtype}")
-        if any(team != self._team for team in self._rank.unfinished):
-            raise BrokenRule(f"{name}: another team's work has not been waited for")
         self._match([name, str(dtype), root, op_name], sends, receives)
         self._rank.calls += 1
-        self._rank.unfinished.append(self._team)
-        return _Work(lambda: getattr(self._gloo, name)(*arguments), inputs, outputs, self._rank)
+        return _Work(lambda: getattr(self._gloo, name)(*arguments), inputs, outputs)
 
     def _match(self, call, sends, receives):
         self._calls += 1
@@ -130,9 +127,12 @@ class CheckedBackend:
 
 
 class _Work:
-    def __init__(self, start, inputs, outputs, rank):
-        self._start, self._rank, self._buffers = start, rank, [*inputs, *outputs]
-        self._before = [buffer.clone() for buffer in self._buffers]
+    """Gloo runs at the post, in the posts' order, and the results are held back until the wait."""
+
+    def __init__(self, start, inputs, outputs):
+        start().wait()
+        self._buffers, self._outputs = [*inputs, *outputs], outputs
+        self._results = [output.clone() for output in outputs]
         for output in outputs:
             output.fill_(77)
         self._in_flight = [_bytes(buffer) for buffer in self._buffers]
@@ -140,10 +140,8 @@ class _Work:
     def wait(self):
         if [_bytes(buffer) for buffer in self._buffers] != self._in_flight:
             raise BrokenRule("a buffer was written while its collective was in flight")
-        for buffer, before in zip(self._buffers, self._before, strict=True):
-            buffer.copy_(before)
-        self._rank.unfinished.pop()
-        return self._start().wait()
+        for buffer, result in zip(self._outputs, self._results, strict=True):
+            buffer.copy_(result)
 
 
 def _bytes(buffer):

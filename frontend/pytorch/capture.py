@@ -59,6 +59,7 @@ class Capture:
     backward: Backward | None
     modes: dict[torch.nn.Module, bool]  # whether each module that it called was training
     source: str
+    data: list[Value]  # the arguments that are neither parameters nor have gradients
 
 
 def capture(
@@ -95,6 +96,9 @@ def capture(
             stand_ins.append(fakes[id(leaf)])
         given = list(fakes.values())
         inputs = list(map(recording.add_input, given))
+        may_vary = {id(x) for x, varies in zip(leaves, varying, strict=True) if varies}
+        pairs = zip(inputs, fakes.items(), strict=True)
+        data = [value for value, (key, x) in pairs if key in may_vary and not x.requires_grad]
         objects: list[object] = []
         arguments, named = rebuild(structure, iter(stand_ins), objects)
         with _recording(mode, recording):
@@ -113,7 +117,7 @@ def capture(
     found = [tensor for tensor, _ in recording.found]
     return Capture(
         symbols, forward, inputs, found, updates, returned, changed, made, results.inner, backward,
-        modes, source,
+        modes, source, data,
     )  # fmt: skip
 
 

@@ -21,6 +21,8 @@ from shardfuse.frontend.pytorch.specs import P, checked_spec
 from shardfuse.frontend.pytorch.trace import RECORDING, Value
 from shardfuse.frontend.pytorch.trees import Flattener
 from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.limits import MAX_CHUNKS, check_limit
+from shardfuse.multidevice.overlap import AUTO, RING, Streaming
 from shardfuse.multidevice.plan import Plan
 
 # Makes what the user gets from a rank's part.
@@ -40,14 +42,10 @@ class Compiled:
     ) -> None:
         if not callable(function):
             raise TypeError(f"compile takes a function or a module, not {function!r}")
-        is_auto = isinstance(overlap, str) and overlap.strip().lower() == "auto"
-        if not is_auto and not (isinstance(overlap, int) and overlap >= 0):
-            raise OptionError(f"overlap is {overlap!r}; give 'auto', False or a number of chunks")
-        if operator.index(microbatches) < 1:
-            raise OptionError(f"microbatches is {microbatches}; give 1 or more")
+        streaming = _streaming(overlap, microbatches)
         functools.update_wrapper(self, function, updated=())
         self._original = function
-        self._function = Function(function, out_specs)
+        self._function = Function(function, out_specs, streaming)
         self._has_out_specs = out_specs is not None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
@@ -106,6 +104,21 @@ class Compiled:
         check_every_value(
             program.fusion, program.inputs(call.locals(), invocation), invocation.known
         )
+
+
+def _streaming(overlap: str | int, microbatches: int) -> Streaming:
+    named = AUTO if overlap is True else str(overlap).strip().lower()
+    if named not in (AUTO, RING) and not (isinstance(overlap, int) and overlap >= 0):
+        raise OptionError(
+            f"overlap is {overlap!r}; give 'auto', 'ring', False or a number of chunks"
+        )
+    if operator.index(microbatches) < 1:
+        raise OptionError(f"microbatches is {microbatches}; give 1 or more")
+    chosen = named if named in (AUTO, RING) else max(int(overlap), 1)
+    for option, count in (("overlap", chosen), ("microbatches", microbatches)):
+        if isinstance(count, int):
+            check_limit(option, count, MAX_CHUNKS, "chunks", "ask for fewer")
+    return Streaming(chosen, microbatches=operator.index(microbatches))
 
 
 class _Method:

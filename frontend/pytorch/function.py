@@ -20,6 +20,7 @@ from shardfuse.frontend.pytorch.specs import P
 from shardfuse.frontend.pytorch.trace import Given, Value
 from shardfuse.frontend.pytorch.trees import Flattener, Structure, rebuild, refill
 from shardfuse.frontend.pytorch.variant import Variant
+from shardfuse.multidevice.overlap import Streaming
 from shardfuse.runtime.guards import Memo
 
 if TYPE_CHECKING:
@@ -114,7 +115,14 @@ class Call:
 class Function(threading.local):
     """Simulated ranks are threads, so each thread has its own captures."""
 
-    def __init__(self, function: Callable[..., Any], out_specs: Any, may_warn: bool = True) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        out_specs: Any,
+        streaming: Streaming,
+        may_warn: bool = True,
+    ) -> None:
+        self._streaming = streaming
         self._function = function
         self._out_specs = out_specs
         self._may_warn = may_warn
@@ -190,7 +198,9 @@ class Function(threading.local):
             distributions += [placed(tensor).distribution for tensor in capture.found]
             extents = _lazily("symbols").Extents(capture.symbols, dict(even))
             results = self._wants(capture, whole=context[1])
-            captured.variants[even] = Variant(capture, distributions, results, extents, numbers)
+            captured.variants[even] = Variant(
+                capture, distributions, results, extents, numbers, self._streaming
+            )
         variant = captured.variants[even]
         fill = [_filler(leaf, variant, numbers) for leaf in capture.leaves]
         return Prepared(captured, variant, variant.forward.invocation(numbers), numbers, fill)

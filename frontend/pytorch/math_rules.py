@@ -213,6 +213,13 @@ def _bmm(at: Site, left: TensorView, right: TensorView) -> Any:
     return at.reshape(at.ops.matmul(left, right), at.shape)
 
 
+@RULES.add("_grouped_mm")
+def _grouped_mm(at: Site, left: TensorView, right: TensorView, offs: Any = None, *rest: Any) -> Any:
+    if any(option is not None for option in rest[:1]):  # a bias, which torch refuses too
+        return NotImplemented
+    return at.ops.matmul(left, right) if offs is None else at.ops.grouped_mm(left, right, offs)
+
+
 @RULES.add("addmm")
 def _addmm(at: Site, bias: TensorView, *matrices: TensorView, beta: Any = 1, alpha: Any = 1) -> Any:
     if (alpha, beta, bias.extents) == (1, 1, at.shape[1:]):

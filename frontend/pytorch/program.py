@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardfuse.errors import InputError, ShardingError
+from shardfuse.frontend.pytorch.microbatches import mark_batch
 from shardfuse.frontend.pytorch.placed import Distribution, Placed
 from shardfuse.frontend.pytorch.specs import P, layout_for
 from shardfuse.frontend.pytorch.trace import Node, Value, needed
@@ -27,8 +28,9 @@ from shardfuse.multidevice import sharding
 from shardfuse.multidevice.arguments import KnownSizes
 from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.overlap import Streaming
 from shardfuse.multidevice.plan import Plan
-from shardfuse.multidevice.propagate import propagate
+from shardfuse.multidevice.stages import propagate_over_stages
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.symbols import Extents, Numbers
@@ -50,7 +52,10 @@ class Ports:
     outputs: Sequence[tuple[Value, Want | P | Distribution]]
     updates: Mapping[Value, Value]
     source: str
-    zeros: Sequence[Value] = ()
+    filled: Mapping[Value, int] = field(default_factory=dict)
+    streaming: Streaming = field(default_factory=Streaming)
+    # The inputs among which to look for the batch, if there are microbatches.
+    data: Collection[Value] = ()
 
 
 @dataclass(eq=False)
@@ -82,9 +87,9 @@ class Program:
         token = RECORDED_LINE.set(ports.source)
         try:
             targets = {value: self._add_input(value) for value in ports.inputs}
-            for value in ports.zeros:
-                zeros = Node(torch.ops.aten.zeros.default, (), {}, (value,), ports.source)
-                translation.add(zeros)
+            for value, number in ports.filled.items():
+                full = torch.ops.aten.full.default
+                translation.add(Node(full, (number,), {}, (value,), ports.source))
             ends = [*(value for value, _ in ports.outputs), *ports.updates.values()]
             for node in needed(nodes, ends, translation.tensors.keys()):
                 translation.add(node)
@@ -99,11 +104,13 @@ class Program:
             fusion.add_input(scalar)
         self._floats = extents.symbols.compiled(list(translation.floats)) if extents else None
         self._has_mesh = self._place()
-        self.executor = Executor(fusion)
+        if (count := ports.streaming.microbatches) > 1:
+            mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
+        self.executor = Executor(fusion, streaming=ports.streaming)
         # The inputs that are not simply their local tensors.
         self._special = [
-            (place, value, distribution)
-            for place, (value, distribution) in enumerate(ports.inputs.items())
+            (place, distribution)
+            for place, distribution in enumerate(ports.inputs.values())
             if distribution is not None and (distribution.partial or not distribution.is_held())
         ]
         self.takes_shards_as_is = not self._special and not translation.floats
@@ -117,17 +124,14 @@ class Program:
     def inputs(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Any]:
         """As the Fusion takes them, from this rank's local tensors."""
         inputs: list[Any] = [*given, *call.floats]
-        for place, value, distribution in self._special:
+        for place, distribution in self._special:
             local, tensor = given[place], self.fusion.inputs()[place]
             if distribution.is_held():
                 inputs[place] = local[(None,) * len(distribution.partial)]
                 continue
             assert isinstance(tensor, TensorView)
             first = layout_of(tensor).local_shape(tensor.extents, distribution.mesh.ranks[0])
-            shape, is_updated = evaluate_all(first, dict(call.known)), value in self._ports.updates
-            inputs[place] = (
-                local.new_empty(shape) if is_updated else local.new_empty(()).expand(shape)
-            )
+            inputs[place] = local.new_empty(()).expand(evaluate_all(first, dict(call.known)))
         return inputs
 
     def run(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Placed]:
@@ -232,7 +236,9 @@ class Program:
                 )
             return False
         # A value stays on the mesh that produced it.
-        worked_out = propagate(self.fusion).tensors() if open_ended and meshes[1:] else []
+        worked_out = (
+            propagate_over_stages(self.fusion).tensors() if open_ended and meshes[1:] else []
+        )
         found = {tensor.name: tensor.mesh for tensor in worked_out}
         for tensor, spec in open_ended.items():
             set_layout(

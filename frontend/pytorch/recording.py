@@ -124,7 +124,7 @@ class Recording(TorchDispatchMode):
                     f"{op} at {self._line()} updates its arguments in a way that cannot be "
                     "captured; use a form that returns its results"
                 )
-        result = op(*arguments, **named)
+        result = (_grouped_result if name == "_grouped_mm" else op)(*arguments, **named)
         results = result if isinstance(result, list | tuple) else [result]
         if any(isinstance(x, torch.Tensor) for x in results):
             if self._is_decomposing and name not in RULES:
@@ -215,6 +215,12 @@ class Recording(TorchDispatchMode):
         line = calling_line()
         self._forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
         return line
+
+
+def _grouped_result(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any) -> Any:
+    """torch's own shape function takes only bfloat16, though its CPU kernel takes more."""
+    stack = () if left.ndim != right.ndim else (left if offs is None else offs).shape[:1]
+    return left.new_empty(*stack, left.shape[-2], right.shape[-1])
 
 
 def _each_tensor(argument: Any, change: Callable[[torch.Tensor], Any]) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,16 +11,23 @@ import torch
 from shardfuse.frontend.pytorch.placed import Distribution, Placed
 from shardfuse.frontend.pytorch.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.specs import P
-from shardfuse.frontend.pytorch.trace import CaptureError, Value, needed, saved_for_backward
+from shardfuse.frontend.pytorch.trace import CaptureError, Node, Value, needed, saved_for_backward
 from shardfuse.ir.layout import layout_of
+from shardfuse.multidevice.overlap import Streaming
 
 if TYPE_CHECKING:
-    from shardfuse.frontend.pytorch.capture import Capture
+    from shardfuse.frontend.pytorch.capture import Backward, Capture
     from shardfuse.frontend.pytorch.symbols import Extents, Numbers
+
+Arriving = dict[Value, Distribution | None]  # by tangent
 
 
 class Variant:
-    """The forward returns the `results`, then the values that are `saved` for the backward."""
+    """The forward returns the `results`, then the values that are `saved` for the backward.
+
+    With microbatches, one's backward must run before the last one's forward. So if the function
+    has a loss, the forward also returns that loss' gradients, and the backward only scales them.
+    """
 
     def __init__(
         self,
@@ -28,25 +36,46 @@ class Variant:
         results: dict[Value, Want | P],
         extents: Extents,
         numbers: Numbers,
+        streaming: Streaming,
     ) -> None:
         self.capture, self.results, self._extents = capture, list(results), extents
         self._inputs = dict(zip(capture.inputs, distributions, strict=True))
+        self._streaming = streaming
         self.saved: list[Value] = []
         # The places of the inputs that the backward reads again.
         self.kept: list[int] = []
-        if (backward := capture.backward) is not None:
-            lasting = {value for value in capture.inputs if value not in capture.updates}
-            steps = needed(backward.nodes, backward.gradients.values(), ())
-            self.saved = saved_for_backward(capture.nodes, steps, lasting)
-            given = {*self.saved, *backward.tangents.values()}
-            steps = needed([*capture.nodes, *steps], backward.gradients.values(), given)
-            read = {value for node in steps for value in node.operands}
-            self.saved = [value for value in (*self.saved, *capture.updates) if value in read]
-            self.kept = [n for n, value in enumerate(capture.inputs) if value in read & lasting]
-        outputs = [*results.items(), *((value, Want.SAVED) for value in self.saved)]
-        ports = Ports(self._inputs, outputs, capture.updates, capture.source)
-        self.forward = Program(capture.nodes, ports, extents, numbers)
+        backward, nodes, filled = capture.backward, capture.nodes, {}
+        self._loss = _loss_of(backward) if backward and streaming.microbatches > 1 else None
+        self._early: dict[Value, Value] = {}  # the loss' gradients, by input
+        if backward is not None and self._loss is not None:
+            self._early, nodes = _reached(backward, [self._loss]), [*nodes, *backward.nodes]
+            filled = {tangent: int(tangent is self._loss) for tangent in backward.tangents.values()}
+        if backward is not None and list(backward.tangents.values()) != [self._loss]:
+            self._choose_saved(backward)
+        outputs = [
+            *results.items(),
+            *((value, Want.SAVED) for value in self.saved),
+            *((gradient, _for_gradient(self._inputs[x])) for x, gradient in self._early.items()),
+        ]
+        ports = Ports(
+            self._inputs, outputs, capture.updates, capture.source, filled, streaming, capture.data
+        )
+        self.forward = Program(nodes, ports, extents, numbers)
         self._backwards: dict[Hashable, tuple[Program, list[int]]] = {}
+
+    def _choose_saved(self, backward: Backward) -> None:
+        capture = self.capture
+        lasting = {value for value in capture.inputs if value not in capture.updates}
+        steps = needed(backward.nodes, backward.gradients.values(), ())
+        if self._loss is None:
+            saved = saved_for_backward(capture.nodes, steps, lasting)
+        else:  # another result seldom has a gradient, and then the forward runs again
+            saved = [x for node in capture.nodes if node.is_random for x in node.results if x]
+        given = {*saved, *backward.tangents.values()}
+        steps = needed([*capture.nodes, *steps], backward.gradients.values(), given)
+        read = {value for node in steps for value in node.operands}
+        self.saved = [value for value in (*saved, *capture.updates) if value in read]
+        self.kept = [n for n, value in enumerate(capture.inputs) if value in read & lasting]
 
     def gradients(
         self,
@@ -55,16 +84,34 @@ class Variant:
         stashed: Sequence[torch.Tensor],
         tangents: Sequence[Placed | None],
     ) -> dict[int, Placed]:
-        """By input. `stashed` has the kept inputs, then the saved values. A tangent may be None."""
-        key = (call.plan, *(tangent and (tangent.distribution,) for tangent in tangents))
-        if key not in self._backwards:
-            self._backwards[key] = self._backward(call, numbers, tangents)
+        """By input. `stashed` has the kept inputs, then the forward's outputs after the results."""
+        backward = self.capture.backward
+        assert backward is not None
+        pairs = zip(self.results, tangents, strict=True)
+        arriving = {backward.tangents[y]: tangent for y, tangent in pairs if tangent is not None}
+        where = {value: tangent.distribution for value, tangent in arriving.items()}
+        only_scales, count = list(arriving) == [self._loss], len(self.kept) + len(self.saved)
+        if (key := (call.plan, *where.items())) not in self._backwards:
+            make = self._scaling if only_scales else partial(self._backward, call)
+            self._backwards[key] = make(numbers, where)
         program, places = self._backwards[key]
-        given = [*stashed, *(tangent.local for tangent in tangents if tangent is not None)]
+        given = [*(stashed[count:] if only_scales else stashed[:count])]
+        given += [tangent.local for tangent in arriving.values()]
         return dict(zip(places, program.run(given, program.invocation(numbers)), strict=True))
 
+    def _scaling(self, numbers: Numbers, arriving: Arriving) -> tuple[Program, list[int]]:
+        source, nodes, inputs, outputs = f"{self.capture.source} (backward)", [], {}, []
+        for x, gradient in self._early.items():
+            own, scaled = (Value(gradient.shape, gradient.dtype) for _ in range(2))
+            nodes.append(Node(torch.ops.aten.mul.Tensor, (own, self._loss), {}, (scaled,), source))
+            outputs.append((scaled, _for_gradient(where := self._inputs[x])))
+            inputs[own] = where and Distribution.of(where.layout)
+        ports = Ports(inputs | arriving, outputs, {}, source)
+        places = list(map(self.capture.inputs.index, self._early))
+        return Program(nodes, ports, self._extents, numbers), places
+
     def _backward(
-        self, call: Invocation, numbers: Numbers, tangents: Sequence[Placed | None]
+        self, call: Invocation, numbers: Numbers, arriving: Arriving
     ) -> tuple[Program, list[int]]:
         capture, backward = self.capture, self.capture.backward
         assert backward is not None and call.plan is not None
@@ -75,23 +122,31 @@ class Variant:
         inputs = {capture.inputs[n]: self._inputs[capture.inputs[n]] for n in self.kept}
         first = len(self.results)
         made = zip(call.plan.propagated.returned()[first:], call.outputs[first:], strict=True)
-        for value, (tensor, (_, where, _)) in zip(self.saved, made, strict=True):
+        for value, (tensor, (_, where, _)) in zip(self.saved, made, strict=False):
             # In symbols, so that one program serves every size that the forward's plan does.
             inputs[value] = where and Distribution.of(layout_of(tensor))
-        arriving = {
-            backward.tangents[result]: tangent.distribution
-            for result, tangent in zip(self.results, tangents, strict=True)
-            if tangent is not None
-        }
-        reached: set[Value | None] = set(arriving)
-        for node in backward.nodes:
-            reached.update(() if reached.isdisjoint(node.operands) else node.results)
-        found = {x: gradient for x, gradient in backward.gradients.items() if gradient in reached}
+        found = _reached(backward, arriving)
         outputs = [(gradient, _for_gradient(self._inputs[x])) for x, gradient in found.items()]
-        zeros = [tangent for tangent in backward.tangents.values() if tangent not in arriving]
-        ports = Ports(inputs | arriving, outputs, {}, f"{capture.source} (backward)", zeros)
+        zeros = {tangent: 0 for tangent in backward.tangents.values() if tangent not in arriving}
+        data = [*arriving, *(value for value in capture.data if value in inputs)]
+        source = f"{capture.source} (backward)"
+        ports = Ports(inputs | arriving, outputs, {}, source, zeros, self._streaming, data)
         program = Program([*capture.nodes, *backward.nodes], ports, self._extents, numbers)
         return program, list(map(capture.inputs.index, found))
+
+
+def _loss_of(backward: Backward) -> Value | None:
+    """The tangent of the one result that is a number."""
+    numbers = [tangent for tangent in backward.tangents.values() if not tangent.shape]
+    return numbers[0] if len(numbers) == 1 and backward.failure is None else None
+
+
+def _reached(backward: Backward, tangents: Iterable[Value]) -> dict[Value, Value]:
+    """By input, the gradients that these tangents bear on."""
+    reached: set[Value | None] = set(tangents)
+    for node in backward.nodes:
+        reached.update(() if reached.isdisjoint(node.operands) else node.results)
+    return {x: gradient for x, gradient in backward.gradients.items() if gradient in reached}
 
 
 def _for_gradient(distribution: Distribution | None) -> Distribution | Want:

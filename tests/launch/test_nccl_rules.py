@@ -59,7 +59,10 @@ def exchange(team, sends, receives):
         (lambda rank, team, _: team.broadcast(torch.ones(2), rank), "in order differ"),
         (lambda r, team, _: team.allreduce([torch.ones(2), torch.ones(2).int()][r], SUM), "differ"),
         (lambda rank, team, _: team.send([torch.ones(1)], 1 - rank, 0), "one batch"),
-        (lambda rank, *teams: [t.allreduce(torch.ones(1), SUM) for t in teams], "another team"),
+        (
+            lambda r, *teams: [teams[n ^ r].allreduce(torch.ones(1), SUM) for n in (0, 1)],
+            "same order",
+        ),
         (lambda rank, *teams: teams[rank].allreduce(torch.ones(1), SUM), "same order"),
         (overwrite_in_flight, "in flight"),
     ],

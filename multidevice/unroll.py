@@ -1,0 +1,199 @@
+"""Writes out each step of a stream, in an order in which communication can overlap compute.
+
+The steps of one stretch, which ends at a collective, all come before those of the next. So a
+step's collective travels while the later steps compute.
+
+    chunked    mm0  post0  mm1  post1  mm2  post2  ...
+    gather     hop1  mm0  hop2  mm1  mm2           each hop passes on the block that came last
+    sum        mm1  hop  mm2  add  hop  mm0  add   each hop passes on the sum so far
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardfuse.ir import ops
+from shardfuse.ir.assignment import is_resharding
+from shardfuse.ir.fusion import Fusion
+from shardfuse.ir.laid_out import LaidOut
+from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
+from shardfuse.ir.rewrite import copy_value
+from shardfuse.ir.shapes import Attrs
+from shardfuse.ir.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.values import Expr, Val
+from shardfuse.multidevice.streams import Stream, Way, at_step, open_digit
+
+
+def unroll(fusion: Fusion, stream: Stream) -> Fusion:
+    """Takes and returns a decomposed Fusion."""
+    return _Unroller(fusion, stream.ways).run() if stream.ways else fusion
+
+
+class _Unroller:
+    def __init__(self, original: Fusion, ways: dict[Expr, Way]) -> None:
+        self._original = original
+        self._ways = ways
+        self._fusion = Fusion(original.container.fork())
+        self._fusion.requirements = dict(original.requirements)
+        self._copies = {value: copy_value(value, self._fusion) for value in original.vals()}
+        self._chunks: dict[tuple[TensorView, Layout], TensorView] = {}
+        # The tensors that are made in chunks, and have not been joined.
+        self._in_chunks: dict[TensorView, Layout] = {}
+        self._totals: dict[Expr, TensorView] = {}
+        self._stretch: list[Expr] = []
+        # What the stretch makes, in these chunks or else at its end.
+        self._pending: dict[TensorView, Layout | None] = {}
+
+    def run(self) -> Fusion:
+        for value in self._original.inputs():
+            self._fusion.add_input(self._copies[value])
+        for expr in self._original.exprs():
+            way = self._ways.get(expr)
+            read = zip(operands(expr), way or [None] * len(expr.inputs), strict=False)
+            if any(x in self._pending and (not to or to != self._pending[x]) for x, to in read):
+                self._finish_stretch()
+            if way is None:
+                inputs, outputs = map(self._whole, expr.inputs), map(self._whole, expr.outputs)
+                self._fusion.append(expr.op, list(inputs), list(outputs), expr.attrs, expr.source)
+                continue
+            self._stretch.append(expr)
+            self._pending |= zip(results(expr), way[len(operands(expr)) :], strict=True)
+            if is_resharding(expr) and not self._is_ring_gather(expr):
+                self._finish_stretch()
+        self._finish_stretch()
+        for tensor in tensors([self._whole(output) for output in self._original.outputs()]):
+            self._fusion.add_output(tensor)
+        return self._fusion
+
+    def _is_ring_gather(self, expr: Expr) -> bool:
+        return expr.op is ops.SET and self._ways[expr][0] is None
+
+    def _is_ring_sum(self, expr: Expr) -> bool:
+        return self._ways[expr][-1] is None and is_resharding(expr)
+
+    def _finish_stretch(self) -> None:
+        stretch, self._stretch, self._pending = self._stretch, [], {}
+        calls = [n for n, expr in enumerate(stretch) if expr.op.kind is ops.OpKind.LIBRARY]
+        # A gather starts at a rank's own step, and a sum ends there.
+        if calls[1:] and self._is_ring_sum(stretch[-1]) and any(map(self._is_ring_gather, stretch)):
+            self._write(stretch[: calls[-1]])
+            stretch = stretch[calls[-1] :]
+        self._write(stretch)
+
+    def _write(self, stretch: Sequence[Expr]) -> None:
+        counts = {expr: self._count(expr) for expr in stretch}
+        steps = list(range(max(counts.values(), default=0)))
+        if stretch and self._is_ring_sum(stretch[-1]):
+            steps = steps if any(map(self._is_ring_gather, stretch)) else [*steps[1:], 0]
+        for step in steps:
+            for expr in stretch:
+                if step < counts[expr]:
+                    self._write_step(expr, step)
+        for expr in stretch:
+            made = zip(results(expr), self._ways[expr][len(operands(expr)) :], strict=True)
+            self._in_chunks |= {tensor: chunks for tensor, chunks in made if chunks is not None}
+            if expr in self._totals:
+                self._finish_total(expr)
+
+    def _count(self, expr: Expr) -> int:
+        """Rings round different mesh axes may share a stretch."""
+        return open_digit(next(filter(None, self._ways[expr])))[1].ways
+
+    def _write_step(self, expr: Expr, step: int) -> None:
+        way, build = self._ways[expr], self._builder(expr)
+        if self._is_ring_gather(expr):
+            return self._gather_step(expr, step)
+        slots = iter(way)
+        inputs = [
+            self._chunk(value, at_step(chunks, step), build)
+            if isinstance(value, TensorView) and (chunks := next(slots))
+            else self._whole(value)
+            for value in expr.inputs
+        ]
+        if self._is_ring_sum(expr):
+            return self._sum_step(expr, step, tensors(inputs)[0])
+        if way[-1] is None:
+            return self._accumulate(expr, inputs)
+        outputs = []
+        for tensor, chunks in zip(results(expr), slots, strict=True):
+            assert chunks is not None
+            outputs.append(made := self._like(tensor, layout := at_step(chunks, step)))
+            self._chunks[tensor, layout] = made
+        self._fusion.append(expr.op, inputs, outputs, expr.attrs, expr.source)
+
+    def _gather_step(self, expr: Expr, step: int) -> None:
+        """Sends for the next block, which travels while this one is used."""
+        (result,), chunks, build = results(expr), self._ways[expr][1], self._builder(expr)
+        assert chunks is not None
+        here, ahead = at_step(chunks, step), at_step(chunks, step + 1)
+        if step == 0:
+            (source,) = tensors([self._whole(expr.inputs[0])])
+            self._chunks[result, here] = build.moved(source, here)
+        if step + 1 < self._count(expr):
+            self._chunks[result, ahead] = build.moved(self._chunks[result, here], ahead)
+
+    def _sum_step(self, expr: Expr, step: int, partial: TensorView) -> None:
+        chunks, build = self._ways[expr][0], self._builder(expr)
+        assert chunks is not None
+        chunks = chunks.with_axis(0)
+        total = build.record(
+            ops.OWN_PART, [partial], at_step(chunks, step), shape=partial.extents[1:]
+        )
+        if step == 0:
+            self._chunks[results(expr)[0], chunks] = total
+            return
+        if expr in self._totals:
+            total = build.pointwise(ops.ADD, self._totals[expr], total)
+        self._totals[expr] = build.moved(total, at_step(chunks, (step + 1) % self._count(expr)))
+
+    def _accumulate(self, expr: Expr, inputs: list[Val]) -> None:
+        """The stream cuts a reduced axis."""
+        (result,), build, total = results(expr), self._builder(expr), self._totals.get(expr)
+        made = self._like(result, layout_of(result))
+        if expr.op is ops.SCATTER_ADD:
+            inputs[2], total = total or inputs[2], None
+        elif expr.op.kind is not ops.OpKind.LIBRARY:
+            made.data_type = made.data_type.widened
+        elif total is not None:
+            inputs = inputs[: expr.op.addend]
+        self._fusion.append(expr.op, inputs, [made], expr.attrs, expr.source)
+        if expr.op.combine is not None:
+            made = build.cast(made, made.data_type.widened)
+            step = ops.STEPS[ops.BY_NAME[expr.op.combine]]
+            made = made if total is None else build.pointwise(step, total, made)
+        self._totals[expr] = made
+
+    def _finish_total(self, expr: Expr) -> None:
+        (result,), build, total = results(expr), self._builder(expr), self._totals.pop(expr)
+        (copy,) = tensors([self._copies[result]])
+        if self._is_ring_sum(expr):
+            chunks = self._ways[expr][0]
+            assert chunks is not None
+            total = build.pointwise(ops.ADD, total, self._chunks[result, chunks.with_axis(0)])
+        set_layout(copy, layout_of(result))  # its reduction axes no longer say anything
+        total = build.cast(total, result.data_type)
+        self._fusion.append(ops.SET, [total], [copy], Attrs(), build.source)
+
+    def _chunk(self, tensor: TensorView, layout: Layout, build: LaidOut) -> TensorView:
+        if (tensor, layout) in self._chunks:
+            return self._chunks[tensor, layout]
+        return build.moved(tensors([self._whole(tensor)])[0], layout)
+
+    def _whole(self, value: Val) -> Val:
+        copy = self._copies[value]
+        if isinstance(value, TensorView) and (chunks := self._in_chunks.pop(value, None)):
+            assert value.producer is not None and isinstance(copy, TensorView)
+            axis, digit = open_digit(chunks)
+            pieces = [self._chunks[value, at_step(chunks, step)] for step in range(digit.ways)]
+            set_layout(copy, layout_of(value))
+            source = self._builder(value.producer).source
+            self._fusion.append(ops.JOIN_CHUNKS, pieces, [copy], Attrs(axes=(axis,)), source)
+        return copy
+
+    def _like(self, tensor: TensorView, layout: Layout) -> TensorView:
+        made = self._fusion.new_tensor(tensor.data_type, tensor.logical_shape)
+        set_layout(made, layout, digits_of(tensor, tensor.reduction_axes))
+        return made
+
+    def _builder(self, expr: Expr) -> LaidOut:
+        return LaidOut(self._fusion, expr.source)
