@@ -1,6 +1,6 @@
 """Context parallelism: the sequence is sharded, so keys and values go round a ring.
 
-    mpirun -n 4 python examples/context_parallel.py
+mpirun -n 4 python examples/context_parallel.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Expert parallelism: tokens and experts are both sharded, and each token visits its two experts.
 
-    mpirun -n 4 python examples/expert_parallel.py
+mpirun -n 4 python examples/expert_parallel.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Fully sharded data parallelism: parameters, gradients and optimizer state are all in shards.
 
-    mpirun -n 4 python examples/fsdp.py
+mpirun -n 4 python examples/fsdp.py
 """
 
 import torch

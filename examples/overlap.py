@@ -1,6 +1,6 @@
 """A sequence-parallel MLP whose all-gather and reduce-scatter run while its products do.
 
-    mpirun -n 4 python examples/overlap.py
+mpirun -n 4 python examples/overlap.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Pipeline parallelism: a stage on each rank, and microbatches one forward, one backward.
 
-    mpirun -n 4 python examples/pipeline.py
+mpirun -n 4 python examples/pipeline.py
 """
 
 import torch

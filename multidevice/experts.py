@@ -45,6 +45,21 @@ def _rows(product: Expr) -> Extent:
     return left.extents[0] if right.ndim == 3 else right.extents[left.ndim - 2]
 
 
+def with_plain_outputs(fusion: Fusion) -> Fusion:
+    """Takes and returns a propagated Fusion. A caller gets ragged rows in even blocks."""
+    ragged = {x for x in fusion.returned() if any(map(is_ragged, layout_of(x).axes))}
+    if not ragged:
+        return fusion
+    plain = Fusion.over(fusion.container, fusion.inputs(), fusion.exprs(), [], fusion)
+    for tensor in fusion.outputs():
+        if tensor in ragged and tensor.producer is not None:
+            layout = layout_of(tensor)
+            axes = tuple(in_blocks(d) if is_ragged(d) else d for d in layout.axes)
+            tensor = LaidOut(plain, tensor.producer.source).moved(tensor, Layout(layout.mesh, axes))
+        plain.add_output(tensor)
+    return plain
+
+
 def count_loads(fusion: Fusion) -> Fusion:
     """Takes and returns a decomposed Fusion. What has ragged rows then follows their counting."""
     exprs = fusion.exprs()

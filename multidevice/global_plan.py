@@ -20,7 +20,7 @@ from shardfuse.multidevice.across_shards import summarize_shards
 from shardfuse.multidevice.buckets import bucket_all_reduces
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.dumps import propagated_layouts
-from shardfuse.multidevice.experts import count_loads, number_groupings
+from shardfuse.multidevice.experts import count_loads, number_groupings, with_plain_outputs
 from shardfuse.multidevice.overlap import Streaming, overlap, stream_marks, unroll_marks
 from shardfuse.multidevice.phases import phases
 from shardfuse.multidevice.pipeline import order_microbatches
@@ -51,7 +51,8 @@ class GlobalPlan:
 
         concrete, guards = concretize(fusion, sizes)
         dump("fusion_ir_concretized", partial(print_fusion, concrete))
-        propagated = after("propagate", propagate_over_stages(number_groupings(concrete)))
+        propagated = propagate_over_stages(number_groupings(concrete))
+        propagated = after("propagate", with_plain_outputs(propagated))
         dump("transform_propagator", partial(propagated_layouts, concrete, propagated))
         dump("fusion_ir", partial(print_fusion, propagated))
         dump("fusion_ir_math", partial(print_math, propagated))

@@ -53,7 +53,9 @@ def _with_waits(steps: Sequence[Work]) -> Iterator[Step]:
         written = step.written if isinstance(step, Alloc | Launch) else []
         for start, (post, posted) in list(in_flight.items()):
             is_needed = post.target in step.buffers or any(x in written for x in post.buffers)
-            if is_needed or rounds - posted >= ROUNDS_IN_FLIGHT:
+            # A stage lets go of one microbatch before it takes in another.
+            makes_room = post.target is None and isinstance(step, Post) and step.source is None
+            if is_needed or rounds - posted >= (1 if makes_room else ROUNDS_IN_FLIGHT):
                 yield Wait(in_flight.pop(start)[0])
         yield step
         has_called |= isinstance(step, Call)

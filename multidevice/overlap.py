@@ -35,6 +35,7 @@ class Rates:
     """Nominal, never timed, as every rank must make the same choice."""
 
     flops: float
+    half_flops: float
     memory: float  # bytes a second
     link: float
     chunk_seconds: float  # to launch one more product and one more collective
@@ -43,8 +44,8 @@ class Rates:
 def rates_of(is_gpu: bool, is_one_host: bool) -> Rates | None:
     """None where nothing can be hidden: CPU ranks on one host move data with their own cores."""
     if is_gpu:
-        return Rates(2e14, 1.5e12, 1.5e11 if is_one_host else 2.5e10, 4e-5)
-    return None if is_one_host else Rates(1.5e11, 1.5e10, 1.25e9, 2e-4)
+        return Rates(4e13, 4e14, 1.5e12, 1.5e11 if is_one_host else 2.5e10, 4e-5)
+    return None if is_one_host else Rates(1.5e11, 1.5e11, 1.5e10, 1.25e9, 2e-4)
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,8 @@ class _Pair:
         trips = 2 if collective.kind is Kind.all_reduce else 1
         moving = trips * whole * (1 - 1 / team) / rates.link
         sides = [(results(e)[0], *operands(e)[:2]) for e in self.products]
-        computing = sum(2 * math.prod(local(y)) * local(x)[-1] for y, x, _ in sides) / rates.flops
+        rate = rates.flops if sides[0][1].data_type.itemsize > 2 else rates.half_flops
+        computing = sum(2 * math.prod(local(y)) * local(x)[-1] for y, x, _ in sides) / rate
         # Each chunk reads the weights again, and the results are joined by a copy.
         reread = (count - 1) * sum(nbytes(weight) for *_, weight in sides) + 2 * whole
         cost = (count - 1) * rates.chunk_seconds + reread / rates.memory

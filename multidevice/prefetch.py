@@ -25,8 +25,8 @@ Copy = tuple[TensorView, Layer]
 
 def prefetch(fusion: Fusion) -> tuple[Fusion, set[str]]:
     """Takes a decomposed Fusion. Also returns the gathered tensors' names."""
-    roots = _gathered(fusion)
-    users = [e for e in fusion.exprs() if e.outputs[0] not in roots and roots.keys() & e.inputs]
+    roots, exprs = _gathered(fusion), fusion.exprs()
+    users = [e for e in exprs if e.outputs[0] not in roots and roots.keys() & e.inputs]
     calls: Counter[DeviceMesh | None] = Counter()
     latest: dict[TensorView, tuple[Layer, int]] = {}
     copies: dict[Expr, dict[TensorView, Copy]] = defaultdict(dict)
@@ -37,7 +37,7 @@ def prefetch(fusion: Fusion) -> tuple[Fusion, set[str]]:
         mesh = next(x.mesh for x in operands(expr) if x in roots)
         layer = (mesh, number := calls[mesh])
         if number == 0 and layer not in gathers:
-            starts[expr].append(layer)
+            starts[exprs[0]].append(layer)
         for root in (roots[x] for x in operands(expr) if x in roots):
             first, last = latest.get(root, (layer, -2))
             if first[0] != mesh or number - last > 1:
@@ -72,7 +72,7 @@ def prefetch(fusion: Fusion) -> tuple[Fusion, set[str]]:
 
     for value in fusion.inputs():
         new.add_input(values[value])
-    for expr in fusion.exprs():
+    for expr in exprs:
         for copy in (copy for layer in starts.get(expr, ()) for copy in gathers[layer]):
             again(copy[0], copy)
         if expr.outputs[0] not in roots:

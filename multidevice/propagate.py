@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
-from shardfuse.ir.digits import Digits, RaggedDigit, has_window, in_blocks, mesh_axes
+from shardfuse.ir.digits import Digits, RaggedDigit, has_window, in_blocks, is_ragged, mesh_axes
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import Layout, digits_of, layout_of, set_layout
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
@@ -25,11 +25,14 @@ def propagate(original: Fusion, moves: Mapping[str, DeviceMesh] | None = None) -
     meshed = {tensor: layout_of(tensor) for tensor in fusion.tensors() if tensor.mesh is not None}
     fixed = {tensor: layout for tensor, layout in meshed.items() if is_chosen(tensor)}
     default = next(iter(meshed.values())).mesh if meshed else DeviceMesh([0])
-    layouts = _spread(fusion, meshed, default, moves or {})
+    layouts = _spread(fusion, pinned := meshed, default, moves or {})
     if len(fixed) < len(meshed):
         # In nvFuser an inherited mesh means "replicated". Only the outputs can show that.
         pinned = {**fixed, **{tensor: layouts[tensor] for tensor in fusion.outputs()}}
         layouts = _spread(fusion, pinned, default, moves or {})
+    if ragged := {x: held for x, held in layouts.items() if any(map(is_ragged, held.axes))}:
+        # Some became so on the way back, and their other readers should follow.
+        layouts = _spread(fusion, ragged | pinned, default, moves or {})
     reductions = {}
     for expr in fusion.exprs():
         if expr.op.combine:
@@ -61,7 +64,11 @@ def by_priority(expr: Expr, layouts: Mapping[TensorView, Layout]) -> list[tuple[
     claims = [(slot, layouts[x]) for slot, x in enumerate(operands(expr)) if x in layouts]
     if (priority := expr.op.priority) is not None:
         return sorted(claims, key=lambda claim: priority.index(claim[0]))
-    return sorted(claims, key=lambda claim: (-len(claim[1].mesh_axes), -len(claim[1].mesh.shape)))
+
+    def strength(layout: Layout) -> tuple[int, ...]:
+        return len(layout.mesh_axes), len(layout.mesh.shape), any(map(is_ragged, layout.axes))
+
+    return sorted(claims, key=lambda claim: strength(claim[1]), reverse=True)
 
 
 def is_chosen(tensor: TensorView) -> bool:
@@ -73,14 +80,14 @@ def _spread(
     fusion: Fusion, fixed: Layouts, default: DeviceMesh, moves: Mapping[str, DeviceMesh]
 ) -> Layouts:
     layouts, outputs = dict(fixed), set(fusion.outputs())
-    # Rows can only be ragged between the counting of their groups and the end of the program.
+    # Rows cannot be ragged before their groups' offsets are known.
     offsets = {e.attrs.grouping: e.inputs[2] for e in fusion.exprs() if e.attrs.grouping}
     too_early = {number: set(fusion.ancestors([ends])) for number, ends in offsets.items()}
 
     def allowed(tensor: TensorView, layout: Layout) -> Layout:
         def is_fit(digits: Digits) -> bool:
             numbers = (digit.grouping for digit in digits if isinstance(digit, RaggedDigit))
-            return not any(tensor in outputs or tensor.producer in too_early[n] for n in numbers)
+            return not any(tensor.producer in too_early[number] for number in numbers)
 
         if not too_early:
             return layout
@@ -156,6 +163,13 @@ def result_assignment(
 def _refined(layout: Layout, offers: Sequence[Layout], unanimous: bool) -> Layout:
     """Adds the offers' shardings. If one consumer wants an axis whole, sharding it only costs."""
     axes = list(layout.axes)
+    # Ragged rows are worth a move for the readers that would take blocks.
+    for axis in range(len(axes)):
+        rows = (offer.axes[axis] for offer in offers if offer.mesh == layout.mesh)
+        if ragged := next(filter(is_ragged, rows), None):
+            blocks = in_blocks(ragged)
+            offers = [o.with_axis(axis, ragged) if o.axes[axis] == blocks else o for o in offers]
+            axes[axis] = ragged if axes[axis] == blocks else axes[axis]
     for offer in offers:
         for axis, digits in enumerate(offer.axes if offer.mesh == layout.mesh else ()):
             held = len(axes[axis])

@@ -48,7 +48,7 @@ class _Unroller:
         for value in self._original.inputs():
             self._fusion.add_input(self._copies[value])
         for expr in self._original.exprs():
-            way = self._ways.get(expr)
+            way = None if self._is_free_whole(expr) else self._ways.get(expr)
             read = zip(operands(expr), way or [None] * len(expr.inputs), strict=False)
             if any(x in self._pending and (not to or to != self._pending[x]) for x, to in read):
                 self._finish_stretch()
@@ -64,6 +64,13 @@ class _Unroller:
         for tensor in tensors([self._whole(output) for output in self._original.outputs()]):
             self._fusion.add_output(tensor)
         return self._fusion
+
+    def _is_free_whole(self, expr: Expr) -> bool:
+        """A view of a whole tensor stays whole, and its readers cut what they need."""
+        if expr.op.kind is not ops.OpKind.VIEW or is_resharding(expr):
+            return False
+        (source,) = operands(expr)
+        return source not in self._in_chunks and self._pending.get(source) is None
 
     def _is_ring_gather(self, expr: Expr) -> bool:
         return expr.op is ops.SET and self._ways[expr][0] is None

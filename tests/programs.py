@@ -93,6 +93,11 @@ def random_program(seed, ranks=1, dtype=DataType.Double, sizes=SIZES, longest=7)
     return _Builder(random.Random(seed), dtype, sizes).build(ranks, longest)
 
 
+def scheduled_program(seed, ranks):
+    """With many stream axes, and often with stages, experts, rings or products to overlap."""
+    return _ScheduledBuilder(random.Random(seed), DataType.Double, SIZES).build(ranks, longest=8)
+
+
 def random_mesh(rng, ranks, leaves_some_out=False):
     """Of one to four dimensions, some perhaps of size 1, with the ranks in any order."""
     count = rng.randint(1, ranks) if leaves_some_out else ranks
@@ -181,3 +186,52 @@ class _Builder(Steps):
             if rng.random() < 0.5:
                 tensor.swizzle1d(at, mesh.axes[-1])
             tensor.axis(at).parallelize(ParallelType.stream)
+
+
+class _ScheduledBuilder(_Builder):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.all += (self.linear, self.matmul, self.attention, self.attention_backward) * 2
+        self.all += (self.experts,) * 4
+        self.leading = []  # inputs that are best sharded on their first axis
+
+    def experts(self, x, shape):
+        if len(shape) != 2 or not shape[0]:
+            return None
+        ops, rows, groups = self.ops, self.size(), self.rng.randint(2, 6)
+        picks = self.new_input([rows], torch.randint(shape[0], [rows], generator=self.generator))
+        ends = torch.randint(rows + 1, [groups], generator=self.generator).sort().values
+        ends, weights = self.new_input([groups], ends), self.new_input([groups, shape[1], shape[1]])
+        self.leading.append(weights)
+        given = ops.index_select(x, picks, 0)
+        made = ops.tanh(ops.grouped_mm(given, weights, ends))
+        if (form := self.rng.randrange(4)) == 0:
+            return made, [rows, shape[1]]
+        if form == 1:
+            product = ops.grouped_mm(ops.permute(given, [1, 0]), made, ends)
+            return ops.add(product, weights), [groups, shape[1], shape[1]]
+        if form == 2:
+            back = torch.randint(rows, shape[:1], generator=self.generator)
+            return ops.add(ops.index_select(made, self.new_input(shape[:1], back), 0), x), shape
+        return ops.scatter_add(x, ops.broadcast_in_dim(picks, made.shape(), [0]), made, 0), shape
+
+    def shard_some(self, ranks):
+        rng, members = self.rng, self.rng.sample(range(ranks), ranks)
+        count = rng.choice([n for n in (1, 1, 1, 2, 2, 3, 4) if ranks % n == 0])
+        shape = random_mesh(rng, ranks // count).shape
+        meshes = [DeviceMesh(grid) for grid in torch.tensor(members).view(count, *shape)]
+        for tensor, shape in self.shapes.items():
+            mesh, is_input = rng.choice(meshes), tensor.definition() is None
+            is_fixed = bool(shape) and isinstance(tensor.extents[0], int)
+            if is_fixed and rng.random() < (0.9 if tensor in self.leading else 0.2):
+                shard(tensor, mesh, *[None] * (len(mesh.shape) - 1), 0)
+            elif tensor is self.pool[0] or rng.random() < (0.6 if is_input else 0.15):
+                self.shard_one(tensor, mesh, shape, is_input)
+        count, is_ring = rng.randint(2, 4), rng.random() < 0.4
+        for tensor in rng.sample(list(self.shapes), rng.randint(0, 2)):
+            loops = enumerate(tensor.get_loop_domain())
+            if free := [n for n, axis in loops if axis.parallel_type is ParallelType.serial]:
+                tensor.outer_split(at := rng.choice(free), count)
+                if is_ring:
+                    tensor.swizzle1d(at, ParallelType.mesh_x)
+                tensor.axis(at).parallelize(ParallelType.stream)

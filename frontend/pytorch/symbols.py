@@ -28,6 +28,7 @@ class Symbols:
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
         )
         self._made: list[sympy.Symbol] = []
+        self._sizes: dict[sympy.Symbol, Any] = {}
         self._sharded: list[tuple[Any, int]] = []
 
     def size(self, now: int, ranks: int) -> Any:
@@ -35,6 +36,7 @@ class Symbols:
         source = ConstantSource(f"size{len(self._made)}")
         self._made.append(self.environment.create_symbol(now, source, DimDynamic.DYNAMIC))
         size = self.environment.create_symintnode(self._made[-1], hint=now, source=source)
+        self._sizes[self._made[-1]] = size
         self._sharded += [(size, ranks)] * (ranks > 1)
         return size
 
@@ -45,6 +47,7 @@ class Symbols:
 
     def settle(self, sizes: Iterable[Any]) -> None:
         """Ends the capture. A sharded size that it divides is fixed, or no cut would survive."""
+        self._match_factors()
         formulas = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
         divided = {s for f in formulas for part in f.atoms(*_DIVISIONS) for s in part.free_symbols}
         for size, _ in self._sharded:
@@ -60,6 +63,19 @@ class Symbols:
         for size, ranks in self._sharded:
             if (formula := size.node.expr) in made:
                 self._divisors[formula] = math.lcm(self._divisors.get(formula, 1), ranks)
+
+    def _match_factors(self) -> None:
+        """Where a * b == c * d, as for flattened logits and targets, assumes a == c and b == d if
+        they are so now. Otherwise the two would not be known to be cut alike."""
+        for guard in [g.expr for g in self.environment.guards if isinstance(g.expr, sympy.Eq)]:
+            zero = self.environment.replace(guard.lhs - guard.rhs)
+            names = [name for name in self._sizes if name in zero.free_symbols]
+            pairs = list(zip(names[len(names) // 2 :], names, strict=False))
+            sizes = [(self._sizes[later], self._sizes[earlier]) for later, earlier in pairs]
+            is_so_now = all(a.node.hint == b.node.hint for a, b in sizes)
+            if len(names) > 2 and is_so_now and sympy.expand(zero.xreplace(dict(pairs))) == 0:
+                for later, earlier in sizes:
+                    bool(later == earlier)  # torch notes what is tested
 
     def admit(self, numbers: Numbers) -> bool:
         try:

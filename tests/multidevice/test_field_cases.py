@@ -153,7 +153,7 @@ def test_chunks_of_an_inner_axis(is_ring):
     (product.swizzle1d(2, ParallelType.mesh_x) if is_ring else product).axis(2).parallelize(
         ParallelType.stream
     )
-    assert set(kinds(case)) == {"reduce_scatter"}
+    assert kinds(case) == (["send_recv"] if is_ring else ["reduce_scatter"] * 2)
 
 
 def test_two_ranks_swap_tensors_between_unlike_compute():

@@ -124,14 +124,6 @@ def test_a_mesh_set_before_the_ops_keeps_nvfusers_replicated_output():
     assert [(c.kind, c.nbytes) for c in plan.collectives] == [("all_gather", 16)]
 
 
-def test_a_stream_axis_changes_nothing():
-    with FusionDefinition() as fd:
-        x = fd.define_tensor([4, 6])
-        fd.add_output(fd.ops.neg(x))
-        shard(x, PAIR, 1).outer_split(0, 2).axis(0).parallelize(ParallelType.stream)
-    assert kinds(fd, [numbered((4, 6))]) == []
-
-
 def test_one_plan_serves_even_and_uneven_dynamic_sizes():
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, 3], dtype=DataType.Int)

@@ -1,0 +1,50 @@
+"""What a rank's host program does in what order, and holds meanwhile."""
+
+from shardfuse.ir.layout import layout_of
+from shardfuse.multidevice.host_ir import Free, Post, Wait
+from shardfuse.multidevice.plan import describe
+from shardfuse.runtime.cuda_backend import gpu_of
+from shardfuse.runtime.steps import Call
+
+PRODUCTS = ("linear", "matmul", "attention_block", "attention_block_backward", "grouped_mm")
+
+
+def outline(plan):
+    """`c` for a matrix product or attention, `(` for a post and `)` for a wait."""
+
+    def letter(step):
+        if isinstance(step, Call):
+            return "c" * (step.name in PRODUCTS)
+        return "(" if isinstance(step, Post) else ")" * isinstance(step, Wait)
+
+    return "".join(map(letter, plan._program.steps))
+
+
+def live_tensors(plan):
+    """After each step, the global tensors of which the rank has made, and not freed, a shard.
+
+    One that is on its way counts.
+    """
+    named, live = {tensor.name: tensor for tensor in plan._fusion.tensors()}, set()
+    for step in plan._program.steps:
+        if isinstance(step, Free):
+            live -= {buffer.name for buffer in step.buffers}
+        live |= {buffer.name for buffer in getattr(step, "written", ())}
+        yield [named[name] for name in live if name in named]
+
+
+def microbatch_of(tensor):
+    return next((digit.step for digit in layout_of(tensor).streams if digit.ring is None), None)
+
+
+def most_microbatches_live(plan):
+    return max(len(set(map(microbatch_of, live)) - {None}) for live in live_tensors(plan))
+
+
+def backward_plan(loss):
+    """That of the latest backward through the compiled call that made this."""
+    ((program, _),) = loss.grad_fn.prepared.variant._backwards.values()
+    executor = program.executor
+    bound, rank = executor.latest, executor._communicator.rank()
+    fusion, host = bound.plan.segmented.fusion, bound.program.program
+    return describe(fusion, host, rank, bound.binding.sizes, gpu_of(bound.binding.backend.device))
