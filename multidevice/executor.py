@@ -216,7 +216,8 @@ class Executor:
         is_gpu = (
             job.device() if device is None or device.type == "meta" else device
         ).type == "cuda"
-        rates = rates_of(is_gpu, job.is_simulated or job.local_size() == job.size())
+        is_one_host = job.is_simulated or job.local_size() == job.size()
+        rates = rates_of(is_gpu, is_one_host, options.link_gbits)
         return replace(self._asked, overlap=AUTO, rates=rates)
 
     def _planned(

@@ -41,11 +41,15 @@ class Rates:
     chunk_seconds: float  # to launch one more product and one more collective
 
 
-def rates_of(is_gpu: bool, is_one_host: bool) -> Rates | None:
+def rates_of(is_gpu: bool, is_one_host: bool, link_gbits: float | None = None) -> Rates | None:
     """None where nothing can be hidden: CPU ranks on one host move data with their own cores."""
     if is_gpu:
-        return Rates(4e13, 4e14, 1.5e12, 1.5e11 if is_one_host else 2.5e10, 4e-5)
-    return None if is_one_host else Rates(1.5e11, 1.5e11, 1.5e10, 1.25e9, 2e-4)
+        return Rates(
+            4e13, 4e14, 1.5e12, (link_gbits or (1200 if is_one_host else 200)) / 8e-9, 4e-5
+        )
+    if is_one_host and link_gbits is None:
+        return None
+    return Rates(1.5e11, 1.5e11, 1.5e10, (link_gbits or 10) / 8e-9, 2e-4)
 
 
 @dataclass(frozen=True)

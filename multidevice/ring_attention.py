@@ -52,7 +52,9 @@ def ring_for(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Ring | None:
 
     assignment = Assignment.unsharded(expr, mesh)
     for slot, layout in by_priority(expr, layouts):
-        heads = (() if along[0] in mesh_axes(digits) else digits for digits in layout.axes[:axis])
+        # An axis of size 1 could not stay sharded through the merge's broadcast.
+        batch = zip(layout.axes[:axis], query.extents, strict=False)
+        heads = (() if n == 1 or along[0] in mesh_axes(digits) else digits for digits, n in batch)
         assignment = assignment.following(slot, Layout(layout.mesh, (*heads, (), ())))
     of_queries, of_keys = (as_blocks(rows),), (as_blocks(keys),) if keys else ()
     cuts = [of_queries, of_keys, of_keys, *[of_queries] * is_backward]

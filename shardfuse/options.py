@@ -75,6 +75,7 @@ class Options:
     overlap: bool
     rules_off: frozenset[str]
     transport: str | None
+    link_gbits: float | None
     timeout: float
     cache_dir: Path
     compiler: tuple[str, ...] | None
@@ -104,7 +105,8 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
         overlap="overlap" in enabled,
         rules_off=listed("NVFUSER_DISABLE", DISABLES).intersection(OPTIONAL_RULES),
         transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
-        timeout=_seconds(environ.get("SHARDFUSE_TIMEOUT", "").strip() or "600"),
+        link_gbits=_positive(environ, "SHARDFUSE_LINK_GBITS", "a rate; give Gbit/s"),
+        timeout=_positive(environ, "SHARDFUSE_TIMEOUT", "a time; give seconds") or 600.0,
         cache_dir=_cache_dir(environ),
         compiler=_command(environ.get("CXX", "")),
     )
@@ -127,16 +129,16 @@ def check_names(flag: str, names: Iterable[str], valid: Sequence[str]) -> frozen
     return given
 
 
-def _seconds(text: str) -> float:
+def _positive(environ: Mapping[str, str], flag: str, wanted: str) -> float | None:
+    if not (text := environ.get(flag, "").strip()):
+        return None
     try:
-        seconds = float(text)
+        number = float(text)
     except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e6:
-        raise OptionError(
-            f"SHARDFUSE_TIMEOUT: {text!r} is not a time; give seconds, above 0 and up to 1000000"
-        )
-    return seconds
+        number = math.nan
+    if not 0 < number <= 1e6:
+        raise OptionError(f"{flag}: {text!r} is not {wanted}, above 0 and up to 1000000")
+    return number
 
 
 def _ranks(text: str) -> tuple[range, ...]:

@@ -228,7 +228,7 @@ class _ScheduledBuilder(_Builder):
             elif tensor is self.pool[0] or rng.random() < (0.6 if is_input else 0.15):
                 self.shard_one(tensor, mesh, shape, is_input)
         count, is_ring = rng.randint(2, 4), rng.random() < 0.4
-        for tensor in rng.sample(list(self.shapes), rng.randint(0, 2)):
+        for tensor in dict.fromkeys(rng.choices(list(self.shapes), k=rng.randint(0, 2))):
             loops = enumerate(tensor.get_loop_domain())
             if free := [n for n, axis in loops if axis.parallel_type is ParallelType.serial]:
                 tensor.outer_split(at := rng.choice(free), count)

@@ -1,6 +1,6 @@
 """What a rank's host program does in what order, and holds meanwhile."""
 
-from shardfuse.ir.layout import layout_of
+from benchmarks.memory import microbatches, remote_blocks
 from shardfuse.multidevice.host_ir import Free, Post, Wait
 from shardfuse.multidevice.plan import describe
 from shardfuse.runtime.cuda_backend import gpu_of
@@ -33,12 +33,12 @@ def live_tensors(plan):
         yield [named[name] for name in live if name in named]
 
 
-def microbatch_of(tensor):
-    return next((digit.step for digit in layout_of(tensor).streams if digit.ring is None), None)
-
-
 def most_microbatches_live(plan):
-    return max(len(set(map(microbatch_of, live)) - {None}) for live in live_tensors(plan))
+    return max(map(microbatches, live_tensors(plan)))
+
+
+def most_remote_blocks(plan):
+    return max(map(remote_blocks, live_tensors(plan)))
 
 
 def backward_plan(loss):

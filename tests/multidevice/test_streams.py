@@ -144,9 +144,7 @@ def test_the_cost_model_chunks_only_where_it_pays(rows, is_gpu, is_one_host, is_
 
 
 def test_the_overlap_option_reaches_the_plan(monkeypatch):
-    monkeypatch.setattr(
-        "shardfuse.multidevice.executor.rates_of", lambda *_: rates_of(False, False)
-    )
+    monkeypatch.setenv("SHARDFUSE_LINK_GBITS", " 2.5")
     inputs = drawn([2048, 1024], [1024, 1024], dtype=torch.float32)
     program, given, _ = defined(lambda ops, *x: [ops.linear(*x)], inputs)
     for tensor in given:

@@ -12,10 +12,15 @@ from torch import nn
 import shardfuse as sf
 from examples.training import Regressor
 from shardfuse.errors import InputError
-from shardfuse.ir.layout import layout_of
 from shardfuse.multidevice.simulator import simulate
 from tests.pytorch.ranks import drawn, kinds, on_ranks
-from tests.schedules import backward_plan, live_tensors, most_microbatches_live, outline
+from tests.schedules import (
+    backward_plan,
+    live_tensors,
+    most_microbatches_live,
+    most_remote_blocks,
+    outline,
+)
 
 P, exhaustive = sf.P, pytest.mark.exhaustive
 
@@ -204,10 +209,7 @@ def test_a_mean_over_all_targets_does_not_stall_the_pipeline(ranks):
         return sf.parallelize(model, sf.DeviceMesh(range(ranks)), plan, microbatches=5)
 
     for plan, _ in trained(ranks, seeded(Language), token_batch(), parallelize):
-        made = [[x for x in live if x.data_type.is_floating] for live in live_tensors(plan)]
-        assert (
-            max(len({d.step for x in live for d in layout_of(x).streams}) for live in made) <= ranks
-        )
+        assert most_microbatches_live(plan) <= ranks
 
 
 class TwoResults(Regressor):
@@ -237,20 +239,6 @@ def test_microbatches_that_need_one_another_are_still_right():
         return sf.parallelize(model, sf.DeviceMesh([0, 1]), plan, microbatches=4)
 
     trained(2, seeded(lambda: Centred(2, 4)), drawn([9, 4], [9, 4]), parallelize)
-
-
-def remote_blocks(plan):
-    """The most keys and values of other ranks that a rank holds at once, counted as pairs."""
-
-    def is_one(x):
-        while x.producer is not None and x.producer.op.name == "set":
-            x = x.producer.inputs[0]
-        return x.producer is None
-
-    def is_remote(x):
-        return any(digit.step for digit in layout_of(x).streams) and is_one(x)
-
-    return max(sum(map(is_remote, live)) for live in live_tensors(plan)) / 2
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -285,7 +273,7 @@ def test_attention_over_a_sharded_sequence(ranks, queries, keys, mask, causal):
         assert kinds(forward) == {"send_recv": 2 * (ranks - 1)}
         assert all(collective.is_overlapped for collective in forward.collectives)
         assert set(kinds(backward)) == {"send_recv"}
-        assert remote_blocks(forward) == remote_blocks(backward) == min(2, ranks - 1)
+        assert most_remote_blocks(forward) == most_remote_blocks(backward) == min(2, ranks - 1)
 
     simulate(ranks, run)
 
