@@ -91,8 +91,7 @@ def placement(axis):
 
 def with_shardfuse(workload, wholes, torch_mesh):
     mesh = sf.DeviceMesh(range(torch_mesh.size()), ["tp"])
-    specs = (sf.P() if a.axis is None else sf.P(*[None] * a.axis, "tp") for a in workload.arguments)
-    inputs = [sf.shard(whole, mesh, spec) for whole, spec in zip(wholes, specs, strict=True)]
+    inputs = workload.sharded(wholes, mesh)
     return OnRanks(sf.compile(workload.function), inputs, sf.ShardedTensor.full)
 
 

@@ -23,6 +23,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SHAPES = [(0, 8), (37, 1025), (300, 1024), (20, 16384), (3, 20000), (2, 300_000), (70_000, 8)]
 SHARE_OF_COPY = 0.85
 NOISE = 1.03
+PARALLELISMS = ("overlap", "fsdp", "pipeline", "context_parallel", "expert_parallel")
 
 BARE_ALL_REDUCE = """
 import sys, torch, torch.distributed as dist
@@ -51,6 +52,7 @@ def all_checks(device, small):
         for name in PROGRAMS:
             label = f"speed:{name}:{str(dtype).removeprefix('torch.')}"
             checks[label] = partial(speed, name, dtype, device, small)
+    checks |= {f"example:{name}": partial(example, name, device) for name in PARALLELISMS}
     return checks
 
 
@@ -120,11 +122,21 @@ def collectives(device):
     return f"{len(Kind)} kinds through {transport.name}"
 
 
-def demo_on_ranks(ranks, device, **environment):
+def example(name, device):
+    succeed_on_ranks(2, device, f"examples/{name}.py", PYTHONPATH=str(Path(__file__).parent.parent))
+    return "2 ranks match one device"
+
+
+def succeed_on_ranks(ranks, device, *arguments, **environment):
     if ranks > 1 and (probe := run_ranks(ranks, device, "-c", BARE_ALL_REDUCE, device.type))[0]:
         raise Unavailable(f"torch itself cannot run {ranks} ranks here: {probe[1][-120:]!r}")
-    failure, output = run_ranks(ranks, device, "-m", "shardfuse", "demo", **environment)
+    failure, output = run_ranks(ranks, device, *arguments, **environment)
     assert not failure, output[-2000:]
+    return output
+
+
+def demo_on_ranks(ranks, device, **environment):
+    output = succeed_on_ranks(ranks, device, "-m", "shardfuse", "demo", **environment)
     return "; ".join(line for line in output.splitlines() if line.startswith(("Largest", "Time")))
 
 

@@ -116,7 +116,7 @@ def pipeline(job, options):
         mesh = sf.DeviceMesh(range(job.size()))
         return sf.parallelize(model, mesh, plan, microbatches=options.microbatches)
 
-    peak, parallel, batch = training_peak(staged, 256, rows=16384)
+    peak, parallel, batch = training_peak(staged, 256, rows=8192)
     live = most_at_once(parallel.explain(*batch), lambda: parallel(*batch), microbatches)
     each = job.control.exchange(str(live), "comparing counts")
     return f"{highest(job, peak):.0f} MiB; the most microbatches live, by stage: {', '.join(each)}"

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+import shardfuse as sf
+
 HEAD = 64
 
 
@@ -80,9 +82,15 @@ class Workload:
         generator = torch.Generator().manual_seed(0)
         return [argument.whole(generator) for argument in self.arguments]
 
-    def check(self, results: list[torch.Tensor], wholes: list[torch.Tensor]) -> None:
-        """Against one process in float64."""
-        exact = self.function(*(x.double() if x.is_floating_point() else x for x in wholes))
+    def sharded(self, wholes: list[torch.Tensor], mesh: sf.DeviceMesh) -> list[torch.Tensor]:
+        specs = (sf.P() if a.axis is None else sf.P(*[None] * a.axis, "tp") for a in self.arguments)
+        return [sf.shard(whole, mesh, spec) for whole, spec in zip(wholes, specs, strict=True)]
+
+    def check(
+        self, results: list[torch.Tensor], wholes: list[torch.Tensor], dtype=torch.float64
+    ) -> None:
+        """Against one process."""
+        exact = self.function(*(x.to(dtype) if x.is_floating_point() else x for x in wholes))
         exact = list(exact) if isinstance(exact, tuple) else [exact]
         results = [result.cpu() for result in results]
         torch.testing.assert_close(results, exact, check_dtype=False, rtol=1e-5, atol=2e-5)

@@ -29,7 +29,7 @@ model = Attention().to(job.device())
 
 parallel = sf.parallelize(model, mesh, {}, in_specs=sf.P(None, "cp"))
 
-train_beside(model, parallel, lambda: torch.randn(2, 3, 101, 32).to(job.device()))
-plan = parallel.explain(*torch.empty(2, 3, 101, 32))
+batches = torch.randn(3, 2, 3, 101, 32).to(job.device())
+train_beside(model, parallel, batches)
 if job.rank() == 0:
-    print(plan)
+    print(parallel.explain(*batches[0]))

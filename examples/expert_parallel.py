@@ -36,7 +36,7 @@ model.router.bias.data[:3] = torch.tensor([-99, -99, 1])  # two experts are idle
 
 parallel = sf.parallelize(model, mesh, {"up": sf.P("ep"), "down": sf.P("ep")}, in_specs=sf.P("ep"))
 
-train_beside(model, parallel, lambda: torch.randn(2, 50, 32).to(job.device()))
-plan = parallel.explain(*torch.empty(2, 50, 32))
+batches = torch.randn(3, 2, 50, 32).to(job.device())
+train_beside(model, parallel, batches)
 if job.rank() == 0:
-    print(plan)
+    print(parallel.explain(*batches[0]))

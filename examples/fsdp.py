@@ -15,7 +15,7 @@ model = Regressor(layers=2).to(job.device())
 
 parallel = sf.parallelize(model, mesh, {"*": sf.P("dp", stored="dp")}, in_specs=sf.P("dp"))
 
-train_beside(model, parallel, lambda: torch.randn(2, 22, 32).to(job.device()))
-plan = parallel.explain(*torch.empty(2, 22, 32))
+batches = torch.randn(3, 2, 22, 32).to(job.device())
+train_beside(model, parallel, batches)
 if job.rank() == 0:
-    print(plan)
+    print(parallel.explain(*batches[0]))

@@ -16,4 +16,4 @@ model = Regressor(layers=job.size()).to(job.device())
 stages = {f"blocks.{rank}.*": (sf.P(), sf.DeviceMesh([rank])) for rank in mesh.ranks}
 parallel = sf.parallelize(model, mesh, stages, microbatches=8)
 
-train_beside(model, parallel, lambda: torch.randn(2, 30, 32).to(job.device()))
+train_beside(model, parallel, torch.randn(3, 2, 30, 32).to(job.device()))

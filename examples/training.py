@@ -26,11 +26,10 @@ class Regressor(nn.Module):
         return F.mse_loss(self.blocks(x), y)
 
 
-def train_beside(model, parallel, new_batch, steps=3):
+def train_beside(model, parallel, batches):
     """Raises unless each step's loss and gradients are those of `model`."""
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9) for m in (model, parallel)]
-    for step in range(steps):
-        batch = new_batch()
+    for step, batch in enumerate(batches):
         expected, loss = model(*batch), parallel(*batch)
         expected.backward()
         loss.backward()

@@ -72,3 +72,10 @@ class WatchedTransport:
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         wait = self._waiting(self._post, collective, send, receive)  # for a new team's members
         return partial(self._waiting, wait)
+
+    def completer(
+        self, collective: Collective, send: torch.Tensor
+    ) -> Callable[[torch.Tensor], object]:
+        """Posts and waits, for less than the two cost apart. It takes the receive buffer."""
+        post = self._post
+        return partial(self._waiting, lambda receive: post(collective, send, receive)())

@@ -129,7 +129,7 @@ class MpiTransport:
     def _start(
         self, collective: Collective, send: torch.Tensor, receive: torch.Tensor
     ) -> list[Any]:
-        team = self._team(collective.team)
+        team = self._teams.get(collective.team) or self._new_team(collective.team)
         if collective.reduction is not None:
             op, total = self._reductions[collective.reduction], receive.numpy()
             if collective.kind is _ALL_REDUCE:
@@ -159,11 +159,10 @@ class MpiTransport:
             *(team.Isend(sent[piece], peer) for peer, piece in _pieces(sends)),
         ]
 
-    def _team(self, ranks: tuple[int, ...]) -> Any:
+    def _new_team(self, ranks: tuple[int, ...]) -> Any:
         """A communicator of our own, apart from the user's messages. Only members make it."""
-        if ranks not in self._teams:
-            world = self._mpi.COMM_WORLD
-            self._teams[ranks] = world.Create_group(world.group.Incl(list(ranks)))
+        world = self._mpi.COMM_WORLD
+        self._teams[ranks] = world.Create_group(world.group.Incl(list(ranks)))
         return self._teams[ranks]
 
 

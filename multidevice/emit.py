@@ -6,6 +6,7 @@ All that depends on sizes is a global of that function, worked out once for each
 from __future__ import annotations
 
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,7 @@ from shardfuse.ir.ops import SEED
 from shardfuse.ir.tensor_view import TensorView, results
 from shardfuse.ir.values import Expr, Val
 from shardfuse.launch.ledger import Ledger, WatchedTransport
-from shardfuse.launch.transport import Transport
+from shardfuse.launch.transport import Kind, Transport
 from shardfuse.multidevice.communication import Communication
 from shardfuse.multidevice.exchange import Exchange
 from shardfuse.multidevice.experts import loads
@@ -89,6 +90,7 @@ class EmittedProgram:
             *(b.name for s in program.steps if isinstance(s, Post) for b in s.written),
             *(v.buffer.name for v in made if v.placement.is_row_major(v.tensor.extents)),
         }
+        self._shaped_as = _reduced_in_place(program.steps)
         body = list(filter(None, map(self._conversion, program.inputs)))
         body += [self._statement(step) for step in program.steps]
         # So that autograd notices, if it has saved one of these.
@@ -161,7 +163,12 @@ class EmittedProgram:
     def _statement(self, step: Step) -> str:
         match step:
             case Alloc(buffer, reuse, strides):
-                return f"{buffer.name} = {reuse.name if reuse else self._empty(buffer, strides)}"
+                made = (
+                    reuse.name
+                    if reuse
+                    else self._empty(self._shaped_as.get(buffer, buffer), strides)
+                )
+                return f"{buffer.name} = {made}"
             case Launch(kernel):
                 launch = self._global("launch", lambda at: at.wrap(step, _launcher(step, at)))
                 arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
@@ -209,6 +216,21 @@ class EmittedProgram:
         if view.is_whole or (is_same and view.placement.is_row_major(tensor.extents)):
             return buffer.name
         return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
+
+
+def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
+    """Buffers that only kernels and one all-reduce see, each with the all-reduce's result.
+
+    Such a buffer is made in the result's shape, as a view would take as long as a small kernel.
+    """
+    seen = Counter(x for s in steps if isinstance(s, Call | Post | CountLoads) for x in s.buffers)
+    return {
+        step.source.buffer: step.target
+        for step in steps
+        if isinstance(step, Post) and step.communication.kind is Kind.all_reduce
+        if step.source and step.target and step.source.is_whole and step.may_overwrite
+        if seen[step.source.buffer] == 1
+    }
 
 
 def _launcher(step: Launch, at: Binding) -> Callable[..., None]:

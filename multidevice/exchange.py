@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from shardfuse.launch.transport import Kind, Transport
+from shardfuse.launch.ledger import WatchedTransport
+from shardfuse.launch.transport import Kind
 from shardfuse.multidevice.communication import Pieces, Transfer
 from shardfuse.runtime.kernel import Backend
 from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
@@ -59,7 +60,7 @@ class Exchange:
         shapes: tuple[Sequence[int] | None, Sequence[int] | None],
         dtype: torch.dtype,
         backend: Backend,
-        transport: Transport,
+        transport: WatchedTransport,
         may_overwrite: bool,
     ) -> None:
         self._transfer = transfer
@@ -73,24 +74,23 @@ class Exchange:
         self._transport = transport
         self._may_overwrite = may_overwrite
         is_plain = self._sent.is_direct and dtype is not torch.bool and not dtype.is_complex
-        self._reduces_in_place = (
-            transfer.collective.kind is Kind.all_reduce and is_plain and may_overwrite
-        )
+        collective = transfer.collective
+        is_in_place = collective.kind is Kind.all_reduce and is_plain and may_overwrite
+        # The commonest collective, and the one whose latency counts most.
+        self._reduce_at_once = None
+        if is_in_place and not collective.is_overlapped:
+            self._reduce_at_once = transport.completer(collective, self._nothing)
 
     def post(self, source: torch.Tensor | None) -> Callable[[], torch.Tensor | None]:
         """Starts the collective. The result waits for it, and returns this rank's new shard.
 
         Only the order of the source's elements counts, not its shape.
         """
-        collective, shape = self._transfer.collective, self._shape
-        if self._reduces_in_place and source is not None and source.is_contiguous():
-            wait = self._transport.post(collective, self._nothing, source)
-
-            def reduced() -> torch.Tensor:
-                wait()
-                return source if source.shape == shape else source.view(shape or ())
-
-            return reduced
+        shape = self._shape
+        if self._reduce_at_once is not None and source is not None and source.is_contiguous():
+            self._reduce_at_once(source)
+            return lambda: source if source.shape == shape else source.view(shape or ())
+        collective = self._transfer.collective
         if self._transfer.is_empty:
             return lambda: None if shape is None else self._new_shard()
         if source is not None and self._sent.is_direct:

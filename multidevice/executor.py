@@ -129,6 +129,23 @@ class Executor:
             return self._observed(bound, inputs, compile_seconds)
         return bound.run(*inputs)
 
+    def repeater(self) -> Callable[[Sequence[object]], list[torch.Tensor] | None]:
+        """Runs the latest call again, on inputs that the caller knows to be like that one's.
+
+        It returns None where `run` has more to do.
+        """
+        bound, note, observers = self.latest, self._note, OBSERVERS.get
+        assert bound is not None
+        run, call = bound.run, bound.call
+
+        def again(inputs: Sequence[object]) -> list[torch.Tensor] | None:
+            if self.latest is not bound or observers() or is_torch_profiling():
+                return None
+            note(call)
+            return run(*inputs)
+
+        return again
+
     def is_bound(self, inputs: Sequence[object]) -> bool:
         """Whether such inputs have been run, with any switches."""
         wanted = self._key(inputs, None, (), ())

@@ -26,7 +26,7 @@ class BrokenRule(AssertionError):
 
 def checked(make_backend, patience=60):
     """Wraps one rank's maker of backends."""
-    rank = SimpleNamespace(calls=0)
+    rank = SimpleNamespace(unfinished=0, calls=0)
 
     def make(store, position, team):
         gloo = make_backend(store, position, team)
@@ -109,7 +109,8 @@ class CheckedBackend:
             raise BrokenRule(f"{name}: NCCL has no such reduction of {dtype}")
         self._match([name, str(dtype), root, op_name], sends, receives)
         self._rank.calls += 1
-        return _Work(lambda: getattr(self._gloo, name)(*arguments), inputs, outputs)
+        self._rank.unfinished += 1
+        return _Work(lambda: getattr(self._gloo, name)(*arguments), inputs, outputs, self._rank)
 
     def _match(self, call, sends, receives):
         self._calls += 1
@@ -129,8 +130,9 @@ class CheckedBackend:
 class _Work:
     """Gloo runs at the post, in the posts' order, and the results are held back until the wait."""
 
-    def __init__(self, start, inputs, outputs):
+    def __init__(self, start, inputs, outputs, rank):
         start().wait()
+        self._rank = rank
         self._buffers, self._outputs = [*inputs, *outputs], outputs
         self._results = [output.clone() for output in outputs]
         for output in outputs:
@@ -142,6 +144,7 @@ class _Work:
             raise BrokenRule("a buffer was written while its collective was in flight")
         for buffer, result in zip(self._outputs, self._results, strict=True):
             buffer.copy_(result)
+        self._rank.unfinished -= 1
 
 
 def _bytes(buffer):

@@ -15,7 +15,7 @@ from tests.launchers import launch, succeeded
     ("patterns", "count"),
     [
         (["values:t*", "side*", "cuda_graph", "coll*", "demo:2_ranks", "speed:softmax:*"], 8),
-        pytest.param(["*"], 42, marks=pytest.mark.exhaustive),
+        pytest.param(["*"], 47, marks=pytest.mark.exhaustive),
     ],
 )
 def test_gpu_check(patterns, count):

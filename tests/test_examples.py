@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.device_checks import PARALLELISMS
 from examples.gpt2_fusion import MODEL, define_gpt2, load_gpt2
+from examples.training import Regressor, train_beside
 from shardfuse import DeviceMesh, demo
 from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.sharding import shard_for_rank
@@ -40,6 +42,24 @@ def test_demo():
     assert output.count("all_reduce over tp") == 2
     assert float(re.search(r"one-process PyTorch: (\S+)", output)[1]) < demo.TOLERANCE
     assert "ms a call" in output
+
+
+@pytest.mark.parametrize(
+    ("example", "launcher"),
+    [
+        pytest.param(*job, marks=[] if job == ("pipeline", "mpirun") else pytest.mark.exhaustive)
+        for job in itertools.product(PARALLELISMS, LAUNCHERS)
+    ],
+)
+def test_a_parallelisms_example(example, launcher):
+    output = succeeded(launch(launcher, 4, f"examples/{example}.py"))
+    assert len(re.findall("match(?:es)? one device", output)) == 2 + (example != "overlap")
+
+
+def test_the_examples_check_can_fail():
+    model, other = Regressor(1), Regressor(1)
+    with pytest.raises(AssertionError, match="not close"):
+        train_beside(model, other, torch.randn(1, 2, 4, 32))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])

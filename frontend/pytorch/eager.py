@@ -87,7 +87,7 @@ def _run_locally(
     op: Any, arguments: Sequence[Any], named: dict[str, Any], model: Placed, wrap: Wrap
 ) -> Any:
     where = _where(model)
-    is_held, originals = where.is_held(), {}
+    is_held, device, originals = where.is_held(), named.get("device"), {}
 
     def local(tensor: torch.Tensor) -> torch.Tensor:
         # A rank outside the mesh only needs the results' shapes and types.
@@ -102,7 +102,7 @@ def _run_locally(
         if where.is_replicated:
             shape, cut = own.shape, Distribution.of(where.layout.replicated(where.mesh, own.ndim))
         if not is_held:
-            own = model.local.new_empty(cut.local_shape(shape), dtype=own.dtype)
+            own = model.local.new_empty(cut.local_shape(shape), dtype=own.dtype, device=device)
         return wrap(Placed(own, shape, cut))
 
     arguments, named = tree_map_only(torch.Tensor, local, (arguments, named))

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from shardfuse.frontend.pytorch.function import Call
-from shardfuse.frontend.pytorch.placed import Placed, placed
+from shardfuse.frontend.pytorch.placed import Placed
 from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor
 from shardfuse.runtime.guards import guard_for
 
 # Takes the arguments. Returns None if they are not like the last ones.
 Repeat = Callable[[Sequence[Any]], Any]
+_has_grad, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 
 
 def repeater(
@@ -36,27 +37,37 @@ def repeater(
     is_flat = list(map(id, arguments)) == list(map(id, call.tensors))
     if not is_flat or not all(type(x) in _PLAIN_CLASSES for x in arguments):
         return None
-    is_alike, count = guard_for(arguments), len(arguments)
+    if (
+        not arguments
+        or not invocation.outputs
+        or not all(is_held for *_, is_held in invocation.outputs)
+    ):
+        return None
     sharded = [
-        (n, placed(x).distribution) for n, x in enumerate(arguments) if type(x) is ShardedTensor
+        (n, x._placed.distribution) for n, x in enumerate(arguments) if isinstance(x, ShardedTensor)
     ]
-    has_grad, default_dtype, run = torch.is_grad_enabled(), torch.get_default_dtype(), program.run
+    is_alike, count = guard_for(arguments), len(arguments)
+    are_shards_alike, again = guard_for(call.locals()), program.executor.repeater()
+    has_grad, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+    described = [(shape, where) for shape, where, _ in invocation.outputs]
+    first, new = described[0], tuple.__new__  # a third of Placed()
 
     def repeat(arguments: Sequence[Any]) -> Any:
         if len(arguments) != count or not is_alike(*arguments):
             return None
-        if (
-            torch.is_grad_enabled() is not has_grad
-            or torch.get_default_dtype() is not default_dtype
-        ):
+        if _has_grad() is not has_grad or _default_dtype() is not default_dtype:
             return None
         shards = list(arguments)
         for place, distribution in sharded:
             shards[place], _, given = shards[place]._placed
             if given is not distribution:
                 return None
-        outputs = run(shards, invocation)
-        return kind(outputs[0]) if is_single else container(map(kind, outputs))
+        if not are_shards_alike(*shards) or (outputs := again(shards)) is None:
+            return None
+        if is_single:
+            return kind(new(Placed, (outputs[0], *first)))
+        pairs = zip(outputs, described, strict=True)
+        return container(kind(new(Placed, (local, *rest))) for local, rest in pairs)
 
     return repeat
 

@@ -166,7 +166,10 @@ def _inherit(made: ShardedTensor, source: ShardedTensor, is_view: bool) -> None:
 
 def wrap(tensor: Placed, spec: P | None = None) -> ShardedTensor:
     local = tensor[0]
-    made = _new_wrapper(ShardedTensor, tensor[1], dtype=local.dtype, device=local.device)
+    # Named arguments cost half as much again.
+    made = _new_wrapper(
+        ShardedTensor, tensor[1], None, None, None, local.dtype, torch.strided, local.device
+    )
     made._placed = tensor
     if spec is not None:
         made._spec = spec

@@ -99,11 +99,12 @@ def test_every_op_of_the_ir_has_its_code_and_its_reference():
     recorded = {expr.op for fusion in fusions for expr in fusion.exprs()}
     # Passes, add_output and the PyTorch front end make these, and have tests of their own.
     not_from_fd_ops = {ops.PICK, ops.SUM_IN_PARTS, *ops.ON_SHARDS, ops.ASSIGN, ops.TORCH}
+    not_from_fd_ops |= {ops.ATTENTION_BLOCK, ops.ATTENTION_BLOCK_BACKWARD, *ops.ROUTED.values()}
     assert set(ops.BY_NAME.values()) - recorded == not_from_fd_ops
     tables = {
         ops.OpKind.POINTWISE: {*SPELLINGS, ops.CAST, ops.COPY, ops.FULL},
         ops.OpKind.REDUCTION: {*REDUCERS, ops.WELFORD},
-        ops.OpKind.LIBRARY: {*LIBRARY, ops.SEED},
+        ops.OpKind.LIBRARY: {*LIBRARY, ops.SEED, ops.COUNT_LOADS, *ops.ROUTED.values()},
     }
     for kind, table in tables.items():
         assert {op for op in ops.BY_NAME.values() if op.kind is kind} == table

@@ -1,5 +1,7 @@
 """Stream axes, stages and experts, written as loop transforms."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -159,7 +161,7 @@ def test_the_overlap_option_reaches_the_plan(monkeypatch):
     assert min(simulate(2, count)) > 1
 
 
-def staged(stages, microbatches):
+def staged(stages, microbatches, width=1):
     """A residual network's loss, and by hand its gradient with respect to the input."""
 
     def define(ops, x, *weights):
@@ -171,19 +173,22 @@ def staged(stages, microbatches):
             x = ops.add(x, ops.matmul(ops.mul(x, ops.sub(1, ops.mul(y, y))), weight))
         return [ops.sum(x, [0])]
 
-    inputs = [x / 8 for x in drawn([2 * microbatches - 1, 4], *[[4, 4]] * stages)]
+    inputs = [x / 8 for x in drawn([2 * width * microbatches - 1, 4], *[[4, 4]] * stages)]
     program, (x, *weights), _ = defined(define, inputs)
-    for rank, weight in enumerate(weights):
-        shard(weight, DeviceMesh([rank]))
-    stream(x, 0, microbatches)
+    meshes = list(map(DeviceMesh, torch.arange(stages * width).view(stages, width)))
+    for weight, mesh in zip(weights, meshes, strict=True):
+        shard(weight, mesh)
+    stream(shard(x, meshes[0], 0), 1, microbatches)
     return program
 
 
-@pytest.mark.parametrize("stages", [2, 4, MANY])
-def test_stages_run_one_forward_one_backward(stages):
+@pytest.mark.parametrize(
+    ("stages", "width"), [(2, 2), (4, 1), pytest.param(16, 4, marks=pytest.mark.exhaustive)]
+)
+def test_stages_run_one_forward_one_backward(stages, width):
     count = stages + 3
-    for rank, plan in enumerate(simulate_program(staged(stages, count), stages)):
-        ahead = stages - rank
+    for rank, plan in enumerate(simulate_program(staged(stages, count, width), stages * width)):
+        ahead = stages - rank // width
         expected = ["linear"] * ahead + ["matmul", "linear"] * (count - ahead) + ["matmul"] * ahead
         assert [call.op for call in plan.library_calls] == expected
         assert most_microbatches_live(plan) <= stages
@@ -219,17 +224,29 @@ def test_rows_go_to_their_experts_and_back(ranks, ends):
         assert kinds(plan) == ["all_to_all"] * 2
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: gather_then_product(2, 7, 2, True),
-        lambda: product_then_sum(2, 7, 3, False, True),
-        lambda: staged(2, 3),
-        lambda: mixture(2, [5, 5, 11, 18], 9),
-    ],
-)
-def test_a_saved_plan_keeps_its_schedule(make, tmp_path):
-    program = make()
+SCHEDULED = {
+    "ring": lambda: gather_then_product(2, 7, 2, True),
+    "chunks": lambda: product_then_sum(2, 7, 3, False, True),
+    "stages": lambda: staged(2, 3),
+    "experts": lambda: mixture(2, [5, 5, 11, 18], 9),
+}
+
+
+@pytest.mark.parametrize("name", ["ring", "experts"])
+def test_a_file_of_version_1_with_a_schedule_opens_and_runs(name):
+    program = SCHEDULED[name]()
+
+    def run(job):
+        executor, shards = check_on_rank(program, job)
+        saved = SegmentedFusion.load(Path(__file__).parent.parent / f"saved/v1_{name}.json")
+        torch.testing.assert_close(Executor(saved, job).run(shards), executor.run(shards))
+
+    simulate(2, run)
+
+
+@pytest.mark.parametrize("name", SCHEDULED)
+def test_a_saved_plan_keeps_its_schedule(name, tmp_path):
+    program = SCHEDULED[name]()
 
     def run(job):
         executor, shards = check_on_rank(program, job)

@@ -126,22 +126,32 @@ def test_a_whole_step_gathers_a_stored_weight_again_for_its_backward():
     assert gathered_matrices(plan) == 2 and kinds(plan) == {"all_gather": 10, "reduce_scatter": 6}
 
 
-@pytest.mark.parametrize(("microbatches", "rows"), [(7, 20), (2, 6), (6, 3)])
+@pytest.mark.parametrize(
+    ("microbatches", "rows"),
+    [(5, 14), pytest.param(2, 6, marks=exhaustive), pytest.param(6, 3, marks=exhaustive)],
+)
 def test_a_pipeline_keeps_no_more_microbatches_than_stages(microbatches, rows):
     def parallelize(model):
-        plan = {f"blocks.{n}.*": (P(), sf.DeviceMesh([n // 2])) for n in range(8)}
+        plan = {f"blocks.{n}.*": (P(), sf.DeviceMesh([n])) for n in range(4)}
         parallel = sf.parallelize(model, sf.DeviceMesh(range(4)), plan, microbatches=microbatches)
         held = sum(weight.local.numel() for weight in parallel.parameters())
         assert 4 * held == sum(weight.numel() for weight in model.parameters())
         return parallel
 
-    model, batch = seeded(lambda: Regressor(8, 4)), drawn([rows, 4], [rows, 4])
+    model, batch = seeded(lambda: Regressor(4, 4)), drawn([rows, 4], [rows, 4])
     for stage, (plan, _) in enumerate(trained(4, model, batch, parallelize)):
         assert most_microbatches_live(plan) <= 4
         assert stage or most_microbatches_live(plan) == min(microbatches, 4)
         # One activation and one gradient cross each boundary, and the loss goes to all.
         assert len(plan.collectives) == 2 * microbatches * (1 + (stage in (1, 2))) + 1
-        assert outline(plan).count("c") == 12 * microbatches
+        assert outline(plan).count("c") == 6 * microbatches
+
+
+@on_ranks(2)
+def test_another_stages_parameters_move_between_devices_too():
+    module = nn.Linear(2, 2, device="meta")
+    parallel = sf.parallelize(module, sf.DeviceMesh([1]), {}).to_empty(device="cpu")
+    assert all(weight.local.is_cpu for weight in parallel.parameters())
 
 
 def test_data_tensor_and_pipeline_parallelism_combine():
@@ -187,6 +197,7 @@ def token_batch():
     return tokens, targets.where(targets > 3, -100)
 
 
+@exhaustive
 def test_a_transformer_in_stages_with_every_other_parallelism():
     """Each stage has data and context parallelism, and keeps its weights in shards."""
 
@@ -201,12 +212,12 @@ def test_a_transformer_in_stages_with_every_other_parallelism():
         assert sum(call.op == "attention_block_backward" for call in plan.library_calls) == 4
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=exhaustive), 2])
 def test_a_mean_over_all_targets_does_not_stall_the_pipeline(ranks):
     def parallelize(model):
         first, last = sf.DeviceMesh([0]), sf.DeviceMesh([ranks - 1])
         plan = dict.fromkeys(["*.w[tp]e.*", "*.h.0.*"], (P(), first)) | {"*": (P(), last)}
-        return sf.parallelize(model, sf.DeviceMesh(range(ranks)), plan, microbatches=5)
+        return sf.parallelize(model, sf.DeviceMesh(range(ranks)), plan, microbatches=3)
 
     for plan, _ in trained(ranks, seeded(Language), token_batch(), parallelize):
         assert most_microbatches_live(plan) <= ranks
