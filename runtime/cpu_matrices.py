@@ -22,7 +22,7 @@ from shardfuse.runtime.attention import diagonal_of, scale_of
 from shardfuse.runtime.cpu_memory import cpu_allocator
 from shardfuse.runtime.kernel import Routine, Strided
 
-# Multiply-adds. Less than this is not worth a compile, nor another thread.
+# Multiply-adds. Less than this is torch's, which is as quick there.
 _WORTH_WHILE = 1 << 19
 # The routine works on 64 queries at a time, however few there are.
 _FEWEST_QUERIES = 32
@@ -44,23 +44,28 @@ def matrix_routine(
 ) -> Routine | None:
     if not operands or operands[0].dtype is not torch.float32 or not suits_processor():
         return None
+    # A routine is loaded even where it is not used, so that no later size has to compile.
     if op in (ops.ATTENTION, ops.ATTENTION_BLOCK):
-        return _attention(attrs, operands, results, load)
+        return _attention(attrs, operands, results, load(_source("attention")))
     if op not in (ops.LINEAR, ops.MATMUL) or len(operands[1].shape) != 2:
         return None
     rows, (shape, strides, dtype) = operands[:2]
     weight = operands[1] if op is ops.LINEAR else Strided(shape[::-1], strides[::-1], dtype)
-    return _linear(rows, weight, results[0], load)
+    return _linear(rows, weight, results[0], load(_source("linear")))
 
 
-def _linear(rows: Strided, weight: Strided, result: Strided, load: Load) -> Routine | None:
+def _source(name: str) -> Source:
+    return Source(header_text(f"{name}.h"), f"shardfuse_{name}", ())
+
+
+def _linear(rows: Strided, weight: Strided, result: Strided, address: int) -> Routine | None:
     count, (width, depth) = math.prod(rows.shape[:-1]), weight.shape
     if count * width * depth < _WORTH_WHILE or width < 16:
         return None
     step = _one_stride(rows.shape[:-1], rows.strides[:-1])
     strides = (depth, 1) if step is None else (step, rows.strides[-1])
     sizes = (count, width, depth, *strides, *weight.strides)
-    run, empty = _bound("linear", load, sizes, count * width * depth, 4), _allocator(result)
+    run, empty = _bound(address, sizes, count * width * depth, 4), _allocator(result)
 
     def linear(
         left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None
@@ -75,7 +80,7 @@ def _linear(rows: Strided, weight: Strided, result: Strided, load: Load) -> Rout
 
 
 def _attention(
-    attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], load: Load
+    attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], address: int
 ) -> Routine | None:
     query, key, value, *masks = operands
     *heads, queries, depth = query.shape
@@ -89,7 +94,7 @@ def _attention(
     sizes.append(diagonal_of(attrs) if attrs.causal else keys)
     for tensor in (query, key, value, results[0]):
         sizes += [*[0] * missing, *tensor.strides]
-    run, scale = _bound("attention", load, sizes, work, 5, ctypes.c_double), scale_of(attrs, depth)
+    run, scale = _bound(address, sizes, work, 5, ctypes.c_double), scale_of(attrs, depth)
     new_output, new_sums = _allocator(results[0]), cpu_allocator(query.shape[:-1], torch.float32)
 
     def attention(*given: torch.Tensor) -> list[torch.Tensor]:
@@ -114,15 +119,14 @@ def _allocator(result: Strided) -> Callable[[], torch.Tensor]:
 
 
 def _bound(
-    name: str, load: Load, sizes: Sequence[int], work: int, pointers: int, *scalars: Any
+    address: int, sizes: Sequence[int], work: int, pointers: int, *scalars: Any
 ) -> Callable[..., None]:
-    address = load(Source(header_text(f"{name}.h"), f"shardfuse_{name}", ()))
     kinds = (ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers, *scalars)
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(address)
     packed, most = (ctypes.c_int64 * len(sizes))(*sizes), max(work // (_WORTH_WHILE // 4), 1)
 
     def run(*arguments: object) -> None:
         if function(packed, min(most, torch.get_num_threads()), *arguments):
-            raise MemoryError(f"no memory for the scratch space of a {name}")
+            raise MemoryError("no memory for the scratch space of a matrix product")
 
     return run
