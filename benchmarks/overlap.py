@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--width", type=int, default=2048, help="of the rows that travel")
     parser.add_argument("--share", type=int, default=1024, help="a rank's, of the other axis")
     parser.add_argument("--balance", action="store_true", help="scale the share to the link")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options, job = parser.parse_args(), sf.multidevice.Communicator.instance()
     torch.set_num_threads(1)
     say = functools.partial(print, flush=True) if job.rank() == 0 else lambda *_: None

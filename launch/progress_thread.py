@@ -4,8 +4,9 @@ import threading
 import time
 from typing import Any
 
-# Between two tests. A socket's buffers last this long at 10 Gbit/s.
-_PAUSE_SECONDS = 3e-4
+# Seconds between two tests, doubling. A new request has handshakes to get through; after those, a
+# socket's buffers last the longest pause at 10 Gbit/s.
+_FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-3
 
 
 class ProgressThread:
@@ -15,12 +16,14 @@ class ProgressThread:
         self._mpi = mpi
         self._pending: dict[int, list[Any]] = {}
         self._errors: dict[int, Exception] = {}
+        self._pause = _FIRST_PAUSE
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="shardfuse-mpi", daemon=True).start()
 
     def hand_over(self, requests: list[Any]) -> None:
         with self._changed:
             self._pending[id(requests)] = requests
+            self._pause = _FIRST_PAUSE
             self._changed.notify()
 
     def take_back(self, requests: list[Any]) -> None:
@@ -41,4 +44,5 @@ class ProgressThread:
                         self._errors[key], is_over = error, True
                     if is_over:
                         del self._pending[key]
-            time.sleep(_PAUSE_SECONDS)
+                pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+            time.sleep(pause)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -109,7 +110,12 @@ class EmittedProgram:
     def bind(self, binding: Binding) -> Run:
         """Compiles the kernels that these sizes need. It moves no data."""
         if self._latest is None:  # all at once, so that they compile side by side
-            binding.backend.bind(self.program.kernels, binding.sizes)
+            calls = {s.expr.op: s for s in self.program.steps if isinstance(s, Call)}
+            with ThreadPoolExecutor() as pool:
+                routines = [pool.submit(_library_call, call, binding) for call in calls.values()]
+                binding.backend.bind(self.program.kernels, binding.sizes)
+            for routine in routines:
+                routine.result()
         self._latest = current = self._globals_at(binding, self._latest)
 
         def resize(loads: Sizes) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardfuse.ir.tensor_view import TensorView
+from shardfuse.launch.transport import Kind
 from shardfuse.multidevice.host_ir import CountLoads, Free, Post, Step, Wait
 from shardfuse.runtime.steps import Alloc, Call, Launch
 
@@ -55,6 +56,7 @@ def _with_waits(steps: Sequence[Work]) -> Iterator[Step]:
             is_needed = post.target in step.buffers or any(x in written for x in post.buffers)
             # A stage lets go of one microbatch before it takes in another.
             makes_room = post.target is None and isinstance(step, Post) and step.source is None
+            is_needed |= isinstance(step, Post) and _is_next_chunk(step, post)
             if is_needed or rounds - posted >= (1 if makes_room else ROUNDS_IN_FLIGHT):
                 yield Wait(in_flight.pop(start)[0])
         yield step
@@ -62,6 +64,14 @@ def _with_waits(steps: Sequence[Work]) -> Iterator[Step]:
         if isinstance(step, Post):
             in_flight[place] = step, rounds
     yield from (Wait(post) for post, _ in in_flight.values())
+
+
+def _is_next_chunk(post: Post, earlier: Post) -> bool:
+    """The earlier chunk of a gather is needed first, and should not have to share the link."""
+    ours, theirs = post.communication, earlier.communication
+    is_gather = ours.kind is theirs.kind is Kind.all_gather and ours.team == theirs.team
+    is_streamed = ours.is_streamed and theirs.is_streamed
+    return is_gather and is_streamed and ours.target.streams != theirs.target.streams
 
 
 def _with_frees(steps: Sequence[Step], kept: set[TensorView]) -> tuple[Step, ...]:

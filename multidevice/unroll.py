@@ -1,11 +1,13 @@
 """Writes out each step of a stream, in an order in which communication can overlap compute.
 
 The steps of one stretch, which ends at a collective, all come before those of the next. So a
-step's collective travels while the later steps compute.
+step's collective travels while the later steps compute. An all-gather instead runs one step ahead
+of its readers, as chunks that were all sent at once would all arrive late.
 
-    chunked    mm0  post0  mm1  post1  mm2  post2  ...
-    gather     hop1  mm0  hop2  mm1  mm2           each hop passes on the block that came last
-    sum        mm1  hop  mm2  add  hop  mm0  add   each hop passes on the sum so far
+    sum           mm0  post0  mm1  post1  mm2  post2
+    gather        post0  post1  mm0  post2  mm1  mm2
+    ring sum      mm1  hop  mm2  add  hop  mm0  add     a hop passes on the sum so far
+    ring gather   hop1  mm0  hop2  mm1  mm2             a hop passes on the block that came last
 """
 
 from __future__ import annotations
@@ -41,6 +43,7 @@ class _Unroller:
         self._in_chunks: dict[TensorView, Layout] = {}
         self._totals: dict[Expr, TensorView] = {}
         self._stretch: list[Expr] = []
+        self._lead = 0  # how many of those run a step ahead
         # What the stretch makes, in these chunks or else at its end.
         self._pending: dict[TensorView, Layout | None] = {}
 
@@ -58,7 +61,11 @@ class _Unroller:
                 continue
             self._stretch.append(expr)
             self._pending |= zip(results(expr), way[len(operands(expr)) :], strict=True)
-            if is_resharding(expr) and not self._is_ring_gather(expr):
+            if not is_resharding(expr) or self._is_ring_gather(expr):
+                continue
+            if self._may_lead(expr):
+                self._lead = len(self._stretch)
+            else:
                 self._finish_stretch()
         self._finish_stretch()
         for tensor in tensors([self._whole(output) for output in self._original.outputs()]):
@@ -72,6 +79,15 @@ class _Unroller:
         (source,) = operands(expr)
         return source not in self._in_chunks and self._pending.get(source) is None
 
+    def _may_lead(self, expr: Expr) -> bool:
+        source, target = (layout_of(x) for x in (*operands(expr), *results(expr)))
+        is_gather = expr.op is ops.SET and source.mesh == target.mesh and target.contains(source)
+        since = self._stretch[self._lead :] if self._lead else []
+        has_ring = any(map(self._is_ring_gather, self._stretch))
+        return (
+            is_gather and not has_ring and all(e.op.kind is not ops.OpKind.LIBRARY for e in since)
+        )
+
     def _is_ring_gather(self, expr: Expr) -> bool:
         return expr.op is ops.SET and self._ways[expr][0] is None
 
@@ -79,22 +95,26 @@ class _Unroller:
         return self._ways[expr][-1] is None and is_resharding(expr)
 
     def _finish_stretch(self) -> None:
-        stretch, self._stretch, self._pending = self._stretch, [], {}
+        stretch, lead = self._stretch, self._lead
+        self._stretch, self._lead, self._pending = [], 0, {}
+        if stretch and self._is_ring_sum(stretch[-1]):  # its steps come in another order
+            self._write(stretch[:lead])
+            stretch, lead = stretch[lead:], 0
         calls = [n for n, expr in enumerate(stretch) if expr.op.kind is ops.OpKind.LIBRARY]
         # A gather starts at a rank's own step, and a sum ends there.
         if calls[1:] and self._is_ring_sum(stretch[-1]) and any(map(self._is_ring_gather, stretch)):
             self._write(stretch[: calls[-1]])
             stretch = stretch[calls[-1] :]
-        self._write(stretch)
+        self._write(stretch, lead)
 
-    def _write(self, stretch: Sequence[Expr]) -> None:
+    def _write(self, stretch: Sequence[Expr], lead: int = 0) -> None:
         counts = {expr: self._count(expr) for expr in stretch}
         steps = list(range(max(counts.values(), default=0)))
         if stretch and self._is_ring_sum(stretch[-1]):
             steps = steps if any(map(self._is_ring_gather, stretch)) else [*steps[1:], 0]
-        for step in steps:
-            for expr in stretch:
-                if step < counts[expr]:
+        for later in [-1, *steps]:
+            for place, expr in enumerate(stretch):
+                if 0 <= (step := later + (place < lead)) < counts[expr]:
                     self._write_step(expr, step)
         for expr in stretch:
             made = zip(results(expr), self._ways[expr][len(operands(expr)) :], strict=True)

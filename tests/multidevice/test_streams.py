@@ -61,7 +61,7 @@ def kinds(plan):
 @pytest.mark.parametrize("rows", [24, 13, 3])
 def test_all_gather_in_chunks(rows):
     for plan in simulate_program(gather_then_product(4, rows, 3, False), 4):
-        assert kinds(plan) == ["all_gather"] * 3 and outline(plan) == "((()c)c)c"
+        assert kinds(plan) == ["all_gather"] * 3 and outline(plan) == "()(c)(c)c"
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8, MANY])

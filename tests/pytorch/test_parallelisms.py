@@ -61,7 +61,7 @@ def mlp(x, up, down):
     [
         (False, P(None, "tp"), "()cc()"),
         ("auto", P(None, "tp"), "()cc()"),
-        (2, P(None, "tp"), "(()cc()cc())"),
+        (2, P(None, "tp"), "()(cc()cc())"),
         (" Ring", P(None, "tp"), "(c)(c)cc(c)(c)"),
         (2, P(), "cc(c())"),
     ],
