@@ -35,7 +35,8 @@ SF_INLINE float exp(float given) {
                                     8.362947454e-03f, 1.390549544e-03f);
   // 2^n in two factors, so that overflow and subnormals come out right. At -176 both are 0.
   const unsigned biased = bit_cast<unsigned>(shifted) - (0x4b400000u - 254u), half = biased >> 1;
-  const float result = mantissa * bit_cast<float>(half << 23) * bit_cast<float>((biased - half) << 23);
+  const float scaled = mantissa * bit_cast<float>(half << 23);
+  const float result = scaled * bit_cast<float>((biased - half) << 23);
   return given != given ? given : result;
 }
 
@@ -126,7 +127,8 @@ template <class Work> int run(i64 tasks, int stages, i64 slots, int threads, Wor
     }
 #pragma omp parallel for num_threads(threads) schedule(static, 1) reduction(| : failed)
     for (int worker = 0; worker < threads; ++worker) {
-      failed |= work(tasks * worker / threads, tasks * (worker + 1) / threads, stage, partials.data);
+      const auto first = tasks * worker / threads, last = tasks * (worker + 1) / threads;
+      failed |= work(first, last, stage, partials.data);
     }
   }
   return failed;

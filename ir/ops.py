@@ -30,6 +30,11 @@ class Op:
     # The operands in the order that they claim a sharding; None puts the most sharded first.
     priority: tuple[int, ...] | None = None
 
+    @property
+    def passes_values_on(self) -> bool:
+        """Whether it only rearranges or converts them."""
+        return self.kind is OpKind.VIEW or self is CAST
+
     def __repr__(self) -> str:
         return self.name
 

@@ -53,7 +53,7 @@ def copy_value(value: Val, into: Fusion, resize: Resize = lambda size: size) -> 
         domain = value.domain().copy(into.container, resize)
         tensor = TensorView(into.container, value.data_type, domain, value.name)
         tensor.mesh, tensor.mesh_is_inherited = value.mesh, value.mesh_is_inherited
-        tensor.is_host_scalar = value.is_host_scalar
+        tensor.is_host_scalar, tensor.pins_ops = value.is_host_scalar, value.pins_ops
         return into.adopt(tensor)
     assert isinstance(value, Scalar)
     if isinstance(value.value, Symbolic):

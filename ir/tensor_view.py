@@ -42,6 +42,9 @@ class TensorView(Val):
         self.is_global = False
         # A 0-d input that may be on the CPU when the others are on a GPU.
         self.is_host_scalar = False
+        # Whether the op that reads this input, or makes this output, must run on its stage.
+        # Unless a front end knows better, that holds for every input and for no output.
+        self.pins_ops: bool | None = None
 
     def _read_axes(self) -> None:
         self.axes = tuple(axis for axis in self._domain.logical if not axis.reduced)

@@ -200,7 +200,7 @@ def _pairs(fusion: Fusion) -> Iterator[_Pair]:
 
 
 def _passes_values_on(expr: Expr) -> bool:
-    return (expr.op.kind is ops.OpKind.VIEW or expr.op is ops.CAST) and not is_resharding(expr)
+    return expr.op.passes_values_on and not is_resharding(expr)
 
 
 def _reading(tensor: TensorView, live: set[Expr]) -> list[Expr]:

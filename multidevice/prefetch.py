@@ -88,8 +88,7 @@ def _gathered(fusion: Fusion) -> dict[TensorView, TensorView]:
     roots: dict[TensorView, TensorView] = {}
     outputs = set(fusion.outputs())
     for expr in fusion.exprs():
-        is_light = expr.op.kind is ops.OpKind.VIEW or expr.op is ops.CAST
-        if expr.is_scalar or not is_light or expr.outputs[0] in outputs:
+        if expr.is_scalar or not expr.op.passes_values_on or expr.outputs[0] in outputs:
             continue
         (source,), (result,) = operands(expr), results(expr)
         if source in roots and not is_resharding(expr):

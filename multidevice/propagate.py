@@ -101,7 +101,7 @@ def _spread(
             layouts[results(expr)[0]] = held.on(mesh)
         elif any(tensor in layouts for tensor in operands(expr)):
             assignment = operand_assignment(expr, layouts, for_result=True)
-            passes_on = expr.op.kind is ops.OpKind.VIEW or expr.op in (ops.ADD, ops.CAST)
+            passes_on = expr.op.passes_values_on or expr.op is ops.ADD
             if assignment.partial_over or (passes_on and joined.issuperset(operands(expr))):
                 joined.update(results(expr))
             for slot, tensor in enumerate(results(expr), len(operands(expr))):

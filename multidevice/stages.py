@@ -1,15 +1,15 @@
 """Gives each op a mesh, where a program's tensors lie on meshes that share no rank.
 
-An op that reads an input on such a stage runs there. The others go where the fewest bytes cross
-between stages, so a residual follows the layers, and a backward runs where its forward did. What
-comes only from inputs that every stage has is computed by each stage that needs it.
+An op that reads a weight on such a stage, or makes its gradient, runs there. The others go where
+the fewest bytes cross between stages, so a residual follows the layers, and a backward runs where
+its forward did. What comes only from inputs that every stage has is computed by each that needs it.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, product
@@ -36,6 +36,10 @@ def propagate_over_stages(fusion: Fusion) -> Fusion:
         return propagate(fusion)
     placed = {x: mesh for x, mesh in fixed.items() if not _is_on_all(x, stages)}
     homes, pinned = _first_homes(fusion, placed, fixed)
+    for expr, mesh in _gradient_makers(fusion, placed, fixed):
+        if expr in homes and expr not in pinned:
+            homes[expr] = mesh
+            pinned.add(expr)
     _shorten_crossings(homes, pinned, _nets(fusion, homes, fixed))
     ranks = set().union(*meshes.values())
     everyone = next((m for m, own in meshes.items() if own == ranks), DeviceMesh(sorted(ranks)))
@@ -52,7 +56,9 @@ def _first_homes(
 ) -> tuple[Homes, set[Expr]]:
     """Each op follows its weight, or else its latest operand. Also returns those with a weight."""
     homes, pinned, where = Homes(), set(), dict(placed)
-    weights = {tensor for tensor in placed if tensor.producer is None}
+    weights = {
+        tensor for tensor in placed if tensor.producer is None and tensor.pins_ops is not False
+    }
     for expr in fusion.exprs():
         given = [x for x in operands(expr) if x in where]
         order = (operands(expr)[n : n + 1] for n in expr.op.priority or range(len(expr.inputs)))
@@ -67,10 +73,22 @@ def _first_homes(
             homes[expr] = home
             where |= {y: home for y in results(expr) if y not in fixed}
             pinned |= {expr} if weight or not given else set()
-        is_light = expr.op.kind is ops.OpKind.VIEW or expr.op is ops.CAST
-        if weight and is_light and where.get(results(expr)[0]) == where[weight]:
+        if weight and expr.op.passes_values_on and where.get(results(expr)[0]) == where[weight]:
             weights.add(results(expr)[0])
     return homes, pinned
+
+
+def _gradient_makers(
+    fusion: Fusion, placed: dict[TensorView, DeviceMesh], fixed: Collection[TensorView]
+) -> Iterator[tuple[Expr, DeviceMesh]]:
+    """The last op of each gradient that belongs on a stage, and the views after that op."""
+    for tensor in tensors(fusion.outputs()):
+        if not tensor.pins_ops or (mesh := placed.get(tensor)) is None:
+            continue
+        while (expr := tensor.producer) is not None:
+            yield expr, mesh
+            if not expr.op.passes_values_on or (tensor := operands(expr)[0]) in fixed:
+                break
 
 
 def _nets(fusion: Fusion, homes: Homes, fixed: dict[TensorView, DeviceMesh]) -> list[Net]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from shardfuse.ir import ops
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.mesh import ParallelType
 from shardfuse.ir.tensor_view import TensorView, operands, results
@@ -14,7 +13,7 @@ def mark_batch(fusion: Fusion, candidates: Sequence[TensorView], count: int) -> 
     sources = {tensor: tensor for tensor in candidates if tensor.ndim}
     for expr in fusion.exprs():
         if first := next((sources[x] for x in operands(expr) if x in sources), None):
-            if expr.op.kind is not ops.OpKind.VIEW and expr.op is not ops.CAST:
+            if not expr.op.passes_values_on:
                 break
             sources |= dict.fromkeys(results(expr), first)
     else:

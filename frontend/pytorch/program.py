@@ -56,6 +56,8 @@ class Ports:
     streaming: Streaming = field(default_factory=Streaming)
     # The inputs among which to look for the batch, if there are microbatches.
     data: Collection[Value] = ()
+    # The inputs that may be sent to another stage, as weights never are.
+    activations: Collection[Value] = ()
 
 
 @dataclass(eq=False)
@@ -190,6 +192,7 @@ class Program:
                 used = fd.cast(getattr(fd, _JOINS[how])(used, [0]), dtype)
             if distribution.in_use != distribution.layout:
                 self._layouts[used := fd.set(used)] = distribution.in_use
+        tensor.pins_ops = value not in self._ports.activations
         self.fusion.add_input(tensor)
         translation.tensors[value] = used
         return tensor
@@ -213,7 +216,7 @@ class Program:
         if isinstance(want, P):
             self._translation.constraints[tensor] = want, None
         elif isinstance(want, Distribution):
-            self._layouts[tensor] = want.layout
+            self._layouts[tensor], tensor.pins_ops = want.layout, True
         else:
             self._whole.append(tensor)
         return tensor

@@ -98,6 +98,22 @@ def needed(nodes: Sequence[Node], results: Iterable[Value], given: Collection[Va
     return found[::-1]
 
 
+def with_remade(
+    backward: Sequence[Node], forward: Sequence[Node], given: Collection[Value]
+) -> list[Node]:
+    """Each forward node comes just before its first reader, so its result is not held for long."""
+    makers = {value: n for n, node in enumerate(forward) for value in node.results}
+    left, ordered = dict(enumerate(forward)), []
+    for node in backward:
+        remade, pending = {}, [*node.operands]
+        for value in pending:
+            if value not in given and (place := makers.get(value)) in left:
+                remade[place] = maker = left.pop(place)
+                pending += maker.operands
+        ordered += [*(remade[place] for place in sorted(remade)), node]
+    return [*ordered, *left.values()]
+
+
 def saved_for_backward(
     forward: Sequence[Node], backward: Sequence[Node], lasting: Iterable[Value]
 ) -> list[Value]:

@@ -11,7 +11,14 @@ import torch
 from shardfuse.frontend.pytorch.placed import Distribution, Placed
 from shardfuse.frontend.pytorch.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.specs import P
-from shardfuse.frontend.pytorch.trace import CaptureError, Node, Value, needed, saved_for_backward
+from shardfuse.frontend.pytorch.trace import (
+    CaptureError,
+    Node,
+    Value,
+    needed,
+    saved_for_backward,
+    with_remade,
+)
 from shardfuse.ir.layout import layout_of
 from shardfuse.multidevice.overlap import Streaming
 
@@ -130,8 +137,12 @@ class Variant:
         zeros = {tangent: 0 for tangent in backward.tangents.values() if tangent not in arriving}
         data = [*arriving, *(value for value in capture.data if value in inputs)]
         source = f"{capture.source} (backward)"
-        ports = Ports(inputs | arriving, outputs, {}, source, zeros, self._streaming, data)
-        program = Program([*capture.nodes, *backward.nodes], ports, self._extents, numbers)
+        activations = {*self.saved, *arriving}
+        ports = Ports(
+            inputs | arriving, outputs, {}, source, zeros, self._streaming, data, activations
+        )
+        steps = needed(backward.nodes, found.values(), ())
+        program = Program(with_remade(steps, capture.nodes, inputs), ports, self._extents, numbers)
         return program, list(map(capture.inputs.index, found))
 
 

@@ -102,6 +102,9 @@ def test_fsdp_gathers_one_layer_ahead_and_scatters_gradients(ranks):
         assert gathered_matrices(forward) == gathered_matrices(backward) == 2
         assert kinds(forward) == {"all_gather": 18, "all_reduce": 1}
         assert kinds(backward)["reduce_scatter"] == 18 and not kinds(backward)["all_reduce"]
+        # Each layer's elementwise values are made again in its turn, and not all at the start.
+        opening = backward.steps[: backward.steps.index(backward.library_calls[0])]
+        assert sum(step in backward.kernels for step in opening) <= 2
         is_matrix = [c for c in forward.collectives if c.nbytes == 6 * 24 * 8]
         assert len(is_matrix) == 6 and all(c.is_overlapped for c in is_matrix)
 
@@ -145,6 +148,37 @@ def test_a_pipeline_keeps_no_more_microbatches_than_stages(microbatches, rows):
         # One activation and one gradient cross each boundary, and the loss goes to all.
         assert len(plan.collectives) == 2 * microbatches * (1 + (stage in (1, 2))) + 1
         assert outline(plan).count("c") == 6 * microbatches
+
+
+@pytest.mark.parametrize("first", [nn.Linear, nn.Embedding])
+def test_a_stage_of_one_layer_makes_its_own_gradient(first):
+    """The next stage could, as it has the batch too."""
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).square().sum()
+
+    def parallelize(model):
+        plan = {f"{n}.*": (P(), sf.DeviceMesh([n])) for n in range(2)}
+        return sf.parallelize(model, sf.DeviceMesh([0, 1]), plan)
+
+    model = seeded(lambda: Model(first(7, 5), nn.Linear(5, 2)))
+    batch = drawn([4, 7]) if first is nn.Linear else [torch.tensor([[1, 6], [1, 0]])]
+    for _, loss in trained(2, model, batch, parallelize):
+        # The first stage's saved result, and its gradient.
+        assert [c.nbytes for c in backward_plan(loss).collectives] == [4 * 5 * 8] * 2
+
+
+def test_only_activations_cross_stages_in_a_backward_of_its_own():
+    def parallelize(model):
+        plan = {f"blocks.{n}.*": (P(), sf.DeviceMesh([n])) for n in range(3)}
+        return sf.parallelize(model, sf.DeviceMesh(range(3)), plan)
+
+    model, batch = seeded(lambda: Regressor(3, 4)), drawn([7, 4], [7, 4])
+    for stage, (_, loss) in enumerate(trained(3, model, batch, parallelize)):
+        plan = backward_plan(loss)
+        assert {collective.nbytes for collective in plan.collectives} == {7 * 4 * 8}
+        assert len(plan.collectives) <= 2 * (1 + (stage == 1)) and len(plan.library_calls) == 4
 
 
 @on_ranks(2)
