@@ -69,6 +69,14 @@ def test_a_pages_example(tmp_path, page):
     assert "all_reduce" in succeeded(launch("mpirun", 2, script))
 
 
+def test_the_page_of_parallelisms_shows_the_real_plans(tmp_path):
+    page, script = (ROOT / "docs/parallelisms.md").read_text(), tmp_path / "page.py"
+    script.write_text("".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    printed = succeeded(launch("python", 1, "-m", "shardfuse", "explain", "-n", "2", script))
+    steps = re.findall(r"^(?:Plan|  ).*", re.sub(r" +at \S+:\d+", "", printed), re.M)
+    assert steps == "".join(re.findall(r"```text\n(.*?)```", page, re.S)).splitlines()
+
+
 def plans(fd, inputs, whole, ranks):
     def explain(communicator):
         rank, pairs = communicator.rank(), zip(whole, inputs, strict=True)
