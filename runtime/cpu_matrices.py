@@ -1,8 +1,8 @@
 """Large float32 products and attention, by routines of our own, where torch's are slow.
 
-torch's go to MKL, which leaves AVX-512 unused on processors that are not Intel's. The choice
-depends on the processor and the operands, never on a timing, so that ranks which repeat one product
-get the same bits.
+torch's go to MKL, which leaves AVX-512 unused on processors that are not Intel's, and on Intel's is
+slow only for a few rows. The choice depends on the processor and the operands, never on a timing,
+so that ranks which repeat one product get the same bits.
 """
 
 import ctypes
@@ -26,26 +26,31 @@ from shardfuse.runtime.kernel import Routine, Strided
 _WORTH_WHILE = 1 << 19
 # The routine works on 64 queries at a time, however few there are.
 _FEWEST_QUERIES = 32
+# Rows for which MKL, at its best, spends longer packing the weight than multiplying.
+_FEW_ROWS = range(3, 33)
 
 Load = Callable[[Source], int]
 
 
+def has_wide_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 @cache
-def suits_processor() -> bool:
+def is_mkl_slow() -> bool:
     try:
-        is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     except OSError:
         return False
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def matrix_routine(
     op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], load: Load
 ) -> Routine | None:
-    if not operands or operands[0].dtype is not torch.float32 or not suits_processor():
+    if not operands or operands[0].dtype is not torch.float32 or not has_wide_vectors():
         return None
     # A routine is loaded even where it is not used, so that no later size has to compile.
-    if op in (ops.ATTENTION, ops.ATTENTION_BLOCK):
+    if op in (ops.ATTENTION, ops.ATTENTION_BLOCK) and is_mkl_slow():
         return _attention(attrs, operands, results, load(_source("attention")))
     if op not in (ops.LINEAR, ops.MATMUL) or len(operands[1].shape) != 2:
         return None
@@ -61,6 +66,8 @@ def _source(name: str) -> Source:
 def _linear(rows: Strided, weight: Strided, result: Strided, address: int) -> Routine | None:
     count, (width, depth) = math.prod(rows.shape[:-1]), weight.shape
     if count * width * depth < _WORTH_WHILE or width < 16:
+        return None
+    if count not in _FEW_ROWS and not is_mkl_slow():
         return None
     step = _one_stride(rows.shape[:-1], rows.strides[:-1])
     strides = (depth, 1) if step is None else (step, rows.strides[-1])

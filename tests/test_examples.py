@@ -18,7 +18,7 @@ from shardfuse.runtime.nvrtc import compile_cuda
 from tests.launchers import LAUNCHERS, ROOT, launch, succeeded
 
 JOBS = [("python", 1), *((launcher, ranks) for launcher in LAUNCHERS for ranks in (1, 2, 4))]
-QUICK_JOBS = [("python", 1), ("mpirun", 2), ("torchrun", 4)]
+QUICK_JOBS = [("mpirun", 2), ("torchrun", 4)]
 BLOCK_MEBIBYTES = {1: 324, 2: 162, 4: 81}
 
 
@@ -100,7 +100,7 @@ def gpt2_plans(shapes, ranks, length):
     return plans(fd, fd.fusion.inputs(), whole, ranks)
 
 
-@pytest.mark.parametrize("ranks", [2, 5])
+@pytest.mark.parametrize("ranks", [2, pytest.param(5, marks=pytest.mark.exhaustive)])
 def test_gpt2_plan(gpt2_shapes, ranks):
     """On 5 ranks, the 12 heads are 3, 3, 3, 3 and none."""
     for plan in gpt2_plans(gpt2_shapes, ranks, 9):

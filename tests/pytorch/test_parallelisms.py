@@ -246,7 +246,8 @@ def test_a_transformer_in_stages_with_every_other_parallelism():
         assert sum(call.op == "attention_block_backward" for call in plan.library_calls) == 4
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=exhaustive), 2])
+@exhaustive
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_mean_over_all_targets_does_not_stall_the_pipeline(ranks):
     def parallelize(model):
         first, last = sf.DeviceMesh([0]), sf.DeviceMesh([ranks - 1])
@@ -359,7 +360,7 @@ class Mixture(nn.Module):
         return F.mse_loss(mixed, y)
 
 
-@pytest.mark.parametrize("unsorts", [False, True])
+@pytest.mark.parametrize("unsorts", [False, pytest.param(True, marks=exhaustive)])
 @pytest.mark.parametrize("bias", [[0] * 8, [-30, -30, 0, 0, 0, 3, 0], [9, 9, 0]])
 def test_experts_with_uneven_and_empty_loads(bias, unsorts):
     def parallelize(model):

@@ -14,11 +14,12 @@ from shardfuse.runtime import cpu_matrices
 def routines_run(monkeypatch):
     """At any size. Each test must reach one."""
     bound, real = [], cpu_matrices._bound
-    monkeypatch.setattr(cpu_matrices, "suits_processor", lambda: True)
+    monkeypatch.setattr(cpu_matrices, "has_wide_vectors", lambda: True)
+    monkeypatch.setattr(cpu_matrices, "is_mkl_slow", lambda: True)
     monkeypatch.setattr(cpu_matrices, "_WORTH_WHILE", 4)
     monkeypatch.setattr(cpu_matrices, "_bound", lambda *given: bound.append(given) or real(*given))
     threads = torch.get_num_threads()
-    yield
+    yield bound
     torch.set_num_threads(threads)
     assert bound
 
@@ -51,6 +52,15 @@ def test_a_product_takes_any_sizes_strides_and_threads(count, width, depth):
         for right in orders(weight):
             added, plain = executed(both, left, right, bias[::2])
             assert torch.equal(plain, rows @ weight.t()) and torch.equal(added, plain + bias[::2])
+
+
+def test_where_mkl_is_quick_only_a_few_rows_are_ours(routines_run, monkeypatch):
+    monkeypatch.setattr(cpu_matrices, "is_mkl_slow", lambda: False)
+    for count in (1, 8, 64):
+        rows, weight = torch.randn(count, 20), torch.randn(32, 20)
+        (found,) = executed(lambda ops, *given: [ops.linear(*given)], rows, weight)
+        torch.testing.assert_close(found, F.linear(rows, weight))
+    assert [sizes[0] for _, sizes, *_ in routines_run] == [8]
 
 
 def test_rows_that_no_one_stride_reaches():
