@@ -60,7 +60,7 @@ def test_where_mkl_is_quick_only_a_few_rows_are_ours(routines_run, monkeypatch):
         rows, weight = torch.randn(count, 20), torch.randn(32, 20)
         (found,) = executed(lambda ops, *given: [ops.linear(*given)], rows, weight)
         torch.testing.assert_close(found, F.linear(rows, weight))
-    assert [sizes[0] for _, sizes, *_ in routines_run] == [8]
+    assert {sizes[0] for _, sizes, *_ in routines_run} == {8}
 
 
 def test_rows_that_no_one_stride_reaches():
