@@ -46,9 +46,11 @@ def ring_for(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Ring | None:
         return None
 
     def as_blocks(digits: Digits) -> MeshDigit:
-        if len(digits) == 1 and type(own := digits[0]) is MeshDigit and own.axis == along[0]:
-            return own
-        return MeshDigit(along[0], mesh.axis_size(along[0]))
+        plain = MeshDigit(along[0], mesh.axis_size(along[0]))
+        if len(digits) != 1 or type(own := digits[0]) is not MeshDigit:
+            return plain
+        # The keys may come from another mesh, where this axis has another size.
+        return own if (own.axis, own.ways) == (plain.axis, plain.ways) else plain
 
     assignment = Assignment.unsharded(expr, mesh)
     for slot, layout in by_priority(expr, layouts):

@@ -287,6 +287,15 @@ def test_microbatches_that_need_one_another_are_still_right():
     trained(2, seeded(lambda: Centred(2, 4)), drawn([9, 4], [9, 4]), parallelize)
 
 
+@on_ranks(4)
+def test_a_ring_takes_keys_from_a_mesh_of_another_size():
+    wholes, spec = drawn(*[[1, 2, 9, 4]] * 3), P(None, None, "cp")
+    meshes = (sf.DeviceMesh(range(size), ["cp"]) for size in (4, 3, 2))
+    shards = [sf.shard(x, mesh, spec) for x, mesh in zip(wholes, meshes, strict=True)]
+    attend = F.scaled_dot_product_attention
+    torch.testing.assert_close(sf.compile(attend)(*shards).full(), attend(*wholes))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("ranks", "queries", "keys", "mask"),
