@@ -289,11 +289,16 @@ def test_microbatches_that_need_one_another_are_still_right():
 
 @on_ranks(4)
 def test_a_ring_takes_keys_from_a_mesh_of_another_size():
-    wholes, spec = drawn(*[[1, 2, 9, 4]] * 3), P(None, None, "cp")
+    wholes, spec = [x.requires_grad_() for x in drawn(*[[1, 2, 9, 4]] * 3)], P(None, None, "cp")
     meshes = (sf.DeviceMesh(range(size), ["cp"]) for size in (4, 3, 2))
     shards = [sf.shard(x, mesh, spec) for x, mesh in zip(wholes, meshes, strict=True)]
-    attend = F.scaled_dot_product_attention
-    torch.testing.assert_close(sf.compile(attend)(*shards).full(), attend(*wholes))
+
+    def loss(*heads):
+        return F.scaled_dot_product_attention(*heads, is_causal=True).square().sum()
+
+    gradients = torch.autograd.grad(sf.compile(loss)(*shards), shards)
+    expected = torch.autograd.grad(loss(*wholes), wholes)
+    torch.testing.assert_close([x.full() for x in gradients], expected)
 
 
 @pytest.mark.parametrize("causal", [False, True])
