@@ -355,6 +355,8 @@ ATTENTION = [
     *attention_rows(FULL_FLOATS, attention),
     *(row for dtype in HALVES for row in half_attention(dtype)),
 ]
+# A ring keeps the weights of halves in float32, so it is held to the exact values.
+ATTENTION_IN_A_RING = attention_rows((*FULL_FLOATS, *HALVES), attention)
 
 SAMPLE = Input("sample", smooth, (51, 53, 55))
 

@@ -15,7 +15,7 @@ from shardfuse.runtime.torch_types import DATA_TYPES
 from tests.codegen.test_cuda import SMALL_GPU, check_arguments
 from tests.emulator.driver import new_emulator
 from tests.frontend.op_rows import ALL, program_of
-from tests.frontend.op_table import FAMILIES, ROWS
+from tests.frontend.op_table import ATTENTION_IN_A_RING, FAMILIES, ROWS
 from tests.programs import run_on_rank, simulate_program
 
 # Between them, these run every row.
@@ -65,7 +65,8 @@ def cases():
 
 @pytest.mark.parametrize(("family", "dtype", "way"), cases(), ids=str)
 def test_against_torch(family, dtype, way):
-    rows = rows_of(family, dtype)
+    is_ring = (family, way) == ("attention", "axis2")
+    rows = ATTENTION_IN_A_RING if is_ring else rows_of(family, dtype)
     try:
         check(rows, dtype, way)
     except Exception as error:
