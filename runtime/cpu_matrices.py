@@ -2,7 +2,8 @@
 
 torch's go to MKL, which leaves AVX-512 unused on processors that are not Intel's, and on Intel's is
 slow only for a few rows. The choice depends on the processor and the operands, never on a timing,
-so that ranks which repeat one product get the same bits.
+so that ranks which repeat one product get the same bits. torch's large products, too, are given
+memory from the pool.
 """
 
 import ctypes
@@ -19,7 +20,7 @@ from shardfuse.codegen.printer import Source, header_text
 from shardfuse.ir import ops
 from shardfuse.ir.shapes import Attrs
 from shardfuse.runtime.attention import diagonal_of, scale_of
-from shardfuse.runtime.cpu_memory import cpu_allocator
+from shardfuse.runtime.cpu_memory import SMALLEST_BLOCK, cpu_allocator
 from shardfuse.runtime.kernel import Routine, Strided
 
 # Multiply-adds. Less than this is torch's, which is as quick there.
@@ -47,16 +48,31 @@ def is_mkl_slow() -> bool:
 def matrix_routine(
     op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], load: Load
 ) -> Routine | None:
-    if not operands or operands[0].dtype is not torch.float32 or not has_wide_vectors():
-        return None
+    is_ours = bool(operands) and operands[0].dtype is torch.float32 and has_wide_vectors()
     # A routine is loaded even where it is not used, so that no later size has to compile.
-    if op in (ops.ATTENTION, ops.ATTENTION_BLOCK) and is_mkl_slow():
+    if op in (ops.ATTENTION, ops.ATTENTION_BLOCK) and is_ours and is_mkl_slow():
         return _attention(attrs, operands, results, load(_source("attention")))
     if op not in (ops.LINEAR, ops.MATMUL) or len(operands[1].shape) != 2:
         return None
     rows, (shape, strides, dtype) = operands[:2]
     weight = operands[1] if op is ops.LINEAR else Strided(shape[::-1], strides[::-1], dtype)
-    return _linear(rows, weight, results[0], load(_source("linear")))
+    own = _linear(rows, weight, results[0], load(_source("linear"))) if is_ours else None
+    return own or _into_pool(rows, results[0], is_transposed=op is ops.LINEAR)
+
+
+def _into_pool(rows: Strided, result: Strided, is_transposed: bool) -> Routine | None:
+    """torch's product. Left to the C library, large results that come and go fragment its heap."""
+    if math.prod(result.shape) * result.dtype.itemsize < SMALLEST_BLOCK:
+        return None
+    count, empty = math.prod(rows.shape[:-1]), _allocator(result)
+
+    def linear(left: torch.Tensor, right: torch.Tensor, *bias: torch.Tensor) -> list[torch.Tensor]:
+        product, left = empty(), left.reshape(count, left.shape[-1])
+        multiply: Callable[..., object] = torch.addmm if bias else torch.mm
+        multiply(*bias, left, right.t() if is_transposed else right, out=product.view(count, -1))
+        return [product]
+
+    return linear
 
 
 def _source(name: str) -> Source:
