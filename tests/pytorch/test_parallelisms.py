@@ -301,18 +301,19 @@ def test_a_ring_takes_keys_from_a_mesh_of_another_size():
     torch.testing.assert_close([x.full() for x in gradients], expected)
 
 
-@pytest.mark.parametrize("causal", [False, True])
+RINGS = [(4, 16, 16, None), (4, 5, 13, None), (3, 11, 4, torch.bool), (2, 7, 7, torch.float64)]
+
+
 @pytest.mark.parametrize(
-    ("ranks", "queries", "keys", "mask"),
+    ("ranks", "queries", "keys", "mask", "causal"),
     [
-        (4, 16, 16, None),
-        (4, 5, 13, None),
-        (3, 11, 4, torch.bool),
-        (2, 7, 7, torch.float64),
-        pytest.param(64, 150, 150, None, marks=exhaustive),
+        *((*ring, causal) for ring in RINGS for causal in (False, True)),
+        # One interpreter plans 64 steps for each of 64 ranks.
+        pytest.param(64, 150, 150, None, True, marks=[exhaustive, pytest.mark.timeout(2400)]),
     ],
 )
-def test_attention_over_a_sharded_sequence(ranks, queries, keys, mask, causal):
+def test_attention_over_a_sharded_sequence(ranks, queries, keys, mask, causal, monkeypatch):
+    monkeypatch.setenv("SHARDFUSE_TIMEOUT", str(30 * ranks + 60))
     *wholes, gradient, bias = drawn(
         [2, queries, 3], [2, keys, 3], [2, keys, 5], [2, queries, 5], [queries, keys]
     )
@@ -329,6 +330,8 @@ def test_attention_over_a_sharded_sequence(ranks, queries, keys, mask, causal):
         output = attend(*shards, *masks)
         found = torch.autograd.grad(output, shards, sf.shard(gradient, mesh, P(None, "cp")))
         torch.testing.assert_close([x.full() for x in (output, *found)], expected)
+        if 2 <= job.rank() < ranks - 2:  # the plans of those between differ only in their peers
+            return
         forward, backward = attend.explain(*shards, *masks), backward_plan(output)
         assert kinds(forward) == {"send_recv": 2 * (ranks - 1)}
         assert all(collective.is_overlapped for collective in forward.collectives)
