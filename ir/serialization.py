@@ -32,7 +32,7 @@ from shardfuse.ir.values import Scalar, Val
 
 Json = Any
 
-_OPTIONAL_ATTRS = ("count", "descending", "grouping", "call")
+_OPTIONAL_ATTRS = ("count", "descending", "grouping", "dropout", "widens", "call")
 
 
 def to_json(fusion: Fusion) -> Json:
@@ -106,6 +106,8 @@ def _attrs(data: Json) -> Attrs:
         count=_extent(data.get("count", 0)),
         descending=bool(data.get("descending")),
         grouping=_integer(data.get("grouping", 0)),
+        dropout=float(data.get("dropout", 0)),
+        widens=bool(data.get("widens")),
     )
 
 

@@ -40,6 +40,10 @@ class Attrs:
     descending: bool = False
     # grouped_mm: a number for its offsets, which is 0 until a plan gives it one.
     grouping: int = 0
+    # attention: the chance that a weight is dropped.
+    dropout: float = 0.0
+    # A matrix product of halves: whether its result stays in the type that it is summed in.
+    widens: bool = False
     # torch: what to call. Its `sizes` are `offsets`.
     call: ForeignCall | None = None
 

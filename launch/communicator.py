@@ -41,7 +41,7 @@ class Communicator:
         self._job = job
         self._store = store
         self._options = options
-        self._transports: dict[str, Transport] = {}
+        self._transports: dict[tuple[str, bool], Transport] = {}
         self._user_groups = UserGroups(job)
         self._default_groups_made = 0
         self.ledger = Ledger()
@@ -124,24 +124,29 @@ class Communicator:
             )
         return torch.device("cuda", self.local_rank())
 
-    def transport(self, device: torch.device) -> Transport:
+    def transport(self, device: torch.device, is_private: bool = False) -> Transport:
+        """A private one shares no team with the other, and borrows no backend of the user's."""
         for_cpu = "mpi" if self._job.launcher == "mpirun" else "gloo"
-        name = self._options.transport or ("nccl" if device.type == "cuda" else for_cpu)
+        usual = "nccl" if device.type == "cuda" else for_cpu
+        is_for_host = is_private and device.type == "cpu" and self._options.transport == "nccl"
+        name = usual if is_for_host else self._options.transport or usual
         if (name == "nccl") != (device.type == "cuda"):
             raise CommunicationError(
                 f"SHARDFUSE_TRANSPORT={name} cannot move {device.type} tensors; unset it, or use "
                 "nccl for GPUs and mpi or gloo for CPUs"
             )
-        if name not in self._transports:
-            self._transports[name] = self._open(name)
-        return self._transports[name]
+        if (name, is_private) not in self._transports:
+            self._transports[name, is_private] = self._open(name, is_private)
+        return self._transports[name, is_private]
 
-    def _open(self, name: str) -> Transport:
+    def _open(self, name: str, is_private: bool) -> Transport:
         job, timeout = self._job, last_resort(self._options.timeout)
         if name == "mpi":
             return MpiTransport(job, self._options.timeout)
         backends = nccl_backends(job, timeout) if name == "nccl" else gloo_backends(job, timeout)
-        return DistributedTransport(name, job.rank, self._store, backends, self._user_groups)
+        store = dist.PrefixStore("private", self._store) if is_private else self._store
+        users = None if is_private else self._user_groups
+        return DistributedTransport(name, job.rank, store, backends, users)
 
     def _join_job(self) -> None:
         job, store, timeout = self._job, self._store, self._options.timeout

@@ -62,7 +62,12 @@ def nccl_backends(job: Job, timeout: float) -> MakeBackend:
 
 class DistributedTransport:
     def __init__(
-        self, name: str, rank: int, store: dist.Store, make_backend: MakeBackend, users: UserGroups
+        self,
+        name: str,
+        rank: int,
+        store: dist.Store,
+        make_backend: MakeBackend,
+        users: UserGroups | None,
     ) -> None:
         self.name = name
         self._rank = rank
@@ -140,7 +145,7 @@ class DistributedTransport:
         self._times_made[ranks] += 1
         name = f"{self.name}/{'-'.join(map(str, ranks))}/{self._times_made[ranks]}"
         store, position = dist.PrefixStore(name, self._store), ranks.index(self._rank)
-        backend, group = self._users.find(ranks, self.name)
+        backend, group = self._users.find(ranks, self.name) if self._users else (None, None)
         store.set(f"offer/{position}", "" if group is None else f"group {group.group_name}")
         offers = set(store.multi_get([f"offer/{member}" for member in range(len(ranks))]))
         if group is not None and len(offers) == 1:

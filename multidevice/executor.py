@@ -24,8 +24,9 @@ from shardfuse.multidevice.arguments import Arguments, KnownSizes, is_steady
 from shardfuse.multidevice.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.emit import Binding, EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
-from shardfuse.multidevice.overlap import AUTO, Streaming, rates_of
+from shardfuse.multidevice.overlap import rates_of
 from shardfuse.multidevice.plan import Plan
+from shardfuse.multidevice.plan_options import AUTO, PlanOptions
 from shardfuse.multidevice.planner import Planned, Planner
 from shardfuse.multidevice.profiler import OBSERVERS, Stopwatch, is_torch_profiling
 from shardfuse.multidevice.rehearsal import Rehearsal, on_meta, shapes_only
@@ -91,9 +92,9 @@ class Executor:
         communicator: Communicator | None = None,
         choose_backend: ChooseBackend = default_backend,
         segmenter_options: SegmentCandidateFinderOptions | None = None,
-        streaming: Streaming | None = None,
+        plan_options: PlanOptions | None = None,
     ) -> None:
-        self._asked = streaming or Streaming()
+        self._asked = plan_options or PlanOptions()
         self._planner = planner = Planner(source, segmenter_options)
         own = Communicator.instance if planner.meshes else Communicator.of_one
         self._communicator = communicator = communicator or own()
@@ -169,7 +170,7 @@ class Executor:
     def segment(self, inputs: Sequence[object]) -> SegmentedFusion:
         arguments, options, dump = self._begin(inputs, (), ())
         return self._planner.segment(
-            arguments.sizes, self._streaming(arguments.device, options), options, dump
+            arguments.sizes, self._plan_options(arguments.device, options), options, dump
         )
 
     def output_shardings(self) -> list[Sharding]:
@@ -225,7 +226,7 @@ class Executor:
         arguments = self._planner.read(inputs, communicator.rank(), communicator.size(), known)
         return arguments, options, communicator.dumper(options)
 
-    def _streaming(self, device: torch.device | None, options: Options) -> Streaming:
+    def _plan_options(self, device: torch.device | None, options: Options) -> PlanOptions:
         overlap = AUTO if options.overlap and self._asked.overlap == 1 else self._asked.overlap
         if overlap != AUTO or not self._is_shared:
             return replace(self._asked, overlap=overlap)
@@ -241,8 +242,9 @@ class Executor:
         self, inputs: Sequence[object], known: KnownSizes
     ) -> tuple[Arguments, Planned, EmittedProgram]:
         arguments, options, dump = self._begin(inputs, (), known)
-        streaming, rank = self._streaming(arguments.device, options), self._communicator.rank()
-        planned = self._planner.plan(arguments.sizes, streaming, dump)
+        plan_options = self._plan_options(arguments.device, options)
+        rank = self._communicator.rank()
+        planned = self._planner.plan(arguments.sizes, plan_options, dump)
         return arguments, planned, self._planner.program(planned, arguments, rank, options, dump)
 
     def _prepare(
@@ -259,11 +261,13 @@ class Executor:
             dump("fusion_args", partial(fusion_arguments, planner.fusion, inputs, arguments.sizes))
             device = self._device(arguments.device, device)
             mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
-            streaming = self._streaming(device, options)
-            mode += f" and overlap={streaming.overlap}"
+            plan_options = self._plan_options(device, options)
+            mode += f" and overlap={plan_options.overlap}"
             sizes = (mode, *sorted(arguments.sizes.items()))
             agreed = self._agreed.get(sizes)
-            planned = agreed.planned if agreed else planner.plan(arguments.sizes, streaming, dump)
+            planned = (
+                agreed.planned if agreed else planner.plan(arguments.sizes, plan_options, dump)
+            )
             program, binding, run = self._bind(planned, arguments, device, options, dump)
         except Exception as error:
             if self._is_shared:

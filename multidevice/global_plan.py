@@ -21,9 +21,10 @@ from shardfuse.multidevice.buckets import bucket_all_reduces
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.dumps import propagated_layouts
 from shardfuse.multidevice.experts import count_loads, number_groupings, with_plain_outputs
-from shardfuse.multidevice.overlap import Streaming, overlap, stream_marks, unroll_marks
+from shardfuse.multidevice.overlap import overlap, stream_marks, unroll_marks
 from shardfuse.multidevice.phases import phases
 from shardfuse.multidevice.pipeline import order_microbatches
+from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.prefetch import prefetch
 from shardfuse.multidevice.propagate import propagate
 from shardfuse.multidevice.stages import propagate_over_stages
@@ -43,7 +44,7 @@ class GlobalPlan:
 
     @staticmethod
     def make(
-        fusion: Fusion, sizes: Sizes, streaming: Streaming, dump: Dumper = NO_DUMPS
+        fusion: Fusion, sizes: Sizes, plan_options: PlanOptions, dump: Dumper = NO_DUMPS
     ) -> GlobalPlan:
         def after(name: str, result: Fusion) -> Fusion:
             dump("pre_segmenter_logging", lambda: f"After {name}:\n{print_math(result)}")
@@ -61,9 +62,9 @@ class GlobalPlan:
         if marks := stream_marks(concrete, sizes):
             unrolled = unroll_marks(decomposed, marks)
             decomposed = after(
-                "unroll_streams", order_microbatches(unrolled, streaming.microbatches > 1)
+                "unroll_streams", order_microbatches(unrolled, plan_options.microbatches > 1)
             )
-        overlapped, leeway = overlap(decomposed, streaming, sizes)
+        overlapped, leeway = overlap(decomposed, plan_options, sizes)
         decomposed = decomposed if overlapped is decomposed else after("overlap", overlapped)
         decomposed = after("bucket_all_reduces", bucket_all_reduces(decomposed, sizes))
         decomposed, prefetched = prefetch(decomposed)

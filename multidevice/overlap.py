@@ -18,27 +18,16 @@ from shardfuse.ir.values import Expr
 from shardfuse.launch.transport import Kind
 from shardfuse.limits import MAX_CHUNKS
 from shardfuse.multidevice.communication import Communication
+from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions, Rates
 from shardfuse.multidevice.streams import as_ring, cut, follow
 from shardfuse.multidevice.unroll import unroll
 
-AUTO, RING = "auto", "ring"
 _PRODUCTS = (ops.LINEAR, ops.MATMUL)
 _COUNTS = (2, 4, 8)
 # Of a product's and its collective's time. The rates are too rough to trust a smaller saving.
 _LEAST_SAVING = 0.1
 # A choice holds until the work has grown or shrunk this many times.
 _LEEWAY = 4
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Nominal, never timed, as every rank must make the same choice."""
-
-    flops: float
-    half_flops: float
-    memory: float  # bytes a second
-    link: float
-    chunk_seconds: float  # to launch one more product and one more collective
 
 
 def rates_of(is_gpu: bool, is_one_host: bool, link_gbits: float | None = None) -> Rates | None:
@@ -50,15 +39,6 @@ def rates_of(is_gpu: bool, is_one_host: bool, link_gbits: float | None = None) -
     if is_one_host and link_gbits is None:
         return None
     return Rates(1.5e11, 1.5e11, 1.5e10, (link_gbits or 10) / 8e-9, 2e-4)
-
-
-@dataclass(frozen=True)
-class Streaming:
-    # AUTO, RING, or a number of chunks, for each collective that is next to a matrix product.
-    overlap: int | str = 1
-    rates: Rates | None = None
-    # If more than 1, the stream axes are a batch's, and their steps end one by one.
-    microbatches: int = 1
 
 
 @dataclass(frozen=True)
@@ -160,9 +140,11 @@ class _Pair:
         return (tensor, chunks) if chunks else None
 
 
-def overlap(fusion: Fusion, streaming: Streaming, sizes: Sizes) -> tuple[Fusion, list[Requirement]]:
+def overlap(
+    fusion: Fusion, plan_options: PlanOptions, sizes: Sizes
+) -> tuple[Fusion, list[Requirement]]:
     """Takes a decomposed Fusion. Also returns the sizes within which the choice is a good one."""
-    wanted, rates = streaming.overlap, streaming.rates
+    wanted, rates = plan_options.overlap, plan_options.rates
     if wanted == 1 or (wanted == AUTO and rates is None):
         return fusion, []
     pairs, guards = list(_pairs(fusion)), []

@@ -34,8 +34,8 @@ from shardfuse.multidevice.dumps import python_definition
 from shardfuse.multidevice.emit import EmittedProgram
 from shardfuse.multidevice.experts import even_loads
 from shardfuse.multidevice.global_plan import GlobalPlan
-from shardfuse.multidevice.overlap import Streaming
 from shardfuse.multidevice.plan import Plan, describe
+from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.projection import project
 from shardfuse.multidevice.sharding import check_ranks
 from shardfuse.options import Options, read_options
@@ -57,7 +57,7 @@ MAX_PLANS = 32
 @dataclass(eq=False)
 class Planned:
     plan: GlobalPlan
-    streaming: Streaming
+    plan_options: PlanOptions
     programs: dict[Hashable, EmittedProgram] = field(default_factory=dict)
 
     def local_sizes(self, arguments: Arguments, processors: int) -> dict[str, int]:
@@ -104,25 +104,25 @@ class Planner:
         if rank is None:
             rank = next((t.mesh.ranks[0] for t in self.fusion.tensors() if t.mesh is not None), 0)
         arguments = typical_arguments(self.fusion)
-        planned = self.plan(arguments.sizes, Streaming(), NO_DUMPS)
+        planned = self.plan(arguments.sizes, PlanOptions(), NO_DUMPS)
         emitted = self.program(planned, arguments, rank, read_options(), NO_DUMPS)
         return emitted, self.describe(planned, emitted, arguments, rank)
 
-    def plan(self, sizes: Sizes, streaming: Streaming, dump: Dumper) -> Planned:
+    def plan(self, sizes: Sizes, plan_options: PlanOptions, dump: Dumper) -> Planned:
         """A new plan is forgotten unless it is `keep`-ed."""
         for planned in self._kept:
-            if planned.streaming == streaming and planned.plan.serves(sizes):
+            if planned.plan_options == plan_options and planned.plan.serves(sizes):
                 return planned
         dump("python_definition", partial(python_definition, self._source))
         dump("fusion_ir_original", partial(print_fusion, self.fusion))
         if isinstance(self._source, Fusion):
             with progress("planning"):
-                plan = GlobalPlan.make(self.fusion, sizes, streaming, dump)
+                plan = GlobalPlan.make(self.fusion, sizes, plan_options, dump)
         else:
             plan = GlobalPlan.following(self._source)
             dump("fusion_ir", partial(print_fusion, plan.propagated))
         dump("segmented_fusion", plan.segmented.__str__)
-        return Planned(plan, streaming)
+        return Planned(plan, plan_options)
 
     def keep(self, planned: Planned) -> None:
         """Only for a plan that all ranks have, or they would come to plan at different sizes."""
@@ -158,13 +158,13 @@ class Planner:
         return describe(planned.plan.segmented.fusion, emitted.program, rank, sizes, gpu)
 
     def segment(
-        self, sizes: Sizes, streaming: Streaming, options: Options, dump: Dumper
+        self, sizes: Sizes, plan_options: PlanOptions, options: Options, dump: Dumper
     ) -> SegmentedFusion:
         """Into compute and communication; or, with no mesh, into kernels for row-major inputs."""
         if not isinstance(self._source, Fusion):
             return self._source
         if self.meshes:
-            segmented = self.plan(sizes, streaming, dump).plan.segmented
+            segmented = self.plan(sizes, plan_options, dump).plan.segmented
         else:
             concrete, _ = concretize(self.fusion, sizes)
             with dump.lines("segmenter_logging") as log:

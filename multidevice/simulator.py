@@ -192,7 +192,7 @@ class _SimulatedCommunicator(Communicator):
     def device(self) -> torch.device:
         return torch.device("cpu")
 
-    def transport(self, device: torch.device) -> Transport:
+    def transport(self, device: torch.device, is_private: bool = False) -> Transport:
         return self
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 
+from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate
 from shardfuse.ir.shapes import Attrs
 
@@ -118,3 +119,11 @@ def _weights(scores: torch.Tensor, logsumexp: torch.Tensor) -> torch.Tensor:
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+ATTENTION_CALLS = {
+    ops.ATTENTION: attention,
+    ops.ATTENTION_BACKWARD: attention_backward,
+    ops.ATTENTION_BLOCK: attention_block,
+    ops.ATTENTION_BLOCK_BACKWARD: attention_block_backward,
+}

@@ -10,12 +10,7 @@ from shardfuse.errors import InputError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.shapes import Attrs
-from shardfuse.runtime.attention import (
-    attention,
-    attention_backward,
-    attention_block,
-    attention_block_backward,
-)
+from shardfuse.runtime.attention import ATTENTION_CALLS
 
 # Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
 LibraryCall = Callable[[Sequence[torch.Tensor], Attrs, int], Sequence[torch.Tensor]]
@@ -113,10 +108,7 @@ def _foreign(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Seque
 LIBRARY: dict[ops.Op, LibraryCall] = {
     ops.LINEAR: _linear,
     ops.MATMUL: _matmul,
-    ops.ATTENTION: attention,
-    ops.ATTENTION_BACKWARD: attention_backward,
-    ops.ATTENTION_BLOCK: attention_block,
-    ops.ATTENTION_BLOCK_BACKWARD: attention_block_backward,
+    **ATTENTION_CALLS,
     ops.GROUPED_MM: _grouped_mm,
     ops.SCANS[ops.SUM]: _scan(lambda x, axis: x.cumsum(axis, dtype=x.dtype)),
     ops.SCANS[ops.PROD]: _scan(lambda x, axis: x.cumprod(axis, dtype=x.dtype)),

@@ -22,8 +22,9 @@ from shardfuse.frontend.pytorch.trace import RECORDING, Value
 from shardfuse.frontend.pytorch.trees import Flattener
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.limits import MAX_CHUNKS, check_limit
-from shardfuse.multidevice.overlap import AUTO, RING, Streaming
 from shardfuse.multidevice.plan import Plan
+from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
+from shardfuse.runtime.torch_types import DATA_TYPES
 
 # Makes what the user gets from a rank's part.
 Kind = Callable[[Placed], torch.Tensor]
@@ -39,13 +40,14 @@ class Compiled:
         out_specs: Any = None,
         overlap: str | int = "auto",
         microbatches: int = 1,
+        partial_dtype: torch.dtype = torch.float32,
     ) -> None:
         if not callable(function):
             raise TypeError(f"compile takes a function or a module, not {function!r}")
-        streaming = _streaming(overlap, microbatches)
+        plan_options = _plan_options(overlap, microbatches, partial_dtype)
         functools.update_wrapper(self, function, updated=())
         self._original = function
-        self._function = Function(function, out_specs, streaming)
+        self._function = Function(function, out_specs, plan_options)
         self._has_out_specs = out_specs is not None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
@@ -106,7 +108,7 @@ class Compiled:
         )
 
 
-def _streaming(overlap: str | int, microbatches: int) -> Streaming:
+def _plan_options(overlap: str | int, microbatches: int, partial_dtype: torch.dtype) -> PlanOptions:
     named = AUTO if overlap is True else str(overlap).strip().lower()
     if named not in (AUTO, RING) and not (isinstance(overlap, int) and overlap >= 0):
         raise OptionError(
@@ -118,7 +120,12 @@ def _streaming(overlap: str | int, microbatches: int) -> Streaming:
     for option, count in (("overlap", chosen), ("microbatches", microbatches)):
         if isinstance(count, int):
             check_limit(option, count, MAX_CHUNKS, "chunks", "ask for fewer")
-    return Streaming(chosen, microbatches=operator.index(microbatches))
+    if partial_dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise OptionError(
+            f"partial_dtype is {partial_dtype!r}; give torch.float32, torch.bfloat16 or "
+            "torch.float16"
+        )
+    return PlanOptions(chosen, None, operator.index(microbatches), DATA_TYPES[partial_dtype])
 
 
 class _Method:
@@ -137,13 +144,19 @@ def compile(
     out_specs: Any = None,
     overlap: str | int = "auto",
     microbatches: int = 1,
+    partial_dtype: torch.dtype = torch.float32,
 ) -> Any:
     """Also a decorator, with or without arguments.
 
     `out_specs` is one P for every result, or a pytree like the result's, where None leaves one as
     it was propagated.
     """
-    options = {"out_specs": out_specs, "overlap": overlap, "microbatches": microbatches}
+    options = {
+        "out_specs": out_specs,
+        "overlap": overlap,
+        "microbatches": microbatches,
+        "partial_dtype": partial_dtype,
+    }
     return functools.partial(Compiled, **options) if fn is None else Compiled(fn, **options)
 
 

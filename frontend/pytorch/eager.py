@@ -18,7 +18,7 @@ from shardfuse.frontend.pytorch.moves import moved
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
 from shardfuse.frontend.pytorch.trace import name_of
 from shardfuse.frontend.pytorch.trees import Flattener
-from shardfuse.multidevice.overlap import Streaming
+from shardfuse.multidevice.plan_options import PlanOptions
 
 Wrap = Callable[[Placed], torch.Tensor]
 # Elementwise, though torch does not tag them so.
@@ -55,7 +55,7 @@ def written(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> list[to
 
 @cache
 def _function_of(op: Any) -> Function:
-    return Function(op, None, Streaming(), may_warn=False)
+    return Function(op, None, PlanOptions(), may_warn=False)
 
 
 def _local_model(op: Any, operands: Sequence[Placed], targets: Sequence[Any]) -> Placed | None:

@@ -20,7 +20,7 @@ from shardfuse.frontend.pytorch.specs import P
 from shardfuse.frontend.pytorch.trace import Given, Value
 from shardfuse.frontend.pytorch.trees import Flattener, Structure, rebuild, refill
 from shardfuse.frontend.pytorch.variant import Variant
-from shardfuse.multidevice.overlap import Streaming
+from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.runtime.guards import Memo
 
 if TYPE_CHECKING:
@@ -119,10 +119,10 @@ class Function(threading.local):
         self,
         function: Callable[..., Any],
         out_specs: Any,
-        streaming: Streaming,
+        plan_options: PlanOptions,
         may_warn: bool = True,
     ) -> None:
-        self._streaming = streaming
+        self._plan_options = plan_options
         self._function = function
         self._out_specs = out_specs
         self._may_warn = may_warn
@@ -199,7 +199,7 @@ class Function(threading.local):
             extents = _lazily("symbols").Extents(capture.symbols, dict(even))
             results = self._wants(capture, whole=context[1])
             captured.variants[even] = Variant(
-                capture, distributions, results, extents, numbers, self._streaming
+                capture, distributions, results, extents, numbers, self._plan_options
             )
         variant = captured.variants[even]
         fill = [_filler(leaf, variant, numbers) for leaf in capture.leaves]

@@ -28,8 +28,8 @@ from shardfuse.multidevice import sharding
 from shardfuse.multidevice.arguments import KnownSizes
 from shardfuse.multidevice.executor import Executor
 from shardfuse.multidevice.global_plan import GlobalPlan
-from shardfuse.multidevice.overlap import Streaming
 from shardfuse.multidevice.plan import Plan
+from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.stages import propagate_over_stages
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Ports:
     updates: Mapping[Value, Value]
     source: str
     filled: Mapping[Value, int] = field(default_factory=dict)
-    streaming: Streaming = field(default_factory=Streaming)
+    plan_options: PlanOptions = field(default_factory=PlanOptions)
     # The inputs among which to look for the batch, if there are microbatches.
     data: Collection[Value] = ()
     # The inputs that may be sent to another stage, as weights never are.
@@ -106,9 +106,9 @@ class Program:
             fusion.add_input(scalar)
         self._floats = extents.symbols.compiled(list(translation.floats)) if extents else None
         self._has_mesh = self._place()
-        if (count := ports.streaming.microbatches) > 1:
+        if (count := ports.plan_options.microbatches) > 1:
             mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
-        self.executor = Executor(fusion, streaming=ports.streaming)
+        self.executor = Executor(fusion, plan_options=ports.plan_options)
         # The inputs that are not simply their local tensors.
         self._special = [
             (place, distribution)

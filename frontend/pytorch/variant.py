@@ -20,7 +20,7 @@ from shardfuse.frontend.pytorch.trace import (
     with_remade,
 )
 from shardfuse.ir.layout import layout_of
-from shardfuse.multidevice.overlap import Streaming
+from shardfuse.multidevice.plan_options import PlanOptions
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture import Backward, Capture
@@ -43,16 +43,16 @@ class Variant:
         results: dict[Value, Want | P],
         extents: Extents,
         numbers: Numbers,
-        streaming: Streaming,
+        plan_options: PlanOptions,
     ) -> None:
         self.capture, self.results, self._extents = capture, list(results), extents
         self._inputs = dict(zip(capture.inputs, distributions, strict=True))
-        self._streaming = streaming
+        self._plan_options = plan_options
         self.saved: list[Value] = []
         # The places of the inputs that the backward reads again.
         self.kept: list[int] = []
         backward, nodes, filled = capture.backward, capture.nodes, {}
-        self._loss = _loss_of(backward) if backward and streaming.microbatches > 1 else None
+        self._loss = _loss_of(backward) if backward and plan_options.microbatches > 1 else None
         self._early: dict[Value, Value] = {}  # the loss' gradients, by input
         if backward is not None and self._loss is not None:
             self._early, nodes = _reached(backward, [self._loss]), [*nodes, *backward.nodes]
@@ -65,7 +65,13 @@ class Variant:
             *((gradient, _for_gradient(self._inputs[x])) for x, gradient in self._early.items()),
         ]
         ports = Ports(
-            self._inputs, outputs, capture.updates, capture.source, filled, streaming, capture.data
+            self._inputs,
+            outputs,
+            capture.updates,
+            capture.source,
+            filled,
+            plan_options,
+            capture.data,
         )
         self.forward = Program(nodes, ports, extents, numbers)
         self._backwards: dict[Hashable, tuple[Program, list[int]]] = {}
@@ -139,7 +145,7 @@ class Variant:
         source = f"{capture.source} (backward)"
         activations = {*self.saved, *arriving}
         ports = Ports(
-            inputs | arriving, outputs, {}, source, zeros, self._streaming, data, activations
+            inputs | arriving, outputs, {}, source, zeros, self._plan_options, data, activations
         )
         steps = needed(backward.nodes, found.values(), ())
         program = Program(with_remade(steps, capture.nodes, inputs), ports, self._extents, numbers)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from shardfuse.multidevice.overlap import RING, Streaming
+from shardfuse.multidevice.plan_options import RING, PlanOptions
 from shardfuse.multidevice.simulator import simulate
 from tests.programs import check_on_rank, random_program, scheduled_program, seeds
 
@@ -22,5 +22,7 @@ def test_random_program(seed):
 
 def test_random_schedule(seed):
     ranks = RANKS[seed % 7]
-    streaming = Streaming([1, 2, 3, RING][seed % 4], microbatches=1 + (seed % 5 == 0))
-    simulate(ranks, partial(check_on_rank, scheduled_program(seed, ranks), streaming=streaming))
+    plan_options = PlanOptions([1, 2, 3, RING][seed % 4], microbatches=1 + (seed % 5 == 0))
+    simulate(
+        ranks, partial(check_on_rank, scheduled_program(seed, ranks), plan_options=plan_options)
+    )

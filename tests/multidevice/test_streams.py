@@ -8,7 +8,8 @@ import torch
 from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCache, ParallelType
 from shardfuse.dump import NO_DUMPS
 from shardfuse.multidevice.executor import Executor
-from shardfuse.multidevice.overlap import AUTO, Streaming, rates_of
+from shardfuse.multidevice.overlap import rates_of
+from shardfuse.multidevice.plan_options import AUTO, PlanOptions
 from shardfuse.multidevice.planner import Planner
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.segmenter import SegmentedFusion
@@ -137,12 +138,12 @@ def test_the_cost_model_chunks_only_where_it_pays(rows, is_gpu, is_one_host, is_
         fd.add_output(fd.ops.linear(x, weight))
     shard(x, DeviceMesh(range(4)), 1), shard(weight, DeviceMesh(range(4)), 1)
     sizes = {"i0": rows, "i1": x.extents[1]}
-    streaming = Streaming(AUTO, rates_of(is_gpu, is_one_host))
-    plan = Planner(fd.fusion, None).plan(sizes, streaming, NO_DUMPS).plan
+    plan_options = PlanOptions(AUTO, rates_of(is_gpu, is_one_host))
+    plan = Planner(fd.fusion, None).plan(sizes, plan_options, NO_DUMPS).plan
     count = sum(group.scheduler == "communication" for group in plan.segmented.groups)
     assert (count > 1) == is_chunked
     assert plan.serves(sizes | {"i0": 2 * rows})
-    assert plan.serves(sizes | {"i0": 1000 * rows}) == (streaming.rates is None)
+    assert plan.serves(sizes | {"i0": 1000 * rows}) == (plan_options.rates is None)
 
 
 def test_the_overlap_option_reaches_the_plan(monkeypatch):
