@@ -14,6 +14,7 @@ from shardfuse.errors import OptionError
 from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.pytorch.function import Call, Function
 from shardfuse.frontend.pytorch.moves import as_dtensor, remember_mesh
+from shardfuse.frontend.pytorch.per_rank import PerRank, in_callers_context, note_caller
 from shardfuse.frontend.pytorch.placed import Placed, is_dtensor, placed
 from shardfuse.frontend.pytorch.repeat import repeater
 from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor, wrap
@@ -47,21 +48,22 @@ class Compiled:
         plan_options = _plan_options(overlap, microbatches, partial_dtype)
         functools.update_wrapper(self, function, updated=())
         self._original = function
-        self._function = Function(function, out_specs, plan_options)
+        self._functions = PerRank(functools.partial(Function, function, out_specs, plan_options))
         self._has_out_specs = out_specs is not None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if RECORDING.get() is not None:  # part of another compiled function
             return self._original(*arguments, **named)
-        repeat = self._function.repeat
+        function = self._functions.own()
+        repeat = function.repeat
         if repeat is not None and not named and (result := repeat(arguments)) is not None:
             return result
         call, kind = self._prepare(arguments, named)
         result = self._run(call, kind)
         # Only a call that comes twice running is worth it.
-        if call.prepared is self._function.latest and not named:
-            self._function.repeat = repeater(call, arguments, kind)
-        self._function.latest = call.prepared
+        if call.prepared is function.latest and not named:
+            function.repeat = repeater(call, arguments, kind)
+        function.latest = call.prepared
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -88,7 +90,8 @@ class Compiled:
             elif type(leaf) is not torch.Tensor and is_dtensor(leaf):
                 remember_mesh(leaf.device_mesh)
                 kind = as_dtensor
-        return self._function.prepare(flattener, structure, state, whole=kind is _plain), kind
+        function = self._functions.own()
+        return function.prepare(flattener, structure, state, whole=kind is _plain), kind
 
     @staticmethod
     def _run(call: Call, kind: Kind) -> Any:
@@ -206,6 +209,7 @@ class _Differentiated(torch.autograd.Function):
             *(held[n] for n in variant.kept), *(x.local for x in outputs[count:])
         )
         context.set_materialize_grads(False)
+        note_caller(context)
         context.prepared = call.prepared
         context.kinds = [as_dtensor if is_dtensor(x) else _sharded for x in inputs]
         results = _results(call, kind, [x._replace(local=x.local.detach()) for x in outputs])
@@ -215,6 +219,7 @@ class _Differentiated(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @in_callers_context
     @once_differentiable
     def backward(context: Any, *arriving: torch.Tensor | None) -> Any:
         prepared, tangents = context.prepared, [None if x is None else placed(x) for x in arriving]

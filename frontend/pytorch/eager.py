@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardfuse.frontend.pytorch.function import Function
 from shardfuse.frontend.pytorch.moves import moved
+from shardfuse.frontend.pytorch.per_rank import PerRank
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
 from shardfuse.frontend.pytorch.trace import name_of
 from shardfuse.frontend.pytorch.trees import Flattener
@@ -40,7 +41,7 @@ def run_eagerly(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: 
     if (model := _local_model(op, operands, written(op, arguments, named))) is not None:
         return _run_locally(op, arguments, named, model, wrap)
     with torch.no_grad():  # autograd has seen the op already
-        call = _function_of(op).prepare(flattener, structure, fixed=0, whole=False)
+        call = _function_of(op).own().prepare(flattener, structure, fixed=0, whole=False)
     return call.result(list(map(wrap, call.run())))
 
 
@@ -54,8 +55,8 @@ def written(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> list[to
 
 
 @cache
-def _function_of(op: Any) -> Function:
-    return Function(op, None, PlanOptions(), may_warn=False)
+def _function_of(op: Any) -> PerRank[Function]:
+    return PerRank(lambda: Function(op, None, PlanOptions(), may_warn=False))
 
 
 def _local_model(op: Any, operands: Sequence[Placed], targets: Sequence[Any]) -> Placed | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import math
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -112,8 +112,8 @@ class Call:
         return self.prepared.variant.forward.run(self.locals(), self.prepared.invocation)
 
 
-class Function(threading.local):
-    """Simulated ranks are threads, so each thread has its own captures."""
+class Function:
+    """One rank's captures and programs."""
 
     def __init__(
         self,
@@ -208,7 +208,8 @@ class Function(threading.local):
     def _capture(
         self, key: Hashable, structure: Structure, leaves: Sequence[Any], varying: Sequence[Any]
     ) -> _Captured:
-        capture = _lazily("capture").capture(self._with_specs, structure, leaves, varying)
+        with _without_callers_hooks():
+            capture = _lazily("capture").capture(self._with_specs, structure, leaves, varying)
         self.capture_count += 1
         if self.capture_count == CAPTURES_BEFORE_A_WARNING and self._may_warn:
             warnings.warn(
@@ -241,6 +242,17 @@ class Function(threading.local):
 def _lazily(module: str) -> Any:
     """Capturing needs sympy and torch's tracing tools, which take a second or two to import."""
     return importlib.import_module(f"shardfuse.frontend.pytorch.{module}")
+
+
+@contextmanager
+def _without_callers_hooks() -> Iterator[None]:
+    """A `checkpoint` around the call would count what the capture saves, and miss it on a rerun."""
+    autograd: Any = torch._C._autograd
+    with ExitStack() as restore:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            restore.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def _describe(tensor: torch.Tensor) -> Any:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from functools import lru_cache
 from typing import Any
 
 import torch
 
+from shardfuse.frontend.pytorch.per_rank import PerRank
 from shardfuse.frontend.pytorch.placed import (
     Distribution,
     Placed,
@@ -22,13 +22,6 @@ from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.launch.communicator import Communicator
 
 
-class _PerThread(threading.local):
-    """Simulated ranks are threads, and a Program belongs to one rank."""
-
-    def __init__(self) -> None:
-        self.program = lru_cache(maxsize=256)(_program)
-
-
 def _program(
     shape: tuple[int, ...],
     dtype: torch.dtype,
@@ -40,7 +33,7 @@ def _program(
     return (program := Program([], ports)), program.invocation()
 
 
-_own = _PerThread()
+_programs = PerRank(lambda: lru_cache(maxsize=256)(_program))
 
 
 def moved(tensor: Placed, target: Distribution | None) -> Placed:
@@ -50,7 +43,7 @@ def moved(tensor: Placed, target: Distribution | None) -> Placed:
         return tensor
     if target is None and source is not None and source.is_everywhere():
         return Placed(local.clone(), shape, None)  # so one rank may ask alone, to print a loss
-    program, call = _own.program(tuple(shape), local.dtype, source, target)
+    program, call = _programs.own()(tuple(shape), local.dtype, source, target)
     return program.run([local], call)[0]
 
 

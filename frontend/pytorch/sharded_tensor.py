@@ -12,6 +12,7 @@ from shardfuse.frontend.pytorch import checkpoints
 from shardfuse.frontend.pytorch.eager import run_eagerly, written
 from shardfuse.frontend.pytorch.foreach import is_foreach, one_at_a_time
 from shardfuse.frontend.pytorch.moves import as_dtensor, moved
+from shardfuse.frontend.pytorch.per_rank import in_callers_context, note_caller
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.ir.layout import Layout
@@ -234,10 +235,12 @@ class _Convert(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, tensor: ShardedTensor, convert: Any) -> Any:
+        note_caller(context)
         context.distribution = tensor._distribution
         return convert(tensor._placed)
 
     @staticmethod
+    @in_callers_context
     def backward(context: Any, *gradient: Any) -> Any:
         return wrap(moved(placed(gradient[0].detach()), context.distribution)), None
 
@@ -245,9 +248,11 @@ class _Convert(torch.autograd.Function):
 class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, local: torch.Tensor, tensor: Placed, spec: P) -> Any:
+        note_caller(context)
         context.distribution = tensor.distribution
         return wrap(tensor, spec)
 
     @staticmethod
+    @in_callers_context
     def backward(context: Any, *gradient: Any) -> Any:
         return moved(placed(gradient[0].detach()), context.distribution).local, None, None

@@ -30,4 +30,4 @@ def kinds(plan):
 
 
 def captures(compiled):
-    return compiled._function.capture_count
+    return compiled._functions.own().capture_count
