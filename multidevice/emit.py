@@ -28,8 +28,9 @@ from shardfuse.multidevice.exchange import Exchange
 from shardfuse.multidevice.experts import loads
 from shardfuse.multidevice.host_ir import CountLoads, Free, HostProgram, Post, Step, Wait
 from shardfuse.multidevice.routed_exchange import RoutedExchange
+from shardfuse.runtime.grouped_products import group_ends
 from shardfuse.runtime.kernel import Backend, Run, Strided
-from shardfuse.runtime.library import LIBRARY, group_ends
+from shardfuse.runtime.library import LIBRARY
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 

@@ -1,68 +1,44 @@
 """The ops that go to torch's libraries: matrix products, attention, scans and sorting."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 
-from shardfuse.errors import InputError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.shapes import Attrs
 from shardfuse.runtime.attention import ATTENTION_CALLS
+from shardfuse.runtime.grouped_products import grouped_mm, has_grouped_kernel
+from shardfuse.runtime.products import linear, matmul
 
 # Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
 LibraryCall = Callable[[Sequence[torch.Tensor], Attrs, int], Sequence[torch.Tensor]]
 
 
-def _linear(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
-    rows, weight, *bias = inputs
-    if weight.ndim == 2:
-        return [F.linear(rows, weight, *bias)]
-    result = rows.new_empty(weight.shape[0], *rows.shape[:-1], weight.shape[1])
-    for part, *parameters in zip(result, weight, *bias, strict=True):
-        part.copy_(F.linear(rows, *parameters))
-    return [result]
+def reads_on_host(
+    op: ops.Op, dtype: torch.dtype, device: torch.device, widens: bool = False
+) -> bool:
+    """Whether the call makes the host wait for the device, which a CUDA graph cannot capture.
+
+    `dtype` is its first operand's. `widens` is its attribute in the plan, where that is set.
+    """
+    if op is ops.GROUPED_MM:
+        return not has_grouped_kernel(dtype, device, widens)
+    return op is ops.COUNT_LOADS or op in ops.ROUTED.values()
 
 
-def _matmul(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
-    left, right = inputs
-    return [F.linear(left, right.t()) if right.ndim == 2 else torch.matmul(left, right)]
-
-
-def group_ends(offsets: torch.Tensor, rows: int) -> list[int]:
-    """After a 0, for where the first group starts."""
-    ends = [0, *offsets.tolist()]
-    if ends != sorted(ends) or ends[-1] > rows:
-        raise InputError(
-            f"grouped_mm got the offsets {ends[1:]}; pass where each group ends, rising from 0 to "
-            f"at most {rows}"
-        )
-    return ends
+def _product(function: Callable[..., torch.Tensor]) -> LibraryCall:
+    return lambda inputs, attrs, wanted: [function(*inputs, widens=attrs.widens)]
 
 
 def _grouped_mm(
     inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
 ) -> Sequence[torch.Tensor]:
-    """Whatever lies past the last group is zero."""
-    left, right, offsets = inputs
-    if attrs.offsets:  # a rank's own groups, and their rows. Counting the loads checked them.
+    left, right, ends = inputs
+    if attrs.offsets:  # a rank has only its own groups, and their rows
         first, last = evaluate_all(attrs.offsets, {})
-        ends = [0, *offsets.tolist()][first : last + 1]
-        ends = [end - ends[0] for end in ends]
-    else:
-        ends = group_ends(offsets, left.shape[0] if right.ndim == 3 else right.shape[left.ndim - 2])
-    stack = [len(ends) - 1] * (left.ndim == right.ndim)
-    result = left.new_zeros(*stack, left.shape[-2], right.shape[-1])
-    for group, span in enumerate(itertools.starmap(slice, itertools.pairwise(ends))):
-        if right.ndim == 3:
-            torch.mm(left[span], right[group], out=result[span])
-        elif left.ndim == 3:
-            result[:, span] = left[group] @ right[:, span]
-        else:
-            torch.mm(left[:, span], right[span], out=result[group])
-    return [result]
+        ends = ends[first:last] - ends[first - 1] if 0 < first < last else ends[first:last]
+    return [grouped_mm(left, right, ends, widens=attrs.widens)]
 
 
 def _scan(function: Callable[[torch.Tensor, int], torch.Tensor]) -> LibraryCall:
@@ -106,8 +82,8 @@ def _foreign(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Seque
 
 
 LIBRARY: dict[ops.Op, LibraryCall] = {
-    ops.LINEAR: _linear,
-    ops.MATMUL: _matmul,
+    ops.LINEAR: _product(linear),
+    ops.MATMUL: _product(matmul),
     **ATTENTION_CALLS,
     ops.GROUPED_MM: _grouped_mm,
     ops.SCANS[ops.SUM]: _scan(lambda x, axis: x.cumsum(axis, dtype=x.dtype)),

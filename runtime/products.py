@@ -1,0 +1,61 @@
+"""Dense matrix products through torch. A widened one takes halves, and gives their float32 sums."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+# Elements. A block that has just been converted is still in the cache when it is multiplied.
+_BLOCK = 1 << 18
+# Each block reads the whole of the other operand, so against a tall one it is up to this wide.
+_WIDE = 1 << 10
+
+
+def linear(
+    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, widens: bool
+) -> torch.Tensor:
+    if weight.ndim == 3:
+        shape = (len(weight), *rows.shape[:-1], weight.shape[1])
+        stack = rows.new_empty(shape, dtype=torch.float32 if widens else None)
+        for n, part in enumerate(stack):
+            part.copy_(linear(rows, weight[n], None if bias is None else bias[n], widens=widens))
+        return stack
+    if not widens:
+        return F.linear(rows, weight, bias)
+    product = _widened(rows, weight.t())
+    return product if bias is None else product.add_(bias)
+
+
+def matmul(left: torch.Tensor, right: torch.Tensor, *, widens: bool) -> torch.Tensor:
+    if widens:
+        return _widened(left, right)
+    return F.linear(left, right.t()) if right.ndim == 2 else torch.matmul(left, right)
+
+
+def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Only `mm` and `bmm` take an `out_dtype`, and not on the CPU."""
+    if right.ndim == 1:
+        return _widened(left, right[:, None]).squeeze(-1)
+    if left.ndim == 1:
+        return _widened(left[None], right).squeeze(-2)
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    shape = (*batch, left.shape[-2], right.shape[-1])
+    if not left.numel() or not right.numel():
+        return left.new_zeros(shape, dtype=torch.float32)
+    if left.is_cpu:
+        return _in_blocks(left, right, left.new_empty(shape, dtype=torch.float32))
+    if right.ndim == 2:
+        return torch.mm(left.flatten(0, -2), right, out_dtype=torch.float32).view(shape)
+    left, right = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (left, right))
+    return torch.bmm(left, right, out_dtype=torch.float32).view(shape)
+
+
+def _in_blocks(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """The larger operand, which may be a weight, is never held whole in float32."""
+    if left.numel() > right.numel():
+        return _in_blocks(right.mT, left.mT, result.mT).mT
+    width = max(_BLOCK // math.prod(right.shape[:-1]), min(left.shape[-2], _WIDE))
+    left = left.float()
+    for block, part in zip(right.split(width, -1), result.split(width, -1), strict=True):
+        part.copy_(left @ block.float())
+    return result
