@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from shardfuse.frontend.pytorch.attention import WholeAttention
 from shardfuse.frontend.pytorch.placed import placed
 from shardfuse.frontend.pytorch.recording import Recording
+from shardfuse.frontend.pytorch.recurrent import unrolled_recurrence
 from shardfuse.frontend.pytorch.symbols import Symbols
 from shardfuse.frontend.pytorch.trace import (
     RECORDING,
@@ -189,6 +190,7 @@ def _recording(mode: FakeTensorMode, recording: Recording) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(RECORDING.reset, RECORDING.set(recording))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(unrolled_recurrence())
         for context in (enable_python_dispatcher(), mode, recording, WholeAttention()):
             stack.enter_context(context)
         stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
