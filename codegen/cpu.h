@@ -64,6 +64,19 @@ SF_INLINE float erf(float x) {
   return saturating(x, p, q, 3.92f);
 }
 
+// The random words of `count` indices from `first`. `Most` bounds that count.
+template <int Most> struct Draws {
+  int words[Most + 8];
+  const int* const at;
+
+  SF_INLINE Draws(i64 seed, i64 offset, i64 first, bool is_upper, i64 count)
+      : at(words + (first & 3)) {
+    const i64 blocks = ((first & 3) + count + 3) / 4;
+#pragma omp simd
+    for (i64 n = 0; n < blocks; ++n) philox(seed, offset, (first >> 2) + n, is_upper, words + 4 * n);
+  }
+};
+
 // Asks for the cache lines of `Count` elements. The address need not be valid.
 template <int Count, class T> SF_INLINE void prefetch(const T* base, i64 position) {
   for (unsigned byte = 0; byte < Count * sizeof(T); byte += 64) {

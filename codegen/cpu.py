@@ -189,10 +189,15 @@ class _CpuPrinter(Printer):
         self.hoist(roots, lambda value: not self.nest.varies_by_lane(value))
         computed = reachable(roots, self._is_named)
         can_fail = any(isinstance(v, Lookup) and not self._is_named(v) for v in computed)
+        variable = self.nest.vector.variable
+        name, self.loop_names[variable] = self.loop_names[variable], start
+        draws = self.draw_for_lanes(roots, count, TILE)
+        self.loop_names[variable] = name
         if not self.nest.scatters:  # whose lanes may meet
             self.line("#pragma omp simd" + (" reduction(| : failed)" if can_fail else ""))
         with self.block(f"for (i64 e = 0; e < {count}; ++e)"):
-            self.line(f"const i64 {self.loop_names[self.nest.vector.variable]} = {start} + e;")
+            self.line(f"const i64 {name} = {start} + e;")
+            self.names.update(draws)
             yield
             self.store(stores)
 

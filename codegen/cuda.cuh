@@ -46,6 +46,23 @@ template <class T, int Count> struct Pack {
   }
 };
 
+// The random words of `Count` indices from `first`, which is a multiple of 4 or of `Count`.
+template <int Count> struct Draws {
+  int at[Count];
+
+  SF_INLINE Draws(i64 seed, i64 offset, i64 first, bool is_upper, int) {
+#pragma unroll
+    for (int start = 0; start < Count; start += 4) {
+      int words[4];
+      philox(seed, offset, (first >> 2) + start / 4, is_upper, words);
+#pragma unroll
+      for (int e = 0; e < 4 && e < Count; ++e) {
+        at[start + e] = word_at(words, (first & 3 & -Count) + e);
+      }
+    }
+  }
+};
+
 // The extra column spreads each column over the banks of shared memory.
 template <class T, int Side> struct Tile { T at[Side][Side + 1]; };
 

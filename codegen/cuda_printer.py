@@ -111,7 +111,10 @@ class CudaPrinter(Printer):
         outputs = {store: self.fresh("out") for store in stores if store in self.packed}
         for store, pack in outputs.items():
             self.line(f"{self.pack_type(store)} {pack};")
-        with self.unrolled("e", self.variant.width):
+        width = self.variant.width
+        draws = self.draw_for_lanes(roots, str(width), width) if self.variant.shares_draws else {}
+        with self.unrolled("e", width):
+            self.names.update(draws)
             self.names.update({load: f"{pack}.at[e]" for load, pack in inputs.items()})
             self.loop_names[variable] = f"({first} + e)"
             yield

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
-from shardfuse.codegen.indexing import by_variable_part, stride_along
+from shardfuse.codegen.indexing import by_variable_part
 from shardfuse.codegen.nest import (
     InRange,
     Load,
@@ -58,6 +58,7 @@ class CudaVariant:
     shared_sums: bool = False  # so are the running sums over rows
     split: bool = False  # blocks share a row, and the kernel runs once for each stage
     tiled: bool = False
+    shares_draws: bool = False  # lanes take their random words from common Philox blocks
 
     @property
     def keeps_row(self) -> bool:
@@ -79,7 +80,8 @@ def schedule_cuda(nest: LoopNest, sizes: Sizes, gpu: Gpu, aligned: bool = True) 
     sides = [loop for loop in (nest.across, nest.vector) if loop is not None]
     tiled = bool(tiled_loads(nest)) and all(evaluate(n.size, sizes) >= TILE // 4 for n in sides)
     width = _vector_width(nest, sizes, tiled) if aligned else 1
-    variant = CudaVariant(width, _largest_index(nest, sizes) >= 2**31, tiled=tiled)
+    is_wide, shares_draws = _largest_index(nest, sizes) >= 2**31, _shares_draws(nest, sizes, width)
+    variant = CudaVariant(width, is_wide, tiled=tiled, shares_draws=shares_draws)
     rows, length = evaluate(nest.row_count, sizes), evaluate(nest.row_length, sizes)
     if tiled:
         counts = (ceil_div(loop.size, TILE) if loop in sides else loop.size for loop in nest.rows)
@@ -145,15 +147,10 @@ def tiled_loads(nest: LoopNest) -> list[Load]:
 def packed_accesses(nest: LoopNest) -> list[Load | Store]:
     """The accesses whose lanes are neighbours in memory, and all on or all off."""
 
-    def has_unit_stride(position: Value) -> bool:
-        assert isinstance(position, Position)
-        by_lane = any(map(nest.varies_by_lane, position.operands))
-        return not by_lane and stride_along(position.formula, nest.vector.variable) == 1
-
     def is_packed(access: Load | Store) -> bool:
         bounds = _lane_bounds(nest, access)
-        return has_unit_stride(access.position) and all(
-            has_unit_stride(bound.operands[0]) for bound in bounds
+        return nest.has_unit_stride(access.position) and all(
+            nest.has_unit_stride(bound.operands[0]) for bound in bounds
         )
 
     stores = (store for store in nest.stores if store.mask is None)
@@ -199,10 +196,22 @@ def _vector_width(nest: LoopNest, sizes: Sizes, tiled: bool) -> int:
         multiples += [loop.size, access.pointer.offset, *(bound.size for bound in bounds)]
         for position in (access.position, *(bound.operands[0] for bound in bounds)):
             assert isinstance(position, Position)
-            terms = by_variable_part(position.formula, _ranges(nest))
-            multiples += [n for part, n in terms.items() if part != (Atom(loop.variable),)]
+            multiples += _other_strides(nest, position, loop)
     narrowest = min((_itemsize(access) for access, _ in accesses), default=WIDEST_ACCESS)
     return math.gcd(WIDEST_ACCESS // narrowest, *(evaluate(n, sizes) for n in multiples))
+
+
+def _other_strides(nest: LoopNest, position: Position, loop: Loop) -> list[Extent]:
+    """Where the first lane lies is a sum of multiples of these, and of the width."""
+    terms = by_variable_part(position.formula, _ranges(nest))
+    return [n for part, n in terms.items() if part != (Atom(loop.variable),)]
+
+
+def _shares_draws(nest: LoopNest, sizes: Sizes, width: int) -> bool:
+    """Whether no thread's lanes start in the middle of a Philox block and run past its end."""
+    positions = [position for position, _ in nest.shared_draws.values()]
+    strides = (n for position in positions for n in _other_strides(nest, position, nest.vector))
+    return bool(positions) and all(evaluate(n, sizes) % min(width, 4) == 0 for n in strides)
 
 
 def _register_tiling(nest: LoopNest, vectors: int, width: int) -> tuple[int, int]:

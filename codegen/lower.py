@@ -23,6 +23,7 @@ from shardfuse.codegen.loop_order import arrange_loops
 from shardfuse.codegen.nest import (
     Apply,
     Constant,
+    Draw,
     InRange,
     Load,
     Lookup,
@@ -398,6 +399,14 @@ class _Lowering:
             return self._cast(arguments[0], dtype)
         if op in (ops.WHERE, ops.BITCAST):
             return self._intern(Apply(dtype, arguments, op))
+        match op, arguments:
+            case ops.PHILOX, _:
+                halves = (self._intern(Draw(DataType.Int32, arguments, n)) for n in (False, True))
+                return self._intern(Apply(dtype, tuple(halves), op))
+            case ops.BITWISE_AND, (Apply(op=ops.PHILOX) as bits, Constant(number=int(mask))):
+                if 0 <= mask < 2**31:  # so the upper half need not be drawn
+                    narrow = bits.operands[0], self._intern(Constant(DataType.Int32, (), mask))
+                    return self._cast(self._apply(op, DataType.Int32, *narrow), dtype)
         widened = tuple(self._cast(argument, argument.dtype.widened) for argument in arguments)
         return self._cast(self._intern(Apply(dtype.widened, widened, op)), dtype)
 

@@ -97,6 +97,13 @@ class Apply(Value):
 
 
 @dataclass(eq=False)
+class Draw(Value):
+    """Half of the 64 random bits of its operands: a seed, an offset and an index."""
+
+    is_upper: bool
+
+
+@dataclass(eq=False)
 class Reduce(Value):
     """The operand, combined over the reduced loops."""
 
@@ -156,8 +163,8 @@ class Pass:
 
 def is_costly(value: Value) -> bool:
     """Whether it is better kept than computed again."""
-    costly = (*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD, ops.GCD, ops.PHILOX)
-    return isinstance(value, Apply) and value.op in costly
+    costly = (*ops.FLOATING_UNARY, ops.POW, ops.ATAN2, ops.FMOD, ops.GCD)
+    return isinstance(value, Draw) or (isinstance(value, Apply) and value.op in costly)
 
 
 def roots_of(stores: Iterable[Store]) -> list[Value]:
@@ -248,6 +255,27 @@ class LoopNest:
 
     def varies_by_lane(self, value: Value) -> bool:
         return self.vector.variable in self.variables[value]
+
+    @cached_property
+    def shared_draws(self) -> dict[Draw, tuple[Position, bool]]:
+        """The draws at neighbouring indices from lane to lane, so that four share a Philox block.
+
+        With each: a position, and whether the index is its complement, which counts down.
+        """
+        found = {}
+        for draw in (value for value in self.values if isinstance(value, Draw)):
+            *stream, index = draw.operands
+            is_complement = isinstance(index, Apply) and index.op is ops.BITWISE_NOT
+            match index.operands[0] if is_complement else index:
+                case Apply(op=ops.CAST, operands=(Position() as position,)):
+                    if self.has_unit_stride(position) and not any(map(self.varies_by_lane, stream)):
+                        found[draw] = position, is_complement
+        return found
+
+    def has_unit_stride(self, position: Value) -> bool:
+        assert isinstance(position, Position)
+        by_lane = any(map(self.varies_by_lane, position.operands))
+        return not by_lane and stride_along(position.formula, self.vector.variable) == 1
 
     @cached_property
     def passes(self) -> list[Pass]:

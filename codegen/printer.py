@@ -17,6 +17,7 @@ from shardfuse.codegen.indexing import by_variable_part
 from shardfuse.codegen.nest import (
     Apply,
     Constant,
+    Draw,
     InRange,
     Load,
     Lookup,
@@ -137,6 +138,21 @@ class Printer:
         for value in frontier(roots, lambda value: value in self.names or invariant(value)):
             self.value(value)
 
+    def draw_for_lanes(self, roots: Iterable[Value], count: str, most: int) -> dict[Value, str]:
+        """Makes the random words of all the lanes, while the vector's variable is the first's."""
+        words: dict[Value, str] = {}
+        for draw in reachable(roots, self._is_named):
+            if isinstance(draw, Draw) and draw in self.nest.shared_draws and draw not in self.names:
+                position, is_complement = self.nest.shared_draws[draw]
+                first, lane = f"(i64)({self.formula(position.formula, position)})", "e"
+                if is_complement:
+                    first, lane = f"-({first} + ({count}))", f"{count} - 1 - e"
+                name, (seed, offset) = self.fresh("draws"), map(self.value, draw.operands[:2])
+                given = f"{seed}, {offset}, {first}, {int(draw.is_upper)}, {count}"
+                self.line(f"const sf::Draws<{most}> {name}({given});")
+                words[draw] = f"{name}.at[{lane}]"
+        return words
+
     def tabulate(
         self, step: Pass, length: int, lanes: Callable[[list[Value]], AbstractContextManager[None]]
     ) -> None:
@@ -144,7 +160,7 @@ class Printer:
         tables = {
             value: self.fresh("table")
             for value in frontier(step.roots, self.nest.is_per_row)
-            if isinstance(value, Apply | Load)
+            if isinstance(value, Apply | Draw | Load)
             and value not in self.names
             and self.nest.varies_by_lane(value)
         }
@@ -188,6 +204,8 @@ class Printer:
                 return spell_cast(value.operands[0].dtype, value.dtype, operands[0])
             case Apply():
                 return spell(value.op, value.dtype, operands)
+            case Draw():
+                return f"sf::draw({', '.join(operands)}, {int(value.is_upper)})"
             case Position():
                 return self.formula(value.formula, value)
             case InRange():

@@ -139,17 +139,31 @@ template <class T> SF_INLINE i64 search(const T* ascending, i64 size, i64 stride
   return low;
 }
 
-// The first two words of Philox4x32-10 (Salmon et al., 2011), whose counter is (index, offset).
-SF_INLINE i64 philox(i64 seed, i64 offset, i64 index) {
-  unsigned a = index, b = (u64)index >> 32, c = offset, d = (u64)offset >> 32;
-  unsigned low = seed, high = (u64)seed >> 32;
+// Philox4x32-10 (Salmon et al., 2011), whose counter is (block, offset). A block is the random
+// words of the four indices from 4 * block. Their upper halves, if any, are a block of their own.
+SF_INLINE void philox(i64 seed, i64 offset, i64 block, bool is_upper, int* words) {
+  unsigned a = block, b = (u64)block >> 32 ^ (unsigned)is_upper << 31;
+  unsigned c = offset, d = (u64)offset >> 32, low = seed, high = (u64)seed >> 32;
   SF_UNROLL
   for (int round = 0; round < 10; ++round, low += 0x9e3779b9u, high += 0xbb67ae85u) {
     const u64 first = (u64)0xd2511f53u * a, second = (u64)0xcd9e8d57u * c;
     a = (unsigned)(second >> 32) ^ b ^ low, b = second;
     c = (unsigned)(first >> 32) ^ d ^ high, d = first;
   }
-  return (u64)b << 32 | a;
+  words[0] = a, words[1] = b, words[2] = c, words[3] = d;
+}
+
+// An array that is indexed by a variable would leave the registers.
+SF_INLINE int word_at(const int* words, int index) {
+  const int a = words[0], b = words[1], c = words[2], d = words[3];
+  return index & 2 ? (index & 1 ? d : c) : (index & 1 ? b : a);
+}
+
+// For an element that cannot share its block with its neighbours.
+SF_INLINE int draw(i64 seed, i64 offset, i64 index, bool is_upper) {
+  int words[4];
+  philox(seed, offset, index >> 2, is_upper, words);
+  return word_at(words, index);
 }
 
 template <class T> struct Limits {

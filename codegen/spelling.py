@@ -31,7 +31,7 @@ _CALLED = (
     *ops.FLOATING_UNARY,
     *ops.ROUNDING,
     *(ops.NEG, ops.ABS, ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMOD, ops.POW, ops.ATAN2),
-    *(ops.MINIMUM, ops.MAXIMUM, ops.PHILOX, ops.NEXTAFTER, ops.GCD, *ops.SHIFTS),
+    *(ops.MINIMUM, ops.MAXIMUM, ops.NEXTAFTER, ops.GCD, *ops.SHIFTS),
 )
 _INFIX = {
     ops.BITWISE_AND: "&",
@@ -48,6 +48,7 @@ SPELLINGS = {
     **{op: f"sf::{op.name}({{all}})" for op in _CALLED},
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
     ops.BITWISE_NOT: "~{0}",
+    ops.PHILOX: "(u64){1} << 32 | (unsigned){0}",  # of its two Draws
     ops.WHERE: "{0} ? {1} : {2}",
     ops.BITCAST: "sf::bit_cast<{type}>({0})",
     ops.COMPLEX: "{type}({all})",

@@ -62,7 +62,8 @@ BITWISE_AND, BITWISE_OR, BITWISE_XOR = _pointwise("bitwise_and bitwise_or bitwis
 NEXTAFTER, GCD, COMPLEX, REAL, IMAG = _pointwise("nextafter gcd complex real imag")
 # A count that is negative, or the type's width or more, shifts every bit out.
 SHIFTS = _pointwise("bitwise_left_shift bitwise_right_shift logical_right_shift")
-# Operands: a seed, an offset and an index. The result is 64 random bits.
+# Operands: a seed, an offset and an index. The result is 64 random bits. The lower halves of
+# four neighbouring indices are one Philox block, and the upper halves another.
 (PHILOX,) = _pointwise("philox")
 EQ, NE, LT, LE, GT, GE = _pointwise("eq ne lt le gt ge")
 

@@ -34,13 +34,17 @@ def _philox(seed: torch.Tensor, offset: torch.Tensor, index: torch.Tensor) -> to
     def words(bits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return bits & 0xFFFFFFFF, (bits >> 32) & 0xFFFFFFFF
 
-    (a, b), (c, d), (low, high) = words(index), words(offset), words(seed)
-    for step in range(10):
-        (next_d, from_a), (next_b, from_c) = words(0xD2511F53 * a), words(0xCD9E8D57 * c)
-        a = (from_c ^ b ^ (low + step * 0x9E3779B9)) & 0xFFFFFFFF
-        c = (from_a ^ d ^ (high + step * 0xBB67AE85)) & 0xFFFFFFFF
-        b, d = next_b, next_d
-    return b << 32 | a
+    def draw(block: torch.Tensor) -> torch.Tensor:
+        (a, b), (c, d), (low, high) = words(block), words(offset), words(seed)
+        for step in range(10):
+            (next_d, from_a), (next_b, from_c) = words(0xD2511F53 * a), words(0xCD9E8D57 * c)
+            a = (from_c ^ b ^ (low + step * 0x9E3779B9)) & 0xFFFFFFFF
+            c = (from_a ^ d ^ (high + step * 0xBB67AE85)) & 0xFFFFFFFF
+            b, d = next_b, next_d
+        is_even = index & 1 == 0
+        return a.where(is_even, b).where(index & 2 == 0, c.where(is_even, d))
+
+    return draw(index >> 2 ^ -(2**63)) << 32 | draw(index >> 2)
 
 
 def _reduced(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ import torch
 
 from shardfuse import DataType, FusionDefinition
 from shardfuse.ir import ops
+from shardfuse.runtime.reference import evaluate_reference
 
 
 def drawn(record, inputs=()):
@@ -14,18 +15,29 @@ def drawn(record, inputs=()):
     return lambda: fd.execute(inputs)
 
 
-def test_philox_gives_its_published_answers():
-    def record(fd):
-        words = [fd.define_tensor([3], dtype=DataType.Int) for _ in range(3)]
-        return fd.fusion.record(ops.PHILOX, words, [DataType.Int], "test")
-
-    def signed(*numbers):
-        return torch.tensor(numbers, dtype=torch.uint64).view(torch.int64)
-
-    key = signed(0, 2**64 - 1, 0x299F31D0_A4093822)
-    high, low = signed(0, 2**64 - 1, 0x03707344_13198A2E), signed(0, 2**64 - 1, 0x85A308D3_243F6A88)
-    (bits,) = drawn(record, [key, high, low])()
-    assert torch.equal(bits, signed(0xE169C58D_6627E8D5, 0x41C83B0E_408F276D, 0x94FDCCEB_D16CFE09))
+@pytest.mark.parametrize(
+    ("key", "counter", "answer"),
+    [
+        (0, (0, 0), "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
+        (-1, (-1, -1), "408f276d 41c83b0e a20bc7c6 6d5451fd"),
+        (
+            0x299F31D0_A4093822,
+            (0x85A308D3_243F6A88, 0x03707344_13198A2E),
+            "d16cfe09 94fdcceb 5001e420 24126ea1",
+        ),
+    ],
+)
+def test_philox_gives_its_published_answers(key, counter, answer):
+    """Four indices have a block's four words. The counter's top bit marks their upper halves."""
+    (block, offset), is_upper = counter, counter[0] >= 2**63
+    indices = 4 * (block - is_upper * 2**63) + torch.arange(4)
+    inputs = [torch.full([4], key), torch.full([4], offset), indices]
+    with FusionDefinition() as fd:
+        words = list(map(fd.from_pytorch, inputs))
+        fd.add_output(*fd.fusion.record(ops.PHILOX, words, [DataType.Int], "test"))
+    for (bits,) in (fd.execute(inputs), evaluate_reference(fd.fusion, inputs)):
+        halves = (bits >> 32 * is_upper) & 0xFFFFFFFF
+        assert " ".join(f"{word:08x}" for word in halves.tolist()) == answer
 
 
 def test_torchs_generator_seeds_each_call():
@@ -37,9 +49,10 @@ def test_torchs_generator_seeds_each_call():
     assert len(torch.cat([*first, *second]).unique()) == 256
 
 
+@pytest.mark.parametrize("dtype", [DataType.Float, DataType.Double], ids=str)
 @pytest.mark.parametrize("name", ["uniform", "normal"])
-def test_the_distribution(name):
-    count, stream = 100_000, {"rng_seed": 5, "rng_offset": 0, "dtype": DataType.Double}
+def test_the_distribution(name, dtype):
+    count, stream = 100_000, {"rng_seed": 5, "rng_offset": 0, "dtype": dtype}
     (sample,) = drawn(lambda fd: [getattr(fd.ops, name)(1, 3, [count], **stream)])()
     chances = getattr(torch.distributions, name.title())(1.0, 3.0).cdf(sample.sort().values)
     # Kolmogorov and Smirnov's test, and the correlation of neighbours, at the 0.1% level.
