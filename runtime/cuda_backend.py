@@ -1,9 +1,9 @@
 """Launches CUDA kernels through CuPy, on torch's memory and current stream."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,11 +24,21 @@ from shardfuse.runtime.modules import Modules
 from shardfuse.runtime.nvrtc import FLAGS, compile_cuda, import_cupy, install_advice, nvrtc_version
 
 
+class _RawStream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
 class CudaBackend:
-    """`device` must be current when kernels are bound and launched."""
+    """`device` must be current when kernels are bound and launched.
+
+    `current_stream` gives a raw handle: making torch's Stream object costs more than a launch.
+    """
 
     def __init__(
-        self, device: torch.device, gpu: Gpu, current_stream: Callable[[], Any], cache_dir: Path
+        self, device: torch.device, gpu: Gpu, current_stream: Callable[[], int], cache_dir: Path
     ) -> None:
         self.device = device
         self.processors = gpu.multiprocessors
@@ -36,6 +46,7 @@ class CudaBackend:
         self._current_stream = current_stream
         self._cache_dir = cache_dir
         self._cupy = import_cupy()
+        self._borrowed_stream = lru_cache(maxsize=256)(self._borrow_stream)
         self._modules: Modules[Any] = Modules(self._build, self._load)
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -86,10 +97,10 @@ class CudaBackend:
         grid, block, shared = (launch.blocks, launch.splits), launch.block, launch.shared_bytes
         if shared and shared > function.max_dynamic_shared_size_bytes:
             function.max_dynamic_shared_size_bytes = shared
-        borrow_stream, current_stream = self._cupy.cuda.Stream.from_external, self._current_stream
+        borrowed_stream, current_stream = self._borrowed_stream, self._current_stream
 
         def run(*arguments: object) -> None:
-            stream = borrow_stream(current_stream())
+            stream = borrowed_stream(current_stream())
             function(grid, block, (packed, *arguments), shared_mem=shared, stream=stream)
 
         if not launch.variant.split:
@@ -103,6 +114,10 @@ class CudaBackend:
                 run(*arguments, partials.data_ptr(), np.int32(launch.splits), np.int32(stage))
 
         return run_stages
+
+    def _borrow_stream(self, handle: int) -> Any:
+        """It holds only the handle, so it also serves a later stream that gets the same one."""
+        return self._cupy.cuda.Stream.from_external(_RawStream(handle))
 
     def _build(self, text: str) -> Path:
         def build(path: Path) -> None:
@@ -124,7 +139,10 @@ class CudaBackend:
 
 @cache
 def cuda_backend(device: torch.device, cache_dir: Path) -> CudaBackend:
-    return CudaBackend(device, gpu_of(device), lambda: torch.cuda.current_stream(device), cache_dir)
+    index = device.index
+    return CudaBackend(
+        device, gpu_of(device), lambda: torch._C._cuda_getCurrentRawStream(index), cache_dir
+    )
 
 
 def gpu_of(device: torch.device) -> Gpu:

@@ -60,7 +60,7 @@ class StandInDriver(Emulator):
         self._cubins = tempfile.TemporaryDirectory()
         folder = Path(self._cubins.name)
         _owners[folder] = self
-        return CudaBackend(CPU, self.gpu, lambda: self.current_stream, folder)
+        return CudaBackend(CPU, self.gpu, lambda: self.current_stream.ptr, folder)
 
 
 def install():

@@ -15,13 +15,10 @@ CPU = torch.device("cpu")
 
 
 class Stream:
-    """As much of a torch.cuda.Stream, and of CuPy's, as a launch uses."""
+    """As much of CuPy's stream as a launch uses."""
 
     def __init__(self, ptr):
         self.ptr = ptr
-
-    def __cuda_stream__(self):
-        return 0, self.ptr
 
 
 class Emulator:
@@ -57,9 +54,9 @@ class Emulator:
 class _EmulatedBackend(CudaBackend):
     def __init__(self, emulator):
         super().__init__(
-            CPU, emulator.gpu, lambda: emulator.current_stream, read_options().cache_dir
+            CPU, emulator.gpu, lambda: emulator.current_stream.ptr, read_options().cache_dir
         )
-        streams = SimpleNamespace(from_external=lambda stream: stream)
+        streams = SimpleNamespace(from_external=lambda stream: Stream(stream.__cuda_stream__()[1]))
         self._cupy = SimpleNamespace(cuda=SimpleNamespace(Stream=streams))
         self._emulator = emulator
         self._sources = {}

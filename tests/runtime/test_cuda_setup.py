@@ -23,6 +23,32 @@ def test_without_cupy_a_gpu_is_refused_and_the_cpu_does_not_stand_in(monkeypatch
         default_backend(torch.device("cuda", 0), read_options())
 
 
+def test_a_launch_asks_only_for_the_raw_stream_and_wraps_each_once(monkeypatch, tmp_path):
+    handles, asked, streams = [0, 0x1230, 0x1230, 0, 0x1230], [], []
+
+    def raw_stream(index):
+        asked.append(index)
+        return handles[len(streams)]
+
+    def kernel(*arguments, shared_mem, stream):
+        streams.append(stream)
+
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", raw_stream, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: pytest.fail("it is slow"))
+    monkeypatch.setattr("shardfuse.runtime.cuda_backend.gpu_of", lambda device: Gpu())
+    monkeypatch.setattr(CudaBackend, "_load", lambda *arguments: kernel)
+    backend = cuda_backend.__wrapped__(torch.device("cuda", 3), tmp_path)
+    backend.device = torch.device("cpu")  # for its buffers
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.neg(fd.define_tensor([4])))
+    executor = Executor(fd.fusion, choose_backend=lambda device, options: backend)
+    for _ in handles:
+        executor.run([torch.ones(4)])
+    assert asked == [3] * len(handles)
+    assert [stream.ptr for stream in streams] == handles
+    assert len(set(map(id, streams))) == 2
+
+
 def test_missing_nvrtc(monkeypatch):
     def fail():
         raise RuntimeError("libnvrtc.so.13: cannot open shared object file")
