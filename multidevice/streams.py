@@ -182,9 +182,10 @@ def _through_move(
 
 
 def _changing_axes(source: Layout, target: Layout) -> set[ParallelType]:
-    def places(layout: Layout) -> set[tuple[int, int, MeshDigit]]:
+    def places(layout: Layout) -> set[tuple[int, Digits, MeshDigit]]:
+        """What a digit keeps depends on all those above it."""
         axes = enumerate(reversed(layout.axes))
-        return {(n, k, d) for n, cuts in axes for k, d in enumerate(sharding_digits(cuts))}
+        return {(n, cuts[: cuts.index(d)], d) for n, cuts in axes for d in sharding_digits(cuts)}
 
     return {digit.axis for *_, digit in places(source) ^ places(target)}
 

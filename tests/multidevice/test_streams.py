@@ -89,6 +89,22 @@ def test_a_sum_as_a_ring(ranks, scatters):
         assert outline(plan) == "c" + "(c)" * (ranks - 1) + "()" * (not scatters)
 
 
+def test_a_ring_stops_at_an_exchange_along_its_own_mesh_axis():
+    """Its ranks are at different steps, even where the mesh axis cuts the same tensor axis."""
+
+    def define(ops, x, weight):
+        return (dealt := ops.set(ops.neg(x))), ops.linear(dealt, weight)
+
+    program, (x, weight), (dealt, y) = defined(define, drawn([6, 4], [3, 4]))
+    mesh = DeviceMesh(range(2))
+    shard(x, mesh, 1), shard(y, mesh)
+    for tensor in (dealt, weight):
+        tensor.set_device_mesh(mesh)
+        tensor.inner_split(1, 2).axis(2).parallelize(ParallelType.mesh_x)
+    stream(y, 0, 2, is_ring=True)
+    simulate_program(program, 2)
+
+
 def test_a_stream_on_a_reduced_axis_adds_the_bias_once():
     program, _, (y,) = defined(lambda ops, *x: [ops.linear(*x)], drawn([4, 7], [3, 7], [3]))
     stream(y, 2, 3)
