@@ -46,13 +46,9 @@ class RoutedExchange:
     def post(
         self, rows: torch.Tensor, indices: torch.Tensor, start: torch.Tensor | None = None
     ) -> Callable[[], torch.Tensor]:
-        if indices.numel() and not 0 <= indices.min() <= indices.max() < self._bound:
-            raise InputError(
-                f"{self._expr.op} at {self._expr.source}: an index is out of range; indices must "
-                "be at least 0 and less than the size of the axis that they index"
-            )
-        sent = [self._matches(indices, *pair)[0] for pair in self._outgoing]
-        received = [self._matches(indices, *pair)[1] for pair in self._incoming]
+        matches = self._matches(indices, [*self._outgoing, *self._incoming])
+        sent = [source for source, _ in matches[: len(self._team)]]
+        received = [target for _, target in matches[len(self._team) :]]
         row, places = rows.shape[1:], torch.cat(received)
         send, receive = rows.index_select(0, torch.cat(sent)), rows.new_empty(len(places), *row)
         sends, receives = (tuple(len(x) * row.numel() for x in side) for side in (sent, received))
@@ -73,10 +69,26 @@ class RoutedExchange:
         return finish
 
     def _matches(
-        self, indices: torch.Tensor, held: range, wanted: range
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rows that go from one rank to another, as places in each one's shard."""
-        listed, named = (wanted, held) if self._selects else (held, wanted)
-        picks = indices[listed.start : listed.stop].flatten().long() - named.start
-        places = ((picks >= 0) & (picks < len(named))).nonzero()[:, 0]
-        return (picks[places], places) if self._selects else (places, picks[places])
+        self, indices: torch.Tensor, pairs: Sequence[tuple[range, range]]
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each pair, the rows that go from one rank to the other, as places in their shards.
+
+        The host waits for the device once, for all the counts.
+        """
+        indices, picks, masks = indices.long(), [], []
+        for held, wanted in pairs:
+            listed, named = (wanted, held) if self._selects else (held, wanted)
+            picks.append(indices[listed.start : listed.stop].flatten() - named.start)
+            masks.append((picks[-1] >= 0) & (picks[-1] < len(named)))
+        is_stray = (indices < 0) | (indices >= self._bound)
+        strays, *counts = torch.stack([mask.sum() for mask in (is_stray, *masks)]).tolist()
+        if strays:
+            raise InputError(
+                f"{self._expr.op} at {self._expr.source}: an index is out of range; indices must "
+                "be at least 0 and less than the size of the axis that they index"
+            )
+        matches = []
+        for picked, mask, count in zip(picks, masks, counts, strict=True):
+            places = mask.nonzero_static(size=count)[:, 0]
+            matches.append((picked[places], places) if self._selects else (places, picked[places]))
+        return matches
