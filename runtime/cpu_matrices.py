@@ -3,7 +3,7 @@
 torch's go to MKL, which leaves AVX-512 unused on processors that are not Intel's, and on Intel's is
 slow only for a few rows. The choice depends on the processor and the operands, never on a timing,
 so that ranks which repeat one product get the same bits. torch's large products, too, are given
-memory from the pool.
+memory from the pool. torch has no float32 result for halves, so a few rows of those are ours too.
 """
 
 import ctypes
@@ -29,6 +29,8 @@ _WORTH_WHILE = 1 << 19
 _FEWEST_QUERIES = 32
 # Rows for which MKL, at its best, spends longer packing the weight than multiplying.
 _FEW_ROWS = range(3, 33)
+# Up to here, converting a weight of halves for torch takes longer than its product saves.
+_MOST_DOT_ROWS = 16
 
 Load = Callable[[Source], int]
 
@@ -56,6 +58,9 @@ def matrix_routine(
         return None
     rows, (shape, strides, dtype) = operands[:2]
     weight = operands[1] if op is ops.LINEAR else Strided(shape[::-1], strides[::-1], dtype)
+    if attrs.widens:
+        dots = load(_source("half_dots"))
+        return None if operands[2:] else _half_dots(rows, weight, results[0], dots)
     own = _linear(rows, weight, results[0], load(_source("linear"))) if is_ours else None
     return own or _into_pool(rows, results[0], is_transposed=op is ops.LINEAR)
 
@@ -97,6 +102,21 @@ def _linear(rows: Strided, weight: Strided, result: Strided, address: int) -> Ro
         bias, product = None if bias is None else bias.contiguous(), empty()
         added = None if bias is None else bias.data_ptr()
         run(left.data_ptr(), right.data_ptr(), added, product.data_ptr())
+        return [product]
+
+    return linear
+
+
+def _half_dots(rows: Strided, weight: Strided, result: Strided, address: int) -> Routine | None:
+    count, (width, depth) = math.prod(rows.shape[:-1]), weight.shape
+    if count > _MOST_DOT_ROWS or weight.strides[1] != 1:
+        return None
+    sizes = (count, width, depth, weight.strides[0], weight.dtype is torch.bfloat16)
+    run, empty = _bound(address, sizes, count * width * depth, 3), _allocator(result)
+
+    def linear(left: torch.Tensor, right: torch.Tensor) -> list[torch.Tensor]:
+        left, product = left.float().contiguous(), empty()
+        run(left.data_ptr(), right.data_ptr(), product.data_ptr())
         return [product]
 
     return linear

@@ -1,0 +1,91 @@
+// result = rows @ weight^T in float32, for a few rows and a weight of halves, which is read once.
+// An element's bits do not depend on the number of threads.
+#include "cpu.h"
+
+namespace sf {
+
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+constexpr int kColumns = 4;
+typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef unsigned Words __attribute__((vector_size(4 * kLanes)));
+typedef unsigned short Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
+
+struct Dots {
+  const float* rows;
+  const unsigned short* weight;
+  float* result;
+  i64 count, width, depth, stride;
+};
+
+template <bool IsBfloat> SF_INLINE Floats converted(const unsigned short* bits) {
+#if defined(__AVX2__) && defined(__F16C__)  // GCC would work on half a register at a time
+  Words words;
+  if constexpr (IsBfloat) asm("vpmovzxwd %1, %0" : "=v"(words) : "m"(*(const Halves*)bits));
+  else asm("vcvtph2ps %1, %0" : "=v"(words) : "m"(*(const Halves*)bits));
+  return (Floats)(IsBfloat ? words << 16 : words);
+#else
+  if (IsBfloat) return (Floats)(__builtin_convertvector(*(const Halves*)bits, Words) << 16);
+  Floats values;
+  for (int e = 0; e < kLanes; ++e) values[e] = from_half(bits[e]);
+  return values;
+#endif
+}
+
+template <bool IsBfloat, int Rows, int Columns>
+SF_INLINE void dots(const Dots& p, i64 row, i64 column) {
+  const float* left = p.rows + row * p.depth;
+  const unsigned short* right = p.weight + column * p.stride;
+  const i64 whole = p.depth / kLanes * kLanes;
+  Floats sums[Rows][Columns] = {};
+  for (i64 k = 0; k < whole; k += kLanes) {
+    SF_UNROLL for (int n = 0; n < Columns; ++n) {
+      const Floats weights = converted<IsBfloat>(right + n * p.stride + k);
+      SF_UNROLL for (int m = 0; m < Rows; ++m) {
+        sums[m][n] += *(const Floats*)(left + m * p.depth + k) * weights;
+      }
+    }
+  }
+  SF_UNROLL for (int m = 0; m < Rows; ++m) {
+    SF_UNROLL for (int n = 0; n < Columns; ++n) {
+      const Floats lanes = sums[m][n];
+      float total = 0;
+      for (int e = 0; e < kLanes; ++e) total += lanes[e];
+      for (i64 k = whole; k < p.depth; ++k) {
+        const unsigned short bits = right[n * p.stride + k];
+        total += left[m * p.depth + k] * (IsBfloat ? from_bfloat(bits) : from_half(bits));
+      }
+      p.result[(row + m) * p.width + column + n] = total;
+    }
+  }
+}
+
+template <bool IsBfloat, int Columns> SF_INLINE void dot_columns(const Dots& p, i64 column) {
+  i64 row = 0;
+  for (; row + 2 <= p.count; row += 2) dots<IsBfloat, 2, Columns>(p, row, column);
+  if (row < p.count) dots<IsBfloat, 1, Columns>(p, row, column);
+}
+
+template <bool IsBfloat> void by_dots(const Dots& p, i64 column, i64 end) {
+  for (; column + kColumns <= end; column += kColumns) dot_columns<IsBfloat, kColumns>(p, column);
+  for (; column < end; ++column) dot_columns<IsBfloat, 1>(p, column);
+}
+
+}  // namespace sf
+
+// sizes: rows, columns and depth; the stride between the weight's rows; whether it is bfloat16.
+extern "C" int shardfuse_half_dots(const i64* sizes, int threads, const float* rows,
+                                   const unsigned short* weight, float* result) {
+  using namespace sf;
+  const Dots p = {rows, weight, result, sizes[0], sizes[1], sizes[2], sizes[3]};
+  const auto work = [&](i64 task, i64 last, int, Slot*) {
+    (sizes[4] ? by_dots<true> : by_dots<false>)(p, task * kColumns, min(last * kColumns, p.width));
+    return 0;
+  };
+  return run(ceilDiv<i64>(p.width, kColumns), 1, 0, threads, work);
+}
