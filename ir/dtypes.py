@@ -54,6 +54,10 @@ class DataType(Enum):
         return self.kind is Kind.FLOATING
 
     @property
+    def is_half(self) -> bool:
+        return self.is_floating and self.itemsize == 2
+
+    @property
     def is_float8(self) -> bool:
         return self.is_floating and self.itemsize == 1
 

@@ -38,24 +38,28 @@ from shardfuse.multidevice.ring_attention import Ring, record_ring, ring_for
 _WHOLE_VIEWS = (ops.RESHAPE, ops.PERMUTE, ops.BROADCAST, ops.SQUEEZE, ops.EXPAND)
 
 
-def decompose(fusion: Fusion, sizes: Sizes) -> Fusion:
-    """`sizes` only weigh one plan against another; the result is right for any."""
-    return _Decomposer(fusion, sizes).run()
+def decompose(fusion: Fusion, sizes: Sizes, partial_dtype: DataType = DataType.Float) -> Fusion:
+    """`sizes` only weigh one plan against another; the result is right for any.
+
+    The ranks' parts of a half product are added in `partial_dtype`.
+    """
+    return _Decomposer(fusion, sizes, partial_dtype).run()
 
 
 def _joined_as(dtype: DataType) -> DataType:
-    """Halves would round at each step of a collective, and not every library has every integer."""
+    """Not every library has every integer."""
     if dtype.is_small_integer:
         return DataType.Int32
-    return DataType.Int if dtype is DataType.UInt64 else dtype.widened
+    return DataType.Int if dtype is DataType.UInt64 else dtype
 
 
 class _Decomposer:
     _origin: Expr  # the one being rewritten
 
-    def __init__(self, original: Fusion, sizes: Sizes) -> None:
+    def __init__(self, original: Fusion, sizes: Sizes, partial_dtype: DataType) -> None:
         self._original = original
         self._sizes = sizes
+        self._partial_dtype = partial_dtype
         self._layouts = {tensor: layout_of(tensor) for tensor in original.tensors()}
         self._fusion = Fusion(original.container.fork())
         self._fusion.requirements = dict(original.requirements)
@@ -169,17 +173,22 @@ class _Decomposer:
         ]
         parts = [(MeshDigit(axis, mesh.axis_size(axis)),) for axis in assignment.partial_over]
         counts = [digit.ways for (digit,) in parts]
-        is_library = expr.op.kind is ops.OpKind.LIBRARY
-        dtype = output.data_type if is_library else output.data_type.widened
+        is_half_product = expr.op.kind is ops.OpKind.LIBRARY and output.data_type.is_half
+        wide = output.data_type.widened
+        carried = self._partial_dtype if is_half_product else wide
+        widens = is_half_product and carried is not output.data_type
+        dtype = wide if widens else carried
         partial = self._fusion.new_tensor(dtype, (*counts, *output.logical_shape))
         for axis in partial.axes[: len(parts)]:
             axis.rfactored = True
         set_layout(partial, Layout(mesh, (*parts, *result.axes)), assignment.reductions)
-        self._append(expr.op, placed, [partial], replace(expr.attrs, partial_axes=len(parts)))
+        attrs = replace(expr.attrs, partial_axes=len(parts), widens=widens or expr.attrs.widens)
+        self._append(expr.op, placed, [partial], attrs)
+        partial = self._build.cast(partial, carried)
         assert expr.op.combine is not None
         joined = self._join(partial, ops.BY_NAME[expr.op.combine], output)
         for addend in addends:
-            joined = self._add_once(joined, addend, assignment, len(inputs))
+            joined = self._add_once(self._build.cast(joined, wide), addend, assignment, len(inputs))
         if expr.op.combine == ops.SUM.name and not addends:
             self._summands[output] = partial
         self._move_into(self._build.cast(joined, output.data_type), output)
@@ -196,6 +205,8 @@ class _Decomposer:
             return False
         dtype = output.data_type.widened
         total = self._pointwise(ops.ADD, dtype, [self._build.cast(x, dtype) for x in summands])
+        if len({x.data_type for x in summands}) == 1:  # halves, if that was asked for
+            total = self._build.cast(total, summands[0].data_type)
         self._summands[output] = total
         self._move_into(
             self._build.cast(self._join(total, ops.SUM, output), output.data_type), output
@@ -225,7 +236,7 @@ class _Decomposer:
         self._append(combine, [shares], [joined], Attrs(axes=tuple(range(len(parts)))))
         if is_ordered:
             flipped = self._flip_negatives(joined)
-            joined = self._pointwise(ops.BITCAST, partial.data_type.widened, [flipped])
+            joined = self._pointwise(ops.BITCAST, partial.data_type, [flipped])
         return self._flip_sign_bit(joined) if is_offset else joined
 
     def _add_once(

@@ -21,12 +21,14 @@ from shardfuse.multidevice.buckets import bucket_all_reduces
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.dumps import propagated_layouts
 from shardfuse.multidevice.experts import count_loads, number_groupings, with_plain_outputs
+from shardfuse.multidevice.half_gathers import gather_as_halves
 from shardfuse.multidevice.overlap import overlap, stream_marks, unroll_marks
 from shardfuse.multidevice.phases import phases
 from shardfuse.multidevice.pipeline import order_microbatches
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.prefetch import prefetch
 from shardfuse.multidevice.propagate import propagate
+from shardfuse.multidevice.rfactored_products import widen_rfactored_products
 from shardfuse.multidevice.stages import propagate_over_stages
 from shardfuse.segmenter import (
     SegmentCandidateFinder,
@@ -52,13 +54,13 @@ class GlobalPlan:
 
         concrete, guards = concretize(fusion, sizes)
         dump("fusion_ir_concretized", partial(print_fusion, concrete))
-        propagated = propagate_over_stages(number_groupings(concrete))
+        propagated = propagate_over_stages(number_groupings(widen_rfactored_products(concrete)))
         propagated = after("propagate", with_plain_outputs(propagated))
         dump("transform_propagator", partial(propagated_layouts, concrete, propagated))
         dump("fusion_ir", partial(print_fusion, propagated))
         dump("fusion_ir_math", partial(print_math, propagated))
         summarized = after("summarize_shards", summarize_shards(propagated, sizes))
-        decomposed = after("decompose", decompose(summarized, sizes))
+        decomposed = after("decompose", decompose(summarized, sizes, plan_options.partial_dtype))
         if marks := stream_marks(concrete, sizes):
             unrolled = unroll_marks(decomposed, marks)
             decomposed = after(
@@ -66,6 +68,7 @@ class GlobalPlan:
             )
         overlapped, leeway = overlap(decomposed, plan_options, sizes)
         decomposed = decomposed if overlapped is decomposed else after("overlap", overlapped)
+        decomposed, halves, paying = gather_as_halves(decomposed, sizes)
         decomposed = after("bucket_all_reduces", bucket_all_reduces(decomposed, sizes))
         decomposed, prefetched = prefetch(decomposed)
         decomposed = count_loads(decomposed)
@@ -74,9 +77,9 @@ class GlobalPlan:
         options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
         with dump.lines("segmenter_logging") as log:
             segmented = SegmentCandidateFinder.segment(
-                decomposed, options=options, log=log, phases=phases(decomposed, prefetched)
+                decomposed, options=options, log=log, phases=phases(decomposed, prefetched | halves)
             )
-        return GlobalPlan(propagated, segmented, (*guards, *leeway))
+        return GlobalPlan(propagated, segmented, (*guards, *leeway, *paying))
 
     @staticmethod
     def following(given: SegmentedFusion) -> GlobalPlan:

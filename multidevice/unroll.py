@@ -13,6 +13,7 @@ of its readers, as chunks that were all sent at once would all arrive late.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
@@ -176,16 +177,16 @@ class _Unroller:
     def _accumulate(self, expr: Expr, inputs: list[Val]) -> None:
         """The stream cuts a reduced axis."""
         (result,), build, total = results(expr), self._builder(expr), self._totals.get(expr)
-        made = self._like(result, layout_of(result))
+        made, attrs = self._like(result, layout_of(result)), expr.attrs
         if expr.op is ops.SCATTER_ADD:
             inputs[2], total = total or inputs[2], None
-        elif expr.op.kind is not ops.OpKind.LIBRARY:
+        else:
             made.data_type = made.data_type.widened
-        elif total is not None:
-            inputs = inputs[: expr.op.addend]
-        self._fusion.append(expr.op, inputs, [made], expr.attrs, expr.source)
+        if expr.op.kind is ops.OpKind.LIBRARY:
+            attrs = replace(attrs, widens=inputs[0].data_type.is_half)
+            inputs = inputs if total is None else inputs[: expr.op.addend]
+        self._fusion.append(expr.op, inputs, [made], attrs, expr.source)
         if expr.op.combine is not None:
-            made = build.cast(made, made.data_type.widened)
             step = ops.STEPS[ops.BY_NAME[expr.op.combine]]
             made = made if total is None else build.pointwise(step, total, made)
         self._totals[expr] = made

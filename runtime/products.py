@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import torch
 import torch.nn.functional as F
 
@@ -38,7 +39,7 @@ def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return _widened(left, right[:, None]).squeeze(-1)
     if left.ndim == 1:
         return _widened(left[None], right).squeeze(-2)
-    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    batch = numpy.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     shape = (*batch, left.shape[-2], right.shape[-1])
     if not left.numel() or not right.numel():
         return left.new_zeros(shape, dtype=torch.float32)
@@ -56,6 +57,7 @@ def _in_blocks(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) ->
         return _in_blocks(right.mT, left.mT, result.mT).mT
     width = max(_BLOCK // math.prod(right.shape[:-1]), min(left.shape[-2], _WIDE))
     left = left.float()
-    for block, part in zip(right.split(width, -1), result.split(width, -1), strict=True):
-        part.copy_(left @ block.float())
+    for start in range(0, right.shape[-1], width):
+        columns = slice(start, start + width)
+        result[..., columns] = left @ right[..., columns].float()
     return result
