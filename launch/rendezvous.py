@@ -3,8 +3,6 @@
 import contextlib
 import socket
 import time
-import uuid
-from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -13,6 +11,7 @@ from shardfuse.errors import CommunicationError
 from shardfuse.launch.job import LOOPBACK, Job, meeting_point, store_outlives_ranks
 from shardfuse.launch.mpi import broadcast_at_start
 from shardfuse.launch.reports import named
+from shardfuse.launch.roll_call import RollCall, peek
 
 
 def open_store(job: Job, timeout: float) -> dist.Store:
@@ -65,30 +64,38 @@ def _new_attempt(job: Job, store: dist.Store, timeout: float) -> dist.Store:
     """A part of the store that no earlier run of these ranks has used.
 
     torchrun keeps its store when it restarts the ranks, and its count of restarts differs between
-    hosts. So rank 0 names the attempt, and the others pass over one that they were in before.
+    hosts. So rank 0 numbers the attempts. The others pass over one that they were in before, and
+    one that it has given up.
     """
+    deadline = time.monotonic() + timeout
+
+    def wait(key: str, roll_call: RollCall | None = None) -> None:
+        try:
+            store.wait([key], timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
+        except dist.DistStoreError as error:
+            absent = roll_call.absent() if roll_call else []
+            raise CommunicationError(
+                f"rank {job.rank} waited {timeout:g} s for {named(absent or [0])} to join the job; "
+                "every rank must reach its first shardfuse call, such as Communicator.instance() "
+                "(or raise SHARDFUSE_TIMEOUT)"
+            ) from error
+
+    latest = store.add("shardfuse/attempts", int(job.rank == 0))
     if job.rank == 0:
-        store.set("shardfuse/attempt", uuid.uuid4().hex)
-    name, attempt, is_new = b"", store, False
-    for _ in _polls(timeout):
-        if (latest := store.compare_set("shardfuse/attempt", "", "")) != name:
-            name, attempt = latest, dist.PrefixStore(f"shardfuse/{latest.decode()}", store)
-            is_new = attempt.add(f"joined/{job.rank}", 1) == 1
-        if job.rank == 0 and attempt.check([f"joined/{rank}" for rank in range(job.size)]):
-            attempt.set("complete", "")
-        if is_new and attempt.check(["complete"]):
-            return attempt
-    absent = [rank for rank in range(job.size) if not attempt.check([f"joined/{rank}"])]
-    raise CommunicationError(
-        f"rank {job.rank} waited {timeout:g} s for {named(absent if is_new and absent else [0])} "
-        "to join the job; every rank must reach its first shardfuse call, such as "
-        "Communicator.instance() (or raise SHARDFUSE_TIMEOUT)"
-    )
-
-
-def _polls(timeout: float) -> Iterator[None]:
-    start = time.monotonic()
-    while (waited := time.monotonic() - start) < timeout:
-        yield
-        time.sleep(min(0.002 + waited / 20, 0.25))
-    yield
+        store.set(f"shardfuse/{latest}/open", "")
+        store.set(f"shardfuse/{latest - 1}/size", "0")
+    number = max(latest, 1)
+    while True:
+        attempt = f"shardfuse/{number}"
+        wait(f"{attempt}/open")
+        if store.add(f"{attempt}/joined/{job.rank}", 1) == 1:
+            roll_call = RollCall(store, f"{attempt}/ranks", job.size)
+            roll_call.sign(job.rank)
+            # Only rank 0 can tell that the attempt is the live one. It then gives the job's size.
+            if job.rank == 0:
+                wait(roll_call.complete, roll_call)
+                store.set(f"{attempt}/size", str(job.size))
+            wait(f"{attempt}/size", roll_call)
+            if int(peek(store, f"{attempt}/size")) == job.size:
+                return dist.PrefixStore(attempt, store)
+        number += 1

@@ -30,6 +30,7 @@ from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.job import Job
 from shardfuse.launch.ledger import Describe
 from shardfuse.launch.reports import named
+from shardfuse.launch.roll_call import RollCall
 from shardfuse.launch.transport import Collective, Kind, Transport, Wait, as_bytes
 from shardfuse.options import read_options
 
@@ -154,17 +155,17 @@ class _SimulatedControl(ControlChannel):
         super().__init__(job, store, timeout)
         self._left = left
 
-    def _wait(self, keys: list[str], describe: Describe) -> None:
+    def _wait(self, roll_call: RollCall, describe: Describe) -> None:
         for _ in range(int(self._timeout / _POLL.total_seconds())):
             with contextlib.suppress(RuntimeError):
-                return self._store.wait(keys, _POLL)
-            if gone := sorted(set(self._left).intersection(self._absent(keys))):
+                return self._store.wait([roll_call.complete], _POLL)
+            if gone := sorted(set(self._left).intersection(roll_call.absent())):
                 raise CommunicationError(
                     f"{named(gone)} ended while rank {self._job.rank} is {describe()}; "
                     "make the same calls on every rank"
                 )
         raise CommunicationError(
-            f"rank {self._job.rank} waited {self._timeout:g} s for {named(self._absent(keys))} "
+            f"rank {self._job.rank} waited {self._timeout:g} s for {named(roll_call.absent())} "
             f"{describe()}; make the same calls on every rank (or raise SHARDFUSE_TIMEOUT)"
         )
 

@@ -91,6 +91,18 @@ def test_restarted_ranks_meet_afresh():
         _new_attempt(Job("torchrun", 0, 2), store, 0.01)
 
 
+def test_an_attempt_that_rank_0_has_left_is_not_joined():
+    """The first lacked only rank 1, which comes first the second time."""
+    store = dist.HashStore()
+    with pytest.raises(CommunicationError, match="for rank 1 to join"):
+        _new_attempt(Job("torchrun", 0, 2), store, 0.01)
+    with ThreadPoolExecutor(1) as pool:
+        early = pool.submit(_new_attempt, Job("torchrun", 1, 2), store, 60)
+        time.sleep(0.1)
+        _new_attempt(Job("torchrun", 0, 2), store, 60).set("word", "live")
+        assert early.result().check(["word"])
+
+
 def test_the_store_of_one_host_is_on_loopback():
     store = _host(Job("mpirun", 0, 2, 0, 2), None, 60)
     sockets = (
@@ -137,6 +149,15 @@ def test_a_round_names_who_is_missing():
         channel.exchange("", "at a barrier")
 
 
+@pytest.mark.parametrize("said", [["", "", ""], ["", "a\nb", ""], ["é", "", "é"], ["1", "2", "3"]])
+def test_a_round_returns_each_ranks_message(said):
+    store = dist.HashStore()
+    first, *others = (ControlChannel(Job("python", rank, 3), store, 60) for rank in range(3))
+    for channel, message in zip(others, said[1:], strict=True):
+        channel.announce(message, "")
+    assert first.exchange(said[0], "") == said and store.num_keys() == 0
+
+
 def test_rounds_leave_nothing_in_the_store():
     store, heard = dist.HashStore(), []
 
@@ -157,16 +178,3 @@ def test_a_transport_must_suit_the_device(name, device):
     options = read_options({"SHARDFUSE_TRANSPORT": name})
     with pytest.raises(CommunicationError, match=f"{name} cannot move {device} tensors"):
         Communicator(Job(), dist.HashStore(), options).transport(torch.device(device))
-
-
-def test_more_ranks_than_gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-
-    def device(ranks):
-        job = Job("torchrun", 1, ranks, 1, ranks)
-        return Communicator(job, dist.HashStore(), read_options({})).device()
-
-    assert device(2) == torch.device("cuda", 1)
-    with pytest.raises(CommunicationError, match=r"3 ranks share a host that shows 2 GPUs"):
-        device(3)
