@@ -20,6 +20,7 @@ from shardfuse.launch.console import Console
 from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.distributed import DistributedTransport, gloo_backends, nccl_backends
 from shardfuse.launch.ending import report_early_exceptions, report_exceptions, report_native_errors
+from shardfuse.launch.gpus import claim_gpu, own_gpu
 from shardfuse.launch.groups import UserGroups, make_default_group
 from shardfuse.launch.job import Job, detect_job
 from shardfuse.launch.ledger import Ledger
@@ -44,6 +45,9 @@ class Communicator:
         self._transports: dict[tuple[str, bool], Transport] = {}
         self._user_groups = UserGroups(job)
         self._default_groups_made = 0
+        # What the ranks settled on joining: this one's GPU, or why they cannot each have one.
+        self._gpu: torch.device | None = None
+        self._gpu_shortage: str | None = None
         self.ledger = Ledger()
         self.control = ControlChannel(job, store, options.timeout)
         self._write: Callable[[str], None] = write_to_stdout
@@ -117,15 +121,15 @@ class Communicator:
         """This rank's GPU, or the CPU where there is none."""
         if not torch.cuda.is_available():
             return torch.device("cpu")
-        if self.local_size() > (gpus := torch.cuda.device_count()):
-            raise CommunicationError(
-                f"{self.local_size()} ranks share a host that shows {gpus} GPUs; start at most "
-                f"{gpus} on it, or set CUDA_VISIBLE_DEVICES='' to run on the CPU"
-            )
-        return torch.device("cuda", self.local_rank())
+        if self._gpu_shortage is not None:
+            raise CommunicationError(self._gpu_shortage)
+        return self._gpu or own_gpu(self._job)
 
     def transport(self, device: torch.device, is_private: bool = False) -> Transport:
-        """A private one shares no team with the other, and borrows no backend of the user's."""
+        """A private one shares no team with the other, and borrows no backend of the user's.
+
+        Neither connects a team before its first collective.
+        """
         for_cpu = "mpi" if self._job.launcher == "mpirun" else "gloo"
         usual = "nccl" if device.type == "cuda" else for_cpu
         is_for_host = is_private and device.type == "cpu" and self._options.transport == "nccl"
@@ -143,6 +147,8 @@ class Communicator:
         job, timeout = self._job, last_resort(self._options.timeout)
         if name == "mpi":
             return MpiTransport(job, self._options.timeout)
+        if name == "nccl" and self._gpu_shortage is not None:
+            raise CommunicationError(self._gpu_shortage)
         backends = nccl_backends(job, timeout) if name == "nccl" else gloo_backends(job, timeout)
         store = dist.PrefixStore("private", self._store) if is_private else self._store
         users = None if is_private else self._user_groups
@@ -160,6 +166,20 @@ class Communicator:
         report_exceptions(job.rank, watchdog)
         report_native_errors(job.rank, self.ledger)
         atexit.register(self._leave_job, console, watchdog, os.getpid())
+        self._take_gpu()
+
+    def _take_gpu(self) -> None:
+        """Makes it current, so that "cuda" means it. CPU tensors need none, so nothing raises."""
+        has_gpu, shortage = torch.cuda.is_available(), ""
+        try:
+            if has_gpu:
+                claim_gpu(self._job, self._store)
+        except CommunicationError as error:
+            shortage = str(error)
+        self._gpu_shortage = next(filter(None, self.control.exchange(shortage, "joining")), None)
+        if has_gpu and self._gpu_shortage is None:
+            self._gpu = own_gpu(self._job)
+            torch.cuda.set_device(self._gpu)
 
     def _leave_job(self, console: Console, watchdog: Watchdog, process: int) -> None:
         """Rank 0 stays while the others may need its store or its console."""
@@ -169,7 +189,7 @@ class Communicator:
         watchdog.leave(stays_for_all=holds_store(self._job) or writes_dumps)
         with contextlib.suppress(RuntimeError):
             console.close()
-        for transport in self._transports.values():
+        for _, transport in sorted(self._transports.items()):  # ranks must close them alike
             if isinstance(transport, DistributedTransport):
                 transport.close()
 

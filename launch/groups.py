@@ -50,7 +50,6 @@ def make_default_group(job: Job, store: dist.Store, device: torch.device, timeou
     backend = "gloo"
     if device.type == "cuda":
         keep_on_loopback(job, "NCCL_SOCKET_IFNAME")
-        torch.cuda.set_device(device)  # where NCCL's object collectives stage their data
         backend = "cpu:gloo,cuda:nccl"
     limit = timedelta(seconds=timeout)
     dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=limit)
