@@ -5,9 +5,11 @@ and a default group that the user makes, before or after, is left alone. A team 
 already share a group of the user's borrows that backend instead, as NCCL's cost GPU memory.
 """
 
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -15,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
+from shardfuse.launch.control import ControlChannel
 from shardfuse.launch.groups import UserGroups, is_alive, keep_on_loopback
 from shardfuse.launch.job import LOOPBACK, Job
-from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure
+from shardfuse.launch.transport import Collective, IsDone, Kind, Wait, as_bytes, failure, messages
 
 # From a team's store, this rank's place in it, and the team.
 MakeBackend = Callable[[dist.Store, int, tuple[int, ...]], Any]
@@ -28,17 +31,24 @@ _REDUCTIONS = {
     "max": dist.ReduceOp.MAX,
     "min": dist.ReduceOp.MIN,
 }
+_TAG = 0x5F  # apart from the user's own messages, on a borrowed Gloo backend
 
 
 def gloo_backends(job: Job, timeout: float) -> MakeBackend:
+    """Two members connect when they first talk. All pairs at once cost the store a request each."""
     gloo: Any = dist.ProcessGroupGloo
-    limit = timedelta(seconds=timeout)
+
+    def devices() -> list[Any]:
+        if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+            return [gloo.create_device(interface=x, lazy_init=True) for x in interfaces.split(",")]
+        if job.is_one_host:
+            return [gloo.create_device(hostname=LOOPBACK, lazy_init=True)]
+        return [gloo.create_default_device(lazy_init=True)]
 
     def make(store: dist.Store, position: int, team: tuple[int, ...]) -> Any:
-        if not job.is_one_host or "GLOO_SOCKET_IFNAME" in os.environ:
-            return gloo(store, position, len(team), limit)
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], limit
+        options._devices, options._timeout = devices(), timedelta(seconds=timeout)
+        options._threads = 2 * len(options._devices)  # as torch does
         return gloo(store, position, len(team), options)
 
     return make
@@ -54,10 +64,22 @@ def nccl_backends(job: Job, timeout: float) -> MakeBackend:
         options = nccl.Options()
         options._timeout = timedelta(seconds=timeout)
         options.global_ranks_in_group = list(team)
-        options.group_name = "shardfuse-" + "-".join(map(str, team))
+        options.group_name = f"shardfuse-{_short_name(team)}"
         return nccl(store, position, len(team), options)
 
     return make
+
+
+def _short_name(team: tuple[int, ...]) -> str:
+    """It is part of every key of the team's, and the store refuses a key over 8 KiB."""
+    return hashlib.sha256(repr(team).encode()).hexdigest()[:16]
+
+
+@dataclass
+class _Team:
+    backend: Any
+    lender: dist.ProcessGroup | None = None  # the user's group, if the backend is borrowed
+    is_connected: bool = False
 
 
 class DistributedTransport:
@@ -74,32 +96,58 @@ class DistributedTransport:
         self._store = store
         self._make_backend = make_backend
         self._users = users
-        # Each team's backend, and the user's group if it is borrowed from one.
-        self._teams: dict[tuple[int, ...], tuple[Any, dist.ProcessGroup | None]] = {}
+        self._teams: dict[tuple[int, ...], _Team] = {}
         self._times_made: Counter[tuple[int, ...]] = Counter()
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         try:
-            work = self._start(collective, send, receive)
+            team = self._team(collective.team)
+            if collective.kind is Kind.send_recv:
+                works = self._start_batch(team, collective, send, receive)
+            else:
+                works = [self._start(team.backend, collective, send, receive)]
+            team.is_connected = True
         except RuntimeError as error:
             raise failure(collective, self._rank, error) from error
 
-        def wait() -> None:
+        def wait() -> IsDone | None:
             try:
-                work.wait()  # NCCL makes the current stream wait, not the host
+                for work in works:
+                    work.wait()
+                return _test_of_end(works[-1]) if self.name == "nccl" and works else None
             except RuntimeError as error:
                 raise failure(collective, self._rank, error) from error
 
         return wait
 
     def close(self) -> None:
-        for backend, owner in self._teams.values():
-            if owner is None:
-                backend.shutdown()
+        for team in self._teams.values():
+            if team.lender is None:
+                team.backend.shutdown()
         self._teams.clear()
 
-    def _start(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Any:
-        team = self._team(collective.team)
+    def _start_batch(
+        self, team: _Team, collective: Collective, send: torch.Tensor, receive: torch.Tensor
+    ) -> list[Any]:
+        """Only the real messages: an all-to-all would connect every pair, and send to each."""
+        backend, own = team.backend, collective.team.index(self._rank)
+        if backend.supports_coalescing and not team.is_connected:
+            # NCCL's first call needs every member, and some may have no message.
+            backend.allreduce(receive.new_zeros(1, dtype=torch.uint8), dist.ReduceOp.MAX).wait()
+        sends = messages(send, collective.send_counts)
+        receives = messages(receive, collective.receive_counts)
+        if own in sends:
+            receives.pop(own).copy_(sends.pop(own))
+        # NCCL's sends and receives can deadlock unless they are one batch.
+        if is_batch := backend.supports_coalescing and bool(sends or receives):
+            backend._start_coalescing()
+        works = [backend.recv([piece], peer, _TAG) for peer, piece in receives.items()]
+        works += [backend.send([piece], peer, _TAG) for peer, piece in sends.items()]
+        return [backend._end_coalescing()] if is_batch else works
+
+    def _start(
+        self, team: Any, collective: Collective, send: torch.Tensor, receive: torch.Tensor
+    ) -> Any:
         if collective.reduction is not None:
             op = _REDUCTIONS[collective.reduction]
             if collective.kind is Kind.all_reduce:
@@ -129,25 +177,42 @@ class DistributedTransport:
                 options = dist.ScatterOptions()
                 options.rootRank = collective.root_position
                 return team.scatter([received], pieces_at_root(sent), options)
-        # send_recv too: NCCL runs this as one batch of sends and receives, which cannot deadlock.
         sends = [count * send.itemsize for count in collective.send_counts]
         receives = [count * receive.itemsize for count in collective.receive_counts]
         return team.alltoall_base(received, sent, receives, sends, dist.AllToAllOptions())
 
-    def _team(self, ranks: tuple[int, ...]) -> Any:
-        backend, owner = self._teams.get(ranks, (None, None))
-        if backend is None or (owner is not None and not is_alive(owner)):
-            backend, _ = self._teams[ranks] = self._new_team(ranks)
-        return backend
+    def _team(self, ranks: tuple[int, ...]) -> _Team:
+        team = self._teams.get(ranks)
+        if team is None or (team.lender is not None and not is_alive(team.lender)):
+            team = self._teams[ranks] = self._new_team(ranks)
+        return team
 
-    def _new_team(self, ranks: tuple[int, ...]) -> tuple[Any, dist.ProcessGroup | None]:
+    def _new_team(self, ranks: tuple[int, ...]) -> _Team:
         """Members borrow a user's backend only if every one of them offers the same group."""
         self._times_made[ranks] += 1
-        name = f"{self.name}/{'-'.join(map(str, ranks))}/{self._times_made[ranks]}"
+        name = f"{self.name}/{_short_name(ranks)}/{self._times_made[ranks]}"
         store, position = dist.PrefixStore(name, self._store), ranks.index(self._rank)
-        backend, group = self._users.find(ranks, self.name) if self._users else (None, None)
-        store.set(f"offer/{position}", "" if group is None else f"group {group.group_name}")
-        offers = set(store.multi_get([f"offer/{member}" for member in range(len(ranks))]))
-        if group is not None and len(offers) == 1:
-            return backend, group
-        return self._make_backend(store, position, ranks), None
+        if self._users is not None:
+            backend, group = self._users.find(ranks, self.name)
+            timeout = store.timeout.total_seconds()  # type: ignore[attr-defined]
+            members = Job(rank=position, size=len(ranks))
+            offers = ControlChannel(members, store, timeout).exchange(
+                "" if group is None else f"group {group.group_name}",
+                f"making a team, counted by their places in {list(ranks)}",
+            )
+            if group is not None and len(set(offers)) == 1:
+                return _Team(backend, group)
+        return _Team(self._make_backend(store, position, ranks))
+
+
+def _test_of_end(work: Any) -> IsDone | None:
+    """NCCL's wait holds up the current stream, not the host, so the watchdog has to follow it.
+
+    It gets the future that torch's own thread completes. Unlike the work, that holds no tensor,
+    and reading it calls no CUDA function, which could spoil a graph that is being captured.
+    torch follows no captured work, and none under TORCH_NCCL_BLOCKING_WAIT, where it has ended.
+    """
+    if torch.cuda.is_current_stream_capturing() or work.is_completed():
+        return None
+    is_done: IsDone = work.get_future_result().done
+    return is_done

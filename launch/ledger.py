@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shardfuse.errors import CommunicationError
-from shardfuse.launch.transport import Collective, Transport, Wait
+from shardfuse.launch.transport import Collective, IsDone, Transport, Wait
 
 Describe = Callable[[], str]
 
@@ -37,7 +37,9 @@ END = Call(-1, lambda: "at the end of its program")
 class Ledger:
     def __init__(self, is_watched: bool = False) -> None:
         self.calls: deque[Call] = deque(maxlen=None if is_watched else 0)
-        # The latest wait, and when it began if it has not ended. On a GPU only the device waits.
+        # The collectives that the host has left for the GPU to wait for, oldest first.
+        self.queued: deque[tuple[IsDone, Describe]] = deque(maxlen=None if is_watched else 0)
+        # The host's latest wait, and when it began if it has not ended.
         self.latest_wait: Describe | None = None
         self.waiting_since: float | None = None
         self.failure: str | None = None
@@ -67,15 +69,21 @@ class WatchedTransport:
     def __init__(self, transport: Transport, ledger: Ledger, describe: Describe) -> None:
         self.name = transport.name
         self._post = transport.post
+        self._describe = describe
         self._waiting = partial(ledger.waiting, describe)
+        self._queue = ledger.queued.append
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         wait = self._waiting(self._post, collective, send, receive)  # for a new team's members
-        return partial(self._waiting, wait)
+        return partial(self._finish, wait)
 
     def completer(
         self, collective: Collective, send: torch.Tensor
     ) -> Callable[[torch.Tensor], object]:
         """Posts and waits, for less than the two cost apart. It takes the receive buffer."""
         post = self._post
-        return partial(self._waiting, lambda receive: post(collective, send, receive)())
+        return partial(self._finish, lambda receive: post(collective, send, receive)())
+
+    def _finish(self, wait: Callable[..., IsDone | None], *arguments: object) -> None:
+        if (is_done := self._waiting(wait, *arguments)) is not None:
+            self._queue((is_done, self._describe))

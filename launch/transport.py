@@ -1,6 +1,7 @@
 """What a transport is asked to do."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Protocol
@@ -47,7 +48,9 @@ class Collective:
         return self.team.index(self.root)
 
 
-Wait = Callable[[], object]
+IsDone = Callable[[], bool]
+# A wait that holds up only the GPU returns a test of its end, which any thread may call.
+Wait = Callable[[], IsDone | None]
 
 
 class Transport(Protocol):
@@ -65,3 +68,9 @@ def failure(collective: Collective, rank: int, error: Exception) -> Communicatio
 def as_bytes(buffer: torch.Tensor) -> torch.Tensor:
     """Data that is only moved travels as bytes, which every library takes."""
     return buffer.view(torch.uint8) if buffer.numel() else buffer.new_empty(0, dtype=torch.uint8)
+
+
+def messages(buffer: torch.Tensor, counts: Sequence[int]) -> dict[int, torch.Tensor]:
+    """The pieces of a buffer that are not empty, as bytes, by their members' positions."""
+    spans = enumerate(zip(counts, itertools.accumulate(counts), strict=True))
+    return {peer: as_bytes(buffer[end - count : end]) for peer, (count, end) in spans if count}

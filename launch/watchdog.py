@@ -22,7 +22,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from shardfuse.launch.job import Job, store_outlives_ranks
-from shardfuse.launch.ledger import END, Ledger
+from shardfuse.launch.ledger import END, Describe, Ledger
 from shardfuse.launch.reports import Whereabouts, at_fault, named, survey, user_lines
 from shardfuse.launch.step_check import StepCheck
 from shardfuse.progress import current_work
@@ -60,6 +60,8 @@ class Watchdog:
         self._has_left = threading.Event()
         self._failed_at: float | None = None
         self._deferred_at: float | None = None
+        # The collective that the GPU is waiting for, and when this thread first saw that.
+        self._gpu_wait: tuple[Describe, float] | None = None
         for counter in ("inquiries", "busy"):
             self._store.add(counter, 0)
         self._store.compare_set("verdict", "", "null")
@@ -93,7 +95,7 @@ class Watchdog:
         with self._ending_if_store_is_lost():
             while True:
                 self._tick()
-                if not has_ended and self._steps.is_settled:
+                if not has_ended and self._steps.is_settled and self._gpu_wait is None:
                     has_ended = True
                     self._store.add("ended", 1)
                 now = time.monotonic()
@@ -143,6 +145,7 @@ class Watchdog:
         if busy != self._busy_ticks or was_suspended:
             self._busy_ticks, self._busy_at = busy, now
         self._ticked_at = now
+        self._follow_gpu(now)
         if verdict is not None:
             self._follow(*verdict)
         self._answer(inquiries)
@@ -157,12 +160,29 @@ class Watchdog:
             if now - self._failed_at > GRACE:
                 remedy = "Check that every rank is alive, and the network between them."
                 self._judge(self._ledger.failure, remedy)
+        cause = f"rank {self._job.rank} waited {self._timeout:g} s"
         for since in filter(None, (self._ledger.waiting_since, self._steps.ahead_since)):
-            excused_until = min(self._busy_at, since + COMPILING_ALLOWANCE)
-            if now - max(since, excused_until) > self._timeout:
-                cause = f"rank {self._job.rank} waited {self._timeout:g} s"
-                remedy = f"{_SAME_CALLS}. If one is only slow, raise SHARDFUSE_TIMEOUT."
-                self._judge(cause, remedy)
+            if self._is_overdue(since, now):
+                self._judge(cause, f"{_SAME_CALLS}. If one is only slow, raise SHARDFUSE_TIMEOUT.")
+        if self._gpu_wait is not None and self._is_overdue(self._gpu_wait[1], now):
+            remedy = (
+                "Check the GPUs and the links between them (NCCL_DEBUG=WARN shows NCCL's view). "
+                "If a rank is only slow, raise SHARDFUSE_TIMEOUT."
+            )
+            self._judge(f"{cause} on its GPU", remedy)
+
+    def _follow_gpu(self, now: float) -> None:
+        """A collective's time starts when those before it have ended."""
+        queued = self._ledger.queued
+        while queued and queued[0][0]():
+            queued.popleft()
+            self._gpu_wait = None
+        if queued and self._gpu_wait is None:
+            self._gpu_wait = queued[0][1], now
+
+    def _is_overdue(self, since: float, now: float) -> bool:
+        excused_until = min(self._busy_at, since + COMPILING_ALLOWANCE)
+        return now - max(since, excused_until) > self._timeout
 
     def _check_all_are_alive(self) -> None:
         if None in self._inquire().values():
@@ -208,7 +228,9 @@ class Watchdog:
         ledger = self._ledger
         is_waiting = ledger.waiting_since is not None
         doing = current_work() or "running"
-        if self._is_leaving:
+        if self._gpu_wait is not None and self._gpu_wait[1] < self._ticked_at - TICK:
+            is_waiting, doing = True, f"its GPU is waiting {self._gpu_wait[0]()}"
+        elif self._is_leaving:
             doing = END.text
         elif ledger.latest_wait is not None and is_waiting:
             doing = f"waiting {ledger.latest_wait()}"

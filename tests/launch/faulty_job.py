@@ -6,12 +6,15 @@ Each rank leaves its process id in the folder named by the second, and rank 1 th
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from shardfuse import DeviceMesh, FusionDefinition, ParallelType
+from shardfuse.launch.distributed import DistributedTransport
 from shardfuse.launch.job import detect_job
 from shardfuse.multidevice import Communicator
 
@@ -25,6 +28,24 @@ def column_sums(function):
         x.set_device_mesh(DeviceMesh(range(job.size)))
         x.axis(0).parallelize(ParallelType.mesh_x)
     return fd
+
+
+def queueing_nccl(ends):
+    """A stand-in whose waits return at once. Its collectives end a little later, or never."""
+
+    def allreduce(*_):
+        future = torch.futures.Future()
+        if ends:
+            threading.Timer(0.6, future.set_result, [0]).start()
+        return SimpleNamespace(
+            wait=lambda: None, is_completed=future.done, get_future_result=lambda: future
+        )
+
+    torch.cuda.is_current_stream_capturing = lambda: False
+    backend = SimpleNamespace(allreduce=allreduce)
+    return DistributedTransport(
+        "nccl", job.rank, torch.distributed.HashStore(), lambda *_: backend, None
+    )
 
 
 def note_time():
@@ -41,7 +62,10 @@ if fault == "absent" and job.rank == 1:
 if fault == "raises at once" and job.rank == 1:
     note_time()
     raise ValueError("planted")
-Communicator.instance()
+communicator = Communicator.instance()
+if fault.startswith("gpu"):
+    nccl = queueing_nccl(ends=fault == "gpu lags")
+    communicator.transport = lambda *_, **__: nccl
 
 fd, other, x = column_sums("neg"), column_sums("abs"), torch.ones(1, 3)
 if fault == "compiles" and job.rank == 1:
@@ -77,3 +101,9 @@ if job.rank == 1:
         case "other sizes":
             x = torch.ones(1, 5000)
 print(fd.execute([x])[0].tolist())  # the line of the wait
+if fault == "gpu sticks":
+    time.sleep(1000)  # the line of the synchronization
+if fault == "gpu lags":  # never idle, for longer than the timeout
+    for _ in range(30):
+        fd.execute([x])
+        time.sleep(0.2)

@@ -15,6 +15,7 @@ SCRIPT = Path(__file__).with_name("faulty_job.py")
 TIMEOUT = 4
 # Only a stall should need the timeout. The other faults must be found without it.
 TIMED = ("stalls", "rank 0 freezes", "absent", "compiles")
+TIMED += ("gpu sticks", "gpu sticks at exit", "gpu lags")
 
 
 def line_of(comment):
@@ -24,6 +25,7 @@ def line_of(comment):
 
 WAITS = rf"rank 0[^\n]*waiting in all_reduce[^\n]*\n +called from \S*{line_of('of the wait')}"
 THREE = r"rank 0 is in a repeated call[^\n]*float32 of global shape \[\d, 3\]"
+GPU_WAITS = r"waited 4 s on its GPU.*rank 0[^\n]*its GPU is waiting in all_reduce"
 REPORTS = {
     "raises": [r"rank 1 failed:\nTraceback.*faulty_job.py.*ValueError: planted"],
     "raises at once": ["ValueError: planted", "rank 1 failed|rank +: 1"],
@@ -36,6 +38,8 @@ REPORTS = {
     "other plan": ["shardfuse: the ranks are out of step", THREE, r"rank 1 is in a repeated call"],
     "other sizes": [THREE, r"rank 1 is in a repeated call[^\n]*global shape \[\d, 5000\]"],
     "rank 0 freezes": ["rank 0, which holds the job's store|held up by rank 0:"],
+    "gpu sticks": [GPU_WAITS, line_of("of the synchronization")],
+    "gpu sticks at exit": [GPU_WAITS],
     "absent": [r"rank 0 waited 4 s for (rank 1 to join|the others to start MPI)|rank 1 with PID"],
 }
 # Of each kind, the launcher that does least about it.
@@ -50,6 +54,7 @@ QUICK = {
     "other sizes": "torchrun",
     "interrupted": "mpirun",
     "compiles": "mpirun",
+    "gpu sticks": "mpirun",
 }
 
 
@@ -117,6 +122,11 @@ def assert_ended(outcome):
 @cases("compiles")
 def test_a_slow_compiler_is_no_stall(outcomes, launcher, fault):
     assert succeeded(outcomes[launcher, fault].result().job).count("[-2.0, -2.0, -2.0]") == 2
+
+
+@cases("gpu lags")
+def test_a_gpu_that_is_always_behind_is_no_stall(outcomes, launcher, fault):
+    succeeded(outcomes[launcher, fault].result().job)
 
 
 @cases(*REPORTS)

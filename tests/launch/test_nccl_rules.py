@@ -47,6 +47,14 @@ def exchange(team, sends, receives):
     return team.alltoall_base(*buffers, receives, sends, dist.AllToAllOptions())
 
 
+def batch(rank, team, length, is_first=False):
+    if not is_first:
+        team.allreduce(torch.ones(1), SUM).wait()
+    team._start_coalescing()
+    (team.recv if rank else team.send)([torch.ones(length)], 1 - rank, 0)
+    team._end_coalescing().wait()
+
+
 @pytest.mark.parametrize(
     ("program", "message"),
     [
@@ -59,6 +67,8 @@ def exchange(team, sends, receives):
         (lambda rank, team, _: team.broadcast(torch.ones(2), rank), "in order differ"),
         (lambda r, team, _: team.allreduce([torch.ones(2), torch.ones(2).int()][r], SUM), "differ"),
         (lambda rank, team, _: team.send([torch.ones(1)], 1 - rank, 0), "one batch"),
+        (lambda rank, team, _: batch(rank, team, 2 + rank), "sizes differ"),
+        (lambda rank, team, _: batch(rank, team, 2, is_first=True), "first call"),
         (
             lambda r, *teams: [teams[n ^ r].allreduce(torch.ones(1), SUM) for n in (0, 1)],
             "same order",
