@@ -1,10 +1,9 @@
 """CPU ranks under mpirun, through mpi4py."""
 
-import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.job import Job
 from shardfuse.launch.progress_thread import ProgressThread
-from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure
+from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure, messages
 
 # Kills its parent, unless its input is closed in time.
 _TIMER = """
@@ -27,6 +26,7 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
 # A small collective ends within these, and sooner than a system call would.
 _TESTS_BEFORE_YIELDING = 32
 _WORTH_A_THREAD = 1 << 15  # bytes
+_LARGEST_COUNT = 2**31 - 1  # Open MPI counts elements in an int
 _ALL_REDUCE = Kind.all_reduce  # looking up a member takes a tenth of one
 
 
@@ -131,33 +131,52 @@ class MpiTransport:
     ) -> list[Any]:
         team = self._teams.get(collective.team) or self._new_team(collective.team)
         if collective.reduction is not None:
-            op, total = self._reductions[collective.reduction], receive.numpy()
-            if collective.kind is _ALL_REDUCE:
-                return [team.Iallreduce(self._mpi.IN_PLACE, total, op)]
-            if collective.kind is Kind.reduce_scatter:
-                return [team.Ireduce_scatter_block(send.numpy(), total, op)]
-            buffers = (
-                (self._mpi.IN_PLACE, total) if self._rank == collective.root else (total, None)
-            )
-            return [team.Ireduce(*buffers, op, collective.root_position)]
-        sent, received = as_bytes(send).numpy(), as_bytes(receive).numpy()
-        match collective.kind:
-            case Kind.all_gather:
-                return [team.Iallgather(sent, received)]
-            case Kind.broadcast:
-                return [team.Ibcast(received, collective.root_position)]
-            case Kind.gather:
-                return [team.Igather(sent, received, collective.root_position)]
-            case Kind.scatter:
-                return [team.Iscatter(sent, received, collective.root_position)]
-        sends = [count * send.itemsize for count in collective.send_counts]
-        receives = [count * receive.itemsize for count in collective.receive_counts]
-        if collective.kind is Kind.all_to_all:
-            return [team.Ialltoallv([sent, sends], [received, receives])]
+            op = self._reductions[collective.reduction]
+            if collective.kind is _ALL_REDUCE and receive.numel() <= _LARGEST_COUNT:
+                return [team.Iallreduce(self._mpi.IN_PLACE, receive.numpy(), op)]
+            return self._reduce(team, collective, op, send, receive)
+        if collective.kind in (Kind.all_to_all, Kind.send_recv):
+            # One member cannot tell whether another's counts are too large for an Ialltoallv.
+            sends = messages(send, collective.send_counts)
+            return _send_and_receive(team, sends, messages(receive, collective.receive_counts))
+        sent, received = as_bytes(send), as_bytes(receive)
+        if collective.kind is Kind.broadcast:
+            return [team.Ibcast(piece, collective.root_position) for piece in _pieces(received)]
+        return self._gather_or_scatter(team, collective, sent, received)
+
+    def _reduce(
+        self, team: Any, collective: Collective, op: Any, send: torch.Tensor, receive: torch.Tensor
+    ) -> list[Any]:
+        in_place, size = self._mpi.IN_PLACE, len(collective.team)
+        if collective.kind is Kind.all_reduce:
+            return [team.Iallreduce(in_place, piece, op) for piece in _pieces(receive.view(-1))]
+        if collective.kind is Kind.reduce:
+            is_root, root = self._rank == collective.root, collective.root_position
+            buffers = ((in_place, x) if is_root else (x, None) for x in _pieces(receive))
+            return [team.Ireduce(*pair, op, root) for pair in buffers]
+        if len(send) <= _LARGEST_COUNT:
+            return [team.Ireduce_scatter_block(send.numpy(), receive.numpy(), op)]
         return [
-            *(team.Irecv(received[piece], peer) for peer, piece in _pieces(receives)),
-            *(team.Isend(sent[piece], peer) for peer, piece in _pieces(sends)),
+            team.Ireduce(piece, total if root == team.rank else None, op, root)
+            for root, share in enumerate(send.chunk(size))
+            for piece, total in zip(_pieces(share), _pieces(receive), strict=True)
         ]
+
+    def _gather_or_scatter(
+        self, team: Any, collective: Collective, sent: torch.Tensor, received: torch.Tensor
+    ) -> list[Any]:
+        kind, size = collective.kind, len(collective.team)
+        own, whole = (received, sent) if kind is Kind.scatter else (sent, received)
+        if len(own) * size <= _LARGEST_COUNT:
+            if kind is Kind.all_gather:
+                return [team.Iallgather(sent.numpy(), received.numpy())]
+            start = team.Igather if kind is Kind.gather else team.Iscatter
+            return [start(sent.numpy(), received.numpy(), collective.root_position)]
+        roots = range(size) if kind is Kind.all_gather else [collective.root_position]
+        to_roots = dict.fromkeys(roots, own)
+        at_root = messages(whole, [len(own)] * size) if team.rank in roots else {}
+        sends, receives = (at_root, to_roots) if kind is Kind.scatter else (to_roots, at_root)
+        return _send_and_receive(team, sends, receives)
 
     def _new_team(self, ranks: tuple[int, ...]) -> Any:
         """A communicator of our own, apart from the user's messages. Only members make it."""
@@ -166,7 +185,18 @@ class MpiTransport:
         return self._teams[ranks]
 
 
-def _pieces(counts: Sequence[int]) -> list[tuple[int, slice]]:
-    ends = itertools.accumulate(counts)
-    spans = enumerate(zip(counts, ends, strict=True))
-    return [(peer, slice(end - count, end)) for peer, (count, end) in spans if count]
+def _send_and_receive(
+    team: Any, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+) -> list[Any]:
+    """Messages between two ranks arrive in the order that they were sent."""
+    return [
+        start(piece, peer)
+        for start, by_peer in ((team.Irecv, receives), (team.Isend, sends))
+        for peer, message in by_peer.items()
+        for piece in _pieces(message)
+    ]
+
+
+def _pieces(buffer: torch.Tensor) -> list[Any]:
+    array = buffer.numpy()
+    return [array[start : start + _LARGEST_COUNT] for start in range(0, len(array), _LARGEST_COUNT)]

@@ -55,7 +55,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def rule_checkers():
-    """Puts Gloo behind NCCL's rules. The list has this rank's checker once Gloo is in use."""
+    """Puts Gloo behind NCCL's rules. The list has a checker for each transport that uses it."""
     checkers = []
 
     def checked_gloo(job, timeout):

@@ -38,7 +38,7 @@ def test_gloo_runs_behind_the_rules_of_nccl(communicator, rule_checkers):
     run_on_rank(collective_program("gather", communicator.size(), numbered((8, 2))), communicator)
     is_gloo = communicator.transport(torch.device("cpu")).name == "gloo"
     assert is_gloo == (detect_job().launcher == "torchrun" or read_options().transport == "gloo")
-    assert [checker.rank.calls > 0 for checker in rule_checkers] == [True] * is_gloo
+    assert any(checker.rank.calls for checker in rule_checkers) == is_gloo
 
 
 def test_any_of_bools(communicator):

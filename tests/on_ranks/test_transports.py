@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from shardfuse.launch import mpi
+from shardfuse.launch.transport import Collective, Kind
+from tests.collectives import collective_program, numbered
+from tests.programs import run_on_rank
+
+CPU = torch.device("cpu")
+LIMIT = 7
+
+
+class LimitedTeam:
+    """Refuses what an MPI whose largest count is LIMIT would."""
+
+    def __init__(self, team):
+        self._team, self.rank = team, team.rank
+
+    def __getattr__(self, name):
+        def start(*arguments):
+            buffers = [x[0] if isinstance(x, list) else x for x in arguments]
+            assert all(x.size <= LIMIT for x in buffers if hasattr(x, "size")), name
+            return getattr(self._team, name)(*arguments)
+
+        return start
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_mpi_sends_large_buffers_in_pieces(communicator, monkeypatch, kind):
+    """Under torchrun, this is one more shape for Gloo."""
+    if (transport := communicator.transport(CPU)).name == "mpi":
+        monkeypatch.setattr(mpi, "_LARGEST_COUNT", LIMIT, raising=False)
+        monkeypatch.setattr(transport, "_teams", {})
+        new_team = transport._new_team
+
+        def limited(ranks):
+            transport._teams[ranks] = LimitedTeam(new_team(ranks))
+            return transport._teams[ranks]
+
+        monkeypatch.setattr(transport, "_new_team", limited)
+    case = collective_program(kind, communicator.size(), numbered((9, 37)))
+    assert [c.kind for c in run_on_rank(case, communicator).collectives] == [kind]
+
+
+def test_the_private_transport_has_teams_of_its_own(communicator):
+    private, everyone = communicator.transport(CPU, is_private=True), range(communicator.size())
+    assert (
+        private is communicator.transport(CPU, is_private=True) is not communicator.transport(CPU)
+    )
+    seed, ones = torch.tensor([2**62 + communicator.rank()]), torch.ones(1)
+    waits = [
+        private.post(Collective(Kind.broadcast, tuple(everyone), root=0), seed[:0], seed),
+        communicator.transport(CPU).post(
+            Collective(Kind.all_reduce, tuple(everyone), reduction="sum"), ones[:0], ones
+        ),
+    ]
+    for wait in reversed(waits):
+        wait()
+    assert (seed.item(), ones.item()) == (2**62, len(everyone))
