@@ -75,13 +75,18 @@ class Communication:
 
     @cached_property
     def team(self) -> tuple[int, ...]:
-        """The ranks in this rank's collective. It may be none of them."""
+        """The ranks in this rank's collective. It may be none of them.
+
+        They ascend, as each order would be a communicator of its own, with its GPU memory.
+        """
         senders, receivers = self.source.mesh, self.target.mesh
         if self.spanned:
-            return senders.team(self.rank, self.spanned) if self.rank in senders else ()
-        if self.root is not None and self.kind is not Kind.gather:
-            return tuple(dict.fromkeys((*receivers.ranks, self.root)))
-        return tuple(dict.fromkeys((*senders.ranks, *receivers.ranks)))
+            members = senders.team(self.rank, self.spanned) if self.rank in senders else ()
+        elif self.root is not None and self.kind is not Kind.gather:
+            members = (*receivers.ranks, self.root)
+        else:
+            members = (*senders.ranks, *receivers.ranks)
+        return tuple(sorted(set(members)))
 
     @property
     def is_streamed(self) -> bool:

@@ -1,54 +1,16 @@
 """Runs one collective on torch tensors, packing and unpacking only where memory order needs it."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from shardfuse.launch.ledger import WatchedTransport
 from shardfuse.launch.transport import Kind
-from shardfuse.multidevice.communication import Pieces, Transfer
+from shardfuse.multidevice.communication import Transfer
+from shardfuse.multidevice.staging import Staging
 from shardfuse.runtime.kernel import Backend
-from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
 
 _IN_PLACE = (Kind.all_reduce, Kind.reduce, Kind.broadcast)
-
-
-def is_direct(pieces: Pieces, shape: Sequence[int] | None) -> bool:
-    """Whether the buffer is simply the row-major local tensor."""
-    if shape is None or sum(pieces.slots) != torch.Size(shape).numel():
-        return not sum(pieces.slots)
-    starts = itertools.accumulate(pieces.slots, initial=0)
-    return all(
-        not slot
-        or (region is not None and region.count == slot and region.start_in(shape) == start)
-        for region, slot, start in zip(pieces.regions, pieces.slots, starts, strict=False)
-    )
-
-
-class _Staging:
-    """Copies between a local tensor and a flat buffer."""
-
-    def __init__(self, pieces: Pieces, shape: Sequence[int] | None, device: torch.device) -> None:
-        self.count = sum(pieces.slots)
-        self.is_direct = is_direct(pieces, shape) and self.count > 0
-        self._shape = shape
-        starts = itertools.accumulate(pieces.slots, initial=0)
-        self._copies = [
-            (region.index(device), slice(start, start + region.count), region.shape)
-            for region, start in zip(pieces.regions, starts, strict=False)
-            if region is not None and region.count and not self.is_direct
-        ]
-        self.has_padding = self.count > sum(region.count for region in pieces.regions if region)
-
-    def pack(self, tensor: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
-        for index, span, shape in self._copies:
-            _bits(buffer)[span].view(shape).copy_(_bits(tensor).reshape(self._shape or ())[index])
-        return buffer
-
-    def unpack(self, buffer: torch.Tensor, tensor: torch.Tensor) -> None:
-        for index, span, shape in self._copies:
-            _bits(tensor)[index] = _bits(buffer)[span].view(shape)
 
 
 class Exchange:
@@ -65,8 +27,8 @@ class Exchange:
     ) -> None:
         self._transfer = transfer
         self._shape = None if shapes[1] is None else tuple(shapes[1])
-        self._sent = _Staging(transfer.sent, shapes[0], backend.device)
-        self._received = _Staging(transfer.received, shapes[1], backend.device)
+        self._sent = Staging(transfer.sent, shapes[0])
+        self._received = Staging(transfer.received, shapes[1])
         self._nothing = backend.allocator((0,), dtype)()
         self._new_send = backend.allocator((self._sent.count,), dtype)
         self._new_receive = backend.allocator((self._received.count,), dtype)
@@ -120,12 +82,6 @@ class Exchange:
             return shard
 
         return finish
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """torch cannot index every type."""
-    dtype = DATA_TYPES[tensor.dtype]
-    return tensor if dtype.is_complex else tensor.view(TORCH_DTYPES[dtype.bits])
 
 
 def _reducible(buffer: torch.Tensor) -> torch.Tensor:

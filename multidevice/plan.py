@@ -16,9 +16,9 @@ from shardfuse.ir.extent import Sizes, evaluate, product
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.ops import OpKind
 from shardfuse.ir.tensor_view import results
-from shardfuse.multidevice.exchange import is_direct
 from shardfuse.multidevice.host_ir import HostProgram, Post
 from shardfuse.multidevice.report import Entry, html_report
+from shardfuse.multidevice.staging import is_direct
 from shardfuse.runtime.kernel import Kernel
 from shardfuse.runtime.steps import Call, Launch
 
