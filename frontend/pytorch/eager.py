@@ -51,7 +51,8 @@ def written(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> list[to
     declared = op._schema.arguments
     given = dict(zip((argument.name for argument in declared), arguments, strict=False)) | named
     targets = (given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write)
-    return [target for target in targets if isinstance(target, torch.Tensor)]
+    listed = (x for target in targets for x in (target if isinstance(target, list) else [target]))
+    return [target for target in listed if isinstance(target, torch.Tensor)]
 
 
 @cache

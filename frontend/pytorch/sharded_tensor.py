@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
 import torch
+from torch.autograd.graph import increment_version
+from torch.optim.optimizer import _foreach_supported_types as _types_for_optimizers
+from torch.utils._foreach_utils import _foreach_supported_types as _types_for_clipping
 
 from shardfuse.errors import InputError, ShardfuseError
 from shardfuse.frontend.pytorch import checkpoints
 from shardfuse.frontend.pytorch.eager import run_eagerly, written
-from shardfuse.frontend.pytorch.foreach import is_foreach, one_at_a_time
+from shardfuse.frontend.pytorch.foreach import is_over_lists, run_over_lists
 from shardfuse.frontend.pytorch.moves import as_dtensor, moved
 from shardfuse.frontend.pytorch.per_rank import in_callers_context, note_caller
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
@@ -77,7 +80,7 @@ class ShardedTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        return _alias(self, self.local.data)
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
@@ -136,8 +139,8 @@ class ShardedTensor(torch.Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         named = kwargs or {}
-        if is_foreach(op):
-            return one_at_a_time(op, args, named)
+        if op is aten.detach.default:  # with the same local tensor, for its version counter
+            return _alias(args[0], args[0].local)
         if op is aten.new_empty_strided.default and tuple(args[1]) == args[0].shape:
             return aten.empty_like(args[0], **named)  # autograd makes a gradient's home so
         targets = written(op, args, named)
@@ -148,11 +151,31 @@ class ShardedTensor(torch.Tensor):
                 f"{op} would write through a view of a ShardedTensor, which is a copy; clone it, "
                 "or make the update inside a compiled function"
             )
+        # A compiled function saves local tensors, and its backward must see that they changed.
+        increment_version([x.local for x in targets if isinstance(x, ShardedTensor)])
+        if is_over_lists(op):
+            increment_version(targets)  # torch leaves that to these ops' kernels
+            return run_over_lists(op, args, named, _wrap_like)
         result = run_eagerly(op, args, named, wrap)
         for made in result if isinstance(result, list | tuple) else [result]:
             if isinstance(made, ShardedTensor) and isinstance(source := args[0], ShardedTensor):
                 _inherit(made, source, op.is_view)
         return result
+
+
+# With these, optimizers and gradient clipping choose ops over lists, as they do for plain tensors.
+_types_for_optimizers.append(ShardedTensor)
+_types_for_clipping.append(ShardedTensor)
+
+
+def _alias(source: ShardedTensor, local: torch.Tensor) -> ShardedTensor:
+    made = wrap(source._placed._replace(local=local), source._spec)
+    made._stands_for_a_view = source._stands_for_a_view
+    return made
+
+
+def _wrap_like(tensor: Placed, source: torch.Tensor | None) -> ShardedTensor:
+    return wrap(tensor, getattr(source, "_spec", None))
 
 
 def _inherit(made: ShardedTensor, source: ShardedTensor, is_view: bool) -> None:
