@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from shardfuse.frontend.pytorch.function import Function
 from shardfuse.frontend.pytorch.moves import moved
@@ -28,31 +27,43 @@ _ELEMENTWISE = (
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 )
 _GIVE_NUMBERS = ("_local_scalar_dense", "item", "equal", "is_nonzero", "allclose")
+_name = cache(name_of)
 
 
 def run_eagerly(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
-    name = name_of(op)
-    if name in _GIVE_NUMBERS:
-        wholes = tree_map_only(torch.Tensor, lambda x: moved(placed(x), None).local, arguments)
-        return op(*wholes, **named)
-    flattener = Flattener()
-    structure = flattener.flatten((tuple(arguments), named))
-    operands = [placed(x) for x in flattener.leaves if isinstance(x, torch.Tensor)]
+    if _name(op) in _GIVE_NUMBERS:
+        return op(*_mapped(lambda x: moved(placed(x), None).local, arguments), **named)
+    operands = list(map(placed, _tensors([*arguments, *named.values()])))
     if (model := _local_model(op, operands, written(op, arguments, named))) is not None:
         return _run_locally(op, arguments, named, model, wrap)
+    flattener = Flattener()
+    structure = flattener.flatten((tuple(arguments), named))
     with torch.no_grad():  # autograd has seen the op already
         call = _function_of(op).own().prepare(flattener, structure, fixed=0, whole=False)
     return call.result(list(map(wrap, call.run())))
 
 
 def written(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> list[torch.Tensor]:
-    if not op._schema.is_mutable:
-        return []
-    declared = op._schema.arguments
-    given = dict(zip((argument.name for argument in declared), arguments, strict=False)) | named
-    targets = (given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write)
-    listed = (x for target in targets for x in (target if isinstance(target, list) else [target]))
-    return [target for target in listed if isinstance(target, torch.Tensor)]
+    places = _written_arguments(op)
+    return _tensors([arguments[n] if n < len(arguments) else named.get(key) for n, key in places])
+
+
+@cache
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    declared = enumerate(op._schema.arguments)
+    return [(n, a.name) for n, a in declared if a.alias_info and a.alias_info.is_write]
+
+
+def _tensors(arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """An ATen op's tensors are arguments, or in lists that are. Walking a pytree is far slower."""
+    listed = (x for given in arguments for x in (given if isinstance(given, list) else [given]))
+    return [x for x in listed if isinstance(x, torch.Tensor)]
+
+
+def _mapped(change: Callable[[torch.Tensor], torch.Tensor], given: Any) -> Any:
+    if type(given) in (list, tuple):
+        return type(given)([_mapped(change, x) for x in given])
+    return change(given) if isinstance(given, torch.Tensor) else given
 
 
 @cache
@@ -71,7 +82,7 @@ def _local_model(op: Any, operands: Sequence[Placed], targets: Sequence[Any]) ->
         return None
     if where.is_replicated:
         return model if all(placed(x).distribution for x in targets) else None
-    if torch.Tag.pointwise not in tags and name_of(op).removesuffix("_") not in _ELEMENTWISE:
+    if torch.Tag.pointwise not in tags and _name(op).removesuffix("_") not in _ELEMENTWISE:
         return None
 
     def is_alike(other: Placed) -> bool:
@@ -107,10 +118,10 @@ def _run_locally(
             own = model.local.new_empty(cut.local_shape(shape), dtype=own.dtype, device=device)
         return wrap(Placed(own, shape, cut))
 
-    arguments, named = tree_map_only(torch.Tensor, local, (arguments, named))
+    arguments, named = _mapped(local, arguments), {k: _mapped(local, x) for k, x in named.items()}
     if not is_held and "device" in named:
         named["device"] = torch.device("meta")
-    return tree_map_only(torch.Tensor, result, op(*arguments, **named))
+    return _mapped(result, op(*arguments, **named))
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""torch's ops over lists of tensors: the `_foreach_` ops, and the fused optimizers.
+"""torch's ops over lists of tensors: the `_foreach_` ops, fused optimizers and unscaling.
 
 A row is the entries at one place of an op's lists. Rows of alike shards need no other rank's data,
 so they all go to torch in one call, as their local tensors.
@@ -14,15 +14,24 @@ from typing import Any
 import torch
 
 from shardfuse.frontend.pytorch.moves import moved
-from shardfuse.frontend.pytorch.placed import Distribution, Placed, is_dtensor, placed
+from shardfuse.frontend.pytorch.placed import (
+    Distribution,
+    Placed,
+    is_dtensor,
+    nested_blocks,
+    placed,
+)
 from shardfuse.ir.digits import MeshDigit
 from shardfuse.ir.layout import Layout
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.launch.communicator import Communicator
 
 aten = torch.ops.aten
 # Makes a result from its rank's part, and the operand that it is sharded like, if there is one.
 Wrap = Callable[[Placed, torch.Tensor | None], torch.Tensor]
 _RENAMED = {"norm": "linalg_vector_norm", "minimum": "clamp_max", "maximum": "clamp_min"}
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 def is_foreach(op: Any) -> bool:
@@ -30,10 +39,12 @@ def is_foreach(op: Any) -> bool:
 
 
 def is_over_lists(op: Any) -> bool:
-    return is_foreach(op) or op.overloadpacket.__name__ in _FUSED
+    return is_foreach(op) or op.overloadpacket.__name__ in _FUSED or op is _UNSCALE
 
 
 def run_over_lists(op: Any, arguments: Sequence[Any], named: Mapping[str, Any], wrap: Wrap) -> Any:
+    if op is _UNSCALE:
+        return _unscale(*arguments)
     # A tensor outside the lists is a factor or a rate, for rows on any mesh.
     arguments, named = list(map(_whole, arguments)), {key: _whole(x) for key, x in named.items()}
     if not is_foreach(op):
@@ -95,7 +106,7 @@ def _on_alike_rows(
     for slot, column in zip(slots, zip(*alike.values(), strict=True), strict=True):
         given[slot] = list(column)
     if _stem(op) in ("addcmul", "addcdiv") and op._overloadname == "Tensor":
-        given[-1] = given[-1][list(alike)]  # one factor for each row
+        given[-1] = arguments[-1][list(alike)]  # one factor for each row
     made = op(*given, **named)
     if made is None:
         return dict.fromkeys(alike)
@@ -187,6 +198,14 @@ def _fused_step(op: Any, lists: Sequence[Any], named: Mapping[str, Any]) -> None
     for tensor, updated in copies:
         local, _, where = placed(tensor)
         local.copy_(moved(updated, where).local)
+
+
+def _unscale(gradients: Sequence[torch.Tensor], found: torch.Tensor, factor: torch.Tensor) -> None:
+    """GradScaler's. Every rank must skip the step if any has a gradient that is not finite."""
+    _UNSCALE([placed(x).local for x in gradients], own := _whole(found).clone(), _whole(factor))
+    job = DeviceMesh(range(Communicator.instance().size()))
+    by_rank = Distribution.of(nested_blocks(job, [0], 1))
+    found.copy_(moved(Placed(own.view(1), (job.size,), by_rank), None).local.max())
 
 
 def _whole(argument: Any) -> Any:

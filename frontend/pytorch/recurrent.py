@@ -45,7 +45,7 @@ def _lstm(of_input: Tensor, of_hidden: Tensor, state: State) -> tuple[State, Sta
 
 
 def _gates(sums: Tensor, count: int) -> Sequence[Tensor]:
-    return sums.unflatten(-1, (count, sums.shape[-1] // count)).unbind(-2)
+    return torch.unflatten(sums, -1, (count, sums.shape[-1] // count)).unbind(-2)
 
 
 def _cell(

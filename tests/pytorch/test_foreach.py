@@ -205,6 +205,26 @@ def test_clipping(cuts, dispatches, monkeypatch):
     assert gathers == ([(2, 2, 2), (2, 2), (2, 1)] if cuts is CUTS else [(2, 20)])
 
 
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=str)
+@on_ranks(4)
+def test_all_ranks_skip_a_step_whose_gradient_overflows_on_one(options):
+    def trained(place):
+        parameters = list(map(nn.Parameter, place(wholes(0, torch.float32))))
+        optimizer, scaler = SGD(parameters, 0.1, **options), torch.amp.GradScaler("cpu", 4.0)
+        for corner in (1, math.inf, 1):
+            scaler.scale(torch.ones(()))
+            gradients = wholes(1, torch.float32)
+            gradients[0][3, 5] = corner
+            for parameter, gradient in zip(parameters, place(gradients), strict=True):
+                parameter.grad = gradient
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 2
+        return full(parameters)
+
+    assert_close(trained(sharded), trained(list))
+
+
 UPDATES = {
     "one tensor": lambda x: x.mul_(2),
     "detached": lambda x: x.detach().mul_(2),
