@@ -122,6 +122,15 @@ def test_batched_and_grouped_products(any_size_pays):
 
 
 @exhaustive
+def test_experts_whose_contracted_axis_is_sharded(any_size_pays):
+    mesh = sf.DeviceMesh([[0, 1], [2, 3]], ["ep", "tp"])
+    wholes = *integers([9, 64], [4, 64, 8]), torch.tensor([2, 2, 3, 9]).int()
+    found, posts = run(grouped, wholes, (P("ep", "tp"), P("ep", "tp"), P()), mesh)
+    assert_equal(found, once_rounded(grouped, *wholes))
+    assert carried(posts) > SPLIT
+
+
+@exhaustive
 @pytest.mark.parametrize("specs", [(P("a", "b"), P(None, "b")), (P(None, ("a", "b")),) * 2])
 def test_beside_and_over_two_mesh_axes(any_size_pays, specs):
     wholes, mesh = integers([37, 64], [24, 64], [24]), sf.DeviceMesh([[0, 1], [2, 3]], ["a", "b"])
