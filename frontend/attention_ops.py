@@ -1,21 +1,24 @@
 """Attention, forward and backward.
 
-torch's kernels draw their dropout by local position, and take their options as constants. With
-dropout, or a run-time `is_causal`, attention is therefore spelled out in plain ops.
+The kernels take their options as constants. With a `dropout_p` or an `is_causal` that is known only
+at run time, attention is therefore spelled out in plain ops.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from shardfuse.frontend.matrix_ops import MatrixOps
 from shardfuse.frontend.random_ops import Stream
 from shardfuse.frontend.recorder import Operand, user_line
 from shardfuse.ir import ops
+from shardfuse.ir.dropout_hash import SHIFT, SPREAD, STIR
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.shapes import Attrs
 from shardfuse.ir.tensor_view import TensorView
-from shardfuse.ir.values import Scalar
+from shardfuse.ir.values import Scalar, Val
 
 
 class AttentionOps(MatrixOps):
@@ -38,15 +41,16 @@ class AttentionOps(MatrixOps):
         if added is not None and added.ndim > query.ndim:
             raise self._error("sdpfa_fwd", f"{added} has more axes than the scores; squeeze it")
         stream = self._stream("sdpfa_fwd") if self._drops("sdpfa_fwd", dropout_p) else None
-        if stream is None and self._number(is_causal) is not None:
-            scaled, attrs = self._for_torch(query, is_causal, scale)
+        seeds = [] if stream is None else [self._query_seeds(stream, query)]
+        if None not in (self._number(dropout_p), self._number(is_causal)):
+            scaled, attrs = self._for_torch(query, dropout_p, is_causal, scale)
             masks = [] if added is None else [self._with_rank(added, query.ndim)]
-            dtypes, inputs = [query.data_type, DataType.Float], [scaled, key, value, *masks]
+            dtypes, inputs = [query.data_type, DataType.Float], [scaled, key, value, *masks, *seeds]
             made = self._fusion.record(ops.ATTENTION, inputs, dtypes, user_line(), attrs)
             output, logsumexp = map(self._tensor, made)
         else:
             weights, logsumexp = self._weights(query, key, added, is_causal, scale)
-            kept = self._dropped(weights, stream, dropout_p)
+            kept = self._dropped(weights, seeds, dropout_p)
             output = self.matmul(self.cast(kept, value.data_type), value)
             output = self._ordered_like(output, query)
         seed, offset = (self.full(shape, 0, DataType.UInt64) for shape in ([2], []))
@@ -69,28 +73,34 @@ class AttentionOps(MatrixOps):
         philox_offset: TensorView,
         scale: Operand | None,
     ) -> tuple[TensorView, TensorView, TensorView]:
-        """The gradients of the query, the key and the value. It computes the weights again."""
+        """The gradients of the query, the key and the value."""
         self._check_heads("sdpfa_bwd", query, key, value, grad_output, output)
-        if not self._drops("sdpfa_bwd", dropout_p) and self._number(is_causal) is not None:
-            scaled, attrs = self._for_torch(query, is_causal, scale)
-            inputs, dtypes = [scaled, key, value, grad_output], [query.data_type] * 3
+        seeds = []
+        if self._drops("sdpfa_bwd", dropout_p):
+            seed = self.select(philox_seed, 0, 0) if self._tensor(philox_seed).ndim else philox_seed
+            seeds.append(self._query_seeds(self._stream("sdpfa_bwd", seed, philox_offset), query))
+        if None not in (self._number(dropout_p), self._number(is_causal)):
+            scaled, attrs = self._for_torch(query, dropout_p, is_causal, scale)
+            # A Float log-sum-exp is too coarse for Double, whose forward then runs again.
+            is_usable = self._tensor(logsumexp).data_type is query.data_type.widened
+            saved = [output, logsumexp] * (is_usable and logsumexp.ndim == query.ndim - 1)
+            inputs = [scaled, key, value, grad_output, *saved, *seeds]
+            dtypes = [query.data_type] * 3
             made = self._fusion.record(ops.ATTENTION_BACKWARD, inputs, dtypes, user_line(), attrs)
             of_query, of_key, of_value = map(self._tensor, made)
             if scaled is not query:
                 of_query = self._ordered_like(self._times(of_query, scale), query)
             return of_query, of_key, of_value
-        seed = self.select(philox_seed, 0, 0) if self._tensor(philox_seed).ndim else philox_seed
-        stream = self._stream("sdpfa_bwd", seed, philox_offset)
         weights, _ = self._weights(query, key, None, is_causal, scale)
         of_kept = self._products(grad_output, value)
-        of_weights = self._dropped(of_kept, stream, dropout_p)
+        of_weights = self._dropped(of_kept, seeds, dropout_p)
         mean = self.sum(self.mul(of_weights, weights), [-1], True)
         of_scores = self.mul(
             self.mul(weights, self.sub(of_weights, mean)), self._scale(query, scale)
         )
         of_scores, kept = (
             self.cast(x, query.data_type)
-            for x in (of_scores, self._dropped(weights, stream, dropout_p))
+            for x in (of_scores, self._dropped(weights, seeds, dropout_p))
         )
         return (
             self._ordered_like(self.matmul(of_scores, key), query),
@@ -109,15 +119,25 @@ class AttentionOps(MatrixOps):
         return chance != 0
 
     def _for_torch(
-        self, query: TensorView, is_causal: Operand | None, scale: Operand | None
+        self,
+        query: TensorView,
+        dropout_p: Operand | None,
+        is_causal: Operand | None,
+        scale: Operand | None,
     ) -> tuple[TensorView, Attrs]:
         """torch takes a positive constant as the scale. Any other goes into the query."""
-        causal, factor = bool(self._number(is_causal)), self._number(scale)
+        chance, factor = float(self._number(dropout_p) or 0), self._number(scale)
+        attrs = Attrs(causal=bool(self._number(is_causal)), dropout=chance)
         if scale is None:
-            return query, Attrs(causal=causal)
+            return query, attrs
         if factor is not None and factor > 0:
-            return query, Attrs(causal=causal, scale=float(factor))
-        return self._ordered_like(self._times(query, scale), query), Attrs(causal=causal, scale=1.0)
+            return query, replace(attrs, scale=float(factor))
+        return self._ordered_like(self._times(query, scale), query), replace(attrs, scale=1.0)
+
+    def _query_seeds(self, stream: Stream, query: TensorView) -> TensorView:
+        """One for each query, so that what is dropped does not depend on the sharding."""
+        indices = self._flat_indices(query.extents[:-1])
+        return self._tensor(self._pointwise(ops.PHILOX, DataType.Int, *stream, indices))
 
     def _weights(
         self,
@@ -146,13 +166,27 @@ class AttentionOps(MatrixOps):
         )
 
     def _dropped(
-        self, weights: TensorView, stream: Stream | None, dropout_p: Operand | None
+        self, weights: TensorView, seeds: Sequence[TensorView], dropout_p: Operand | None
     ) -> TensorView:
-        if stream is None or dropout_p is None:
+        """By dropout_hash.py, as the kernels do."""
+        if not seeds or dropout_p is None:
             return weights
-        draws = self._unit(stream, self._indices_like(weights), DataType.Float)
+
+        def times(left: Operand, right: Operand) -> Val:
+            """Wraps round at 32 bits."""
+            wide = (self.cast(self._value(x), DataType.Int) for x in (left, right))
+            return self._value(self.cast(self.mul(*wide), DataType.Int32))
+
+        def stirred(bits: Operand) -> Val:
+            return times(self.bitwise_xor(bits, self.bitwise_right_shift(bits, SHIFT)), STIR)
+
+        seed = self._kept(seeds[0], (weights.ndim - 1,))
+        keys = stirred(times(self._positions(weights, -1), SPREAD))
+        odd = self.bitwise_or(self.bitwise_right_shift(seed, 32), 1)
+        draws = stirred(times(self.bitwise_xor(keys, self.cast(seed, DataType.Int32)), odd))
+        unit = self.add(self.mul(self.cast(draws, DataType.Double), 2.0**-32), 0.5)
         scaled = self.div(weights, self.sub(1.0, dropout_p))
-        return self._tensor(self.where(self.ge(draws, dropout_p), scaled, 0))
+        return self._tensor(self.where(self.ge(unit, dropout_p), scaled, 0))
 
     def _products(self, rows: TensorView, others: TensorView) -> TensorView:
         """Of each row with each other row. A half type would round the scores too coarsely."""

@@ -75,7 +75,8 @@ def _first_difference(
     outputs = executor.run(inputs, known=known)
     assert executor.latest is not None
     binding, tolerance = executor.latest.binding, tolerance_of(fusion)
-    expected = evaluate_reference(fusion, wholes, binding.sizes, binding.seed)
+    seed = None if binding.seed is None else binding.seed.tensor
+    expected = evaluate_reference(fusion, wholes, binding.sizes, seed)
     layouts = layouts_of(executor.output_shardings(), len(outputs))
     found: tuple[int, str] = (len(outputs), "")
     for position, (tensor, own, whole, layout) in enumerate(

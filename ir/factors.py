@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+from shardfuse.ir.attention_roles import LAST_AXES, operand_roles, result_roles
 from shardfuse.ir.digits import Window
 from shardfuse.ir.extent import Extent, Shape, terms_of
 from shardfuse.ir.shapes import Attrs, reshape_groups
@@ -175,20 +176,28 @@ def grouped_mm(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
 
 def attention(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     """A causal mask depends on a query's global position, so a shard of queries takes a ring."""
-    query, key, _, *masks, _, _ = shapes
-    heads = range(len(query) - 2)
-    rows, keys, scores = [*heads, "q"], [*heads, None, None], (*query[:-1], key[-2])
-    mask_labels = [_unstretched(mask, scores, [*rows, None]) for mask in masks]
-    *others, queries = _by_label([[*rows, None], keys, keys, *mask_labels, [*rows, None], rows])
+    *others, queries = _of_attention(shapes, attrs, is_backward=False)
     return [*others, replace(queries, is_sequential=attrs.causal)]
 
 
 def attention_backward(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    query, heads = shapes[0], range(len(shapes[0]) - 2)
-    labels = [*heads, "s", None]
-    masks = [_unstretched(mask, query, [*heads, None, None]) for mask in shapes[4:-3]]
-    *others, sequence = _by_label([*[labels] * 4, *masks, *[labels] * 3])
+    *others, sequence = _of_attention(shapes, attrs, is_backward=True)
     return [*others, replace(sequence, is_sequential=True)]
+
+
+def _of_attention(shapes: Sequence[Shape], attrs: Attrs, is_backward: bool) -> list[Factor]:
+    """The heads, then the sequence. The heads that share a key head stay together."""
+    made, (query, key, *_) = result_roles(is_backward), shapes
+    roles = (*operand_roles(len(shapes) - len(made), is_backward, bool(attrs.dropout)), *made)
+    heads = _unstretched(key[:-2], query[:-2], range(len(query) - 2))
+
+    def labels(shape: Shape, role: str) -> Sequence[Hashable]:
+        if role == "mask":
+            return _unstretched(shape, query, [*heads, None if is_backward else "s", None])
+        along = "qk" if is_backward else "q"
+        return [*heads, *("s" if axis in along else None for axis in LAST_AXES[role])][: len(shape)]
+
+    return _by_label(list(map(labels, shapes, roles)))
 
 
 def heads(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:

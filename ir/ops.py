@@ -138,15 +138,16 @@ LINEAR = Op(
     "linear", OpKind.LIBRARY, shapes.linear, factors.linear, "sum", addend=2, priority=(1, 2, 0)
 )
 MATMUL = Op("matmul", OpKind.LIBRARY, shapes.matmul, factors.matmul, "sum", priority=(1, 0))
-# Operands: query, key, value, and perhaps a mask (Bool, or added to the scores).
+# Operands: query, key, value; perhaps a mask (Bool, or added to the scores); with dropout, a seed.
+# Results: the output and the log-sum-exp. See attention_roles.py.
 ATTENTION = Op("attention", OpKind.LIBRARY, shapes.attention, factors.attention)
-# Operands: query, key, value, the gradient of the output, and perhaps a mask.
+# After the value come the output's gradient, and usually the forward's two results.
 ATTENTION_BACKWARD = Op(
     "attention_backward", OpKind.LIBRARY, shapes.attention_backward, factors.attention_backward
 )
 # Queries against one block of the keys. Operands as for attention; both results are widened.
 ATTENTION_BLOCK = Op("attention_block", OpKind.LIBRARY, None, factors.heads)
-# Operands: query, key, value, the output's gradient, the whole attention's two results, a mask.
+# Operands as for attention_backward, with the results of the whole attention.
 ATTENTION_BLOCK_BACKWARD = Op("attention_block_backward", OpKind.LIBRARY, None, factors.heads)
 # Operands: two matrices, and where each group ends.
 GROUPED_MM = Op(
@@ -161,7 +162,8 @@ SCANS = {
 TOPK = Op("topk", OpKind.LIBRARY, shapes.topk, factors.topk)
 # An op of torch's that has no row here. Only the PyTorch front end records it.
 TORCH = Op("torch", OpKind.LIBRARY, None, factors.foreign)
-# A number from torch's generator: new for each call, and the same on every rank.
+# A number from torch's generator: new for each call, and the same on every rank. With a `count` it
+# is one op's own, and the host knows it, as torch's random ops need.
 SEED = Op("seed", OpKind.LIBRARY, None, factors.whole)
 
 BY_NAME = {

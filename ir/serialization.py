@@ -11,6 +11,7 @@ import re
 from typing import Any
 
 from shardfuse.ir import extent, ops
+from shardfuse.ir.attention_roles import SAVED, operand_roles
 from shardfuse.ir.container import IrContainer
 from shardfuse.ir.domain import (
     IterDomain,
@@ -26,6 +27,7 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Atom, Extent, Symbolic
 from shardfuse.ir.fusion import Fusion, Requirement
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.rewrite import Site, rewrite
 from shardfuse.ir.shapes import POSITION, Attrs
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Scalar, Val
@@ -83,10 +85,20 @@ def from_json(data: Json) -> Fusion:
 
 def digest(fusion: Fusion) -> str:
     """Equal for the same ops, types, shapes and shardings, wherever they were written."""
+    if any(expr.op is ops.ATTENTION_BACKWARD for expr in fusion.exprs()):
+        fusion = rewrite(fusion, _without_saved_results, fusion.container.fork())[0]
     data = to_json(fusion)
     exprs = [{key: entry[key] for key in entry if key != "source"} for entry in data["exprs"]]
     structure = [data["values"], data["inputs"], data["outputs"], exprs]
     return hashlib.sha256(json.dumps(structure, sort_keys=True).encode()).hexdigest()
+
+
+def _without_saved_results(site: Site) -> None:
+    """They only spare attention's backward some work, and stored digests were made without them."""
+    if site.expr.op is not ops.ATTENTION_BACKWARD:
+        return site.keep()
+    roles = operand_roles(len(site.inputs), True, bool(site.expr.attrs.dropout))
+    site.keep([x for x, role in zip(site.inputs, roles, strict=True) if role not in SAVED])
 
 
 def _attrs_json(attrs: Attrs) -> Json:

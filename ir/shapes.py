@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
+from shardfuse.ir.attention_roles import LAST_AXES, operand_roles
 from shardfuse.ir.extent import Extent, Shape, product, symbol
 
 
@@ -29,6 +30,7 @@ class Attrs:
     # pick: each axis' source index. iota: each axis' term of the value.
     # A gather or scatter on a shard: how many elements before a global index the shard holds.
     # grouped_mm on a shard: its first group, and the one after its last.
+    # Attention with dropout on a shard: its first key, and the flat index of its first query.
     offsets: Shape = ()
     causal: bool = False
     scale: float | None = None
@@ -36,6 +38,7 @@ class Attrs:
     partial_axes: int = 0
     # topk: how many to take. A gather or scatter on a shard: the global size of its axis.
     # Causal attention on blocks: how far the first query is past the first key.
+    # seed: which one of a call's seeds that the host knows, from 1.
     count: Extent = 0
     descending: bool = False
     # grouped_mm: a number for its offsets, which is 0 until a plan gives it one.
@@ -151,26 +154,32 @@ def grouped_mm(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tu
 
 
 def attention(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
-    query, key, value, *masks = shapes
-    for other in (key, value):
-        for axis in range(len(query) - 2):
-            equal(query[axis], other[axis], f"the sizes of axis {axis}")
-    equal(query[-1], key[-1], "the query's and the key's head sizes")
-    equal(key[-2], value[-2], "the key's and the value's lengths")
-    for mask in masks:
-        for axis, (size, scores) in enumerate(zip(mask, (*query[:-1], key[-2]), strict=True)):
-            if size != 1:
-                equal(size, scores, f"axis {axis} of the mask and of the scores")
+    query, _, value, *_ = shapes
+    _fit_attention(shapes, operand_roles(len(shapes), False, bool(attrs.dropout)), equal)
     return (*query[:-1], value[-1]), query[:-1]
 
 
 def attention_backward(
     shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual
 ) -> tuple[Domain, ...]:
-    query, key, value, gradient, *masks = shapes
-    attention([query, key, value, *masks], attrs, equal)
-    same_shape([gradient, (*query[:-1], value[-1])], attrs, equal)
-    return query, key, value
+    _fit_attention(shapes, operand_roles(len(shapes), True, bool(attrs.dropout)), equal)
+    return tuple(shapes[:3])
+
+
+def _fit_attention(shapes: Sequence[Shape], roles: Sequence[str], equal: RequireEqual) -> None:
+    query, key, value, *_ = shapes
+    for other in (key, value):
+        for axis in range(len(query) - 2):
+            equal(query[axis], other[axis], f"the sizes of axis {axis}")
+    equal(query[-1], key[-1], "the query's and the key's head sizes")
+    equal(key[-2], value[-2], "the key's and the value's lengths")
+    sizes = {"q": query[-2], "k": key[-2], "e": value[-1]}
+    for shape, role in zip(shapes[3:], roles[3:], strict=True):
+        full = (*query[:-2], *map(sizes.__getitem__, LAST_AXES[role]))
+        for axis, (size, wanted) in enumerate(zip(shape, full, strict=role != "seed")):
+            if size != 1 or role != "mask":
+                like = "scores" if role == "mask" else "results"
+                equal(size, wanted, f"axis {axis} of the {role} and of the {like}")
 
 
 def with_size(shape: Shape, axis: int, *sizes: Extent) -> Shape:

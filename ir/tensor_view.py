@@ -14,6 +14,7 @@ from shardfuse.ir.domain import IterDomain, TensorDomain
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
+from shardfuse.ir.ops import SET
 from shardfuse.ir.rfactor import rfactor
 from shardfuse.ir.shapes import Domain, Reduced
 from shardfuse.ir.values import Expr, Scalar, Val
@@ -211,3 +212,10 @@ def operands(expr: Expr) -> list[TensorView]:
 
 def results(expr: Expr) -> list[TensorView]:
     return tensors(expr.outputs)
+
+
+def before_sets(tensor: TensorView) -> TensorView:
+    """The first tensor that had these values, before any were moved."""
+    while tensor.producer is not None and tensor.producer.op is SET:
+        tensor = operands(tensor.producer)[0]
+    return tensor

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from numbers import Complex, Integral, Real
 
 import torch
+from torch._subclasses import FakeTensor
 
 from shardfuse.errors import InputError
 from shardfuse.ir import ops
@@ -186,12 +187,18 @@ def typical_arguments(fusion: Fusion) -> Arguments:
     return Arguments(dict.fromkeys(size_symbols(fusion), 960), strides, {}, None, ())
 
 
+def refuse_fakes(given: Sequence[object]) -> None:
+    if FakeTensor in map(type, given):
+        raise InputError("fake tensors hold no values to run on; pass real ones, or call explain")
+
+
 def _checked_tensor(value: TensorView, argument: object, subject: str) -> torch.Tensor:
     if not isinstance(argument, torch.Tensor):
         raise InputError(
             f"{subject} is a tensor, but got {type(argument).__name__}; pass a torch.Tensor"
         )
     wraps = type(argument).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    wraps = wraps and not isinstance(argument, FakeTensor)  # it will do for a plan
     is_lazy = argument.is_neg() or argument.is_conj()
     if wraps or argument.layout is not torch.strided or argument.is_nested or is_lazy:
         raise InputError(

@@ -23,6 +23,7 @@ from shardfuse.ir.tensor_view import TensorView, results
 from shardfuse.ir.values import Expr, Val
 from shardfuse.launch.ledger import Ledger, WatchedTransport
 from shardfuse.launch.transport import Kind, Transport
+from shardfuse.multidevice.call_seed import CallSeed
 from shardfuse.multidevice.communication import Communication
 from shardfuse.multidevice.exchange import Exchange
 from shardfuse.multidevice.experts import loads
@@ -31,8 +32,10 @@ from shardfuse.multidevice.routed_exchange import RoutedExchange
 from shardfuse.runtime.grouped_products import group_ends
 from shardfuse.runtime.kernel import Backend, Run, Strided
 from shardfuse.runtime.library import LIBRARY
+from shardfuse.runtime.seeds import derived, seed_tensor
 from shardfuse.runtime.steps import Alloc, Call, Launch, View
 from shardfuse.runtime.torch_types import TORCH_DTYPES
+from shardfuse.runtime.uploads import uploaded
 
 # Wraps what runs a step, to measure it.
 Wrap = Callable[[Launch | Call | Post, Callable[..., Any]], Callable[..., Any]]
@@ -42,24 +45,22 @@ Wrap = Callable[[Launch | Call | Post, Callable[..., Any]], Callable[..., Any]]
 class Binding:
     sizes: Sizes
     backend: Backend
-    transport: Callable[[], Transport]
+    transport: Callable[[bool], Transport]  # given whether it must be a private one
     ledger: Ledger
     dump: Dumper
-    # Filled before each call. A CUDA graph follows a tensor's contents, as it would not a number.
-    seed: torch.Tensor | None
+    seed: CallSeed | None  # renewed before each call
+    # A user may destroy a borrowed backend, which would wait for a graph that captured it.
+    is_graphed: bool = False
     wrap: Wrap = lambda step, function: function
 
     def shape(self, tensor: TensorView) -> tuple[int, ...]:
         return evaluate_all(tensor.extents, self.sizes)
 
     def differs_only_in_sizes(self, other: Binding) -> bool:
-        is_quiet = not self.dump.names and not other.dump.names
-        is_alike = (self.backend, self.ledger, self.wrap) == (
-            other.backend,
-            other.ledger,
-            other.wrap,
-        )
-        return is_quiet and is_alike and self.seed is other.seed
+        def fixed(at: Binding) -> tuple[object, ...]:
+            return at.backend, at.ledger, at.wrap, at.seed, at.is_graphed
+
+        return not self.dump.names and not other.dump.names and fixed(self) == fixed(other)
 
 
 class _WatchedSizes(dict[str, int]):
@@ -86,6 +87,7 @@ class EmittedProgram:
         self.program = program
         self._globals: dict[str, Callable[[Binding], object]] = {}
         self._latest: _Globals | None = None
+        self._new: list[str] = []  # the globals of the step being printed
         made = (view for step in program.steps if isinstance(step, Call) for view in step.outputs)
         self._row_major = {
             *(s.buffer.name for s in program.steps if isinstance(s, Alloc) and s.strides is None),
@@ -93,20 +95,36 @@ class EmittedProgram:
             *(v.buffer.name for v in made if v.placement.is_row_major(v.tensor.extents)),
         }
         self._shaped_as = _reduced_in_place(program.steps)
-        body = list(filter(None, map(self._conversion, program.inputs)))
-        body += [self._statement(step) for step in program.steps]
+        self._opening = list(filter(None, map(self._conversion, program.inputs)))
+        self.statements: list[str] = []
+        self._made_for: list[list[str]] = []  # each step's globals
+        for step in program.steps:
+            self._new = []
+            self.statements.append(self._statement(step))
+            self._made_for.append(self._new)
+        self._new = []
         # So that autograd notices, if it has saved one of these.
-        body += [f"mark_changed({name})" for name in program.updated]
+        self._closing = [f"mark_changed({name})" for name in program.updated]
         outputs = (
             self._view(output)
             if isinstance(output, View)
             else f"{self._global('zeros', partial(_zeros, output))}()"
             for output in program.outputs
         )
-        body.append(f"return [{', '.join(outputs)}]")
-        heading = f"def run({', '.join(value.name for value in program.inputs)}):"
-        self.source = "\n    ".join([heading, *body])
+        self._closing.append(f"return [{', '.join(outputs)}]")
+        self.source = self.source_of("run", self.statements)
         self._code = compile(self.source, "<shardfuse host program>", "exec")
+
+    def source_of(self, name: str, statements: Sequence[str], others: Sequence[str] = ()) -> str:
+        """A function from the program's inputs, and these other parameters, to its outputs."""
+        inputs = [*(value.name for value in self.program.inputs), *others]
+        return function_source(name, inputs, [*self._opening, *statements, *self._closing])
+
+    def symbols_read(self) -> Callable[[int], set[str]]:
+        """For a step's place: the sizes that it depended on, when the program was last bound."""
+        assert self._latest is not None
+        reads = self._latest.reads
+        return lambda place: {symbol for name in self._made_for[place] for symbol in reads[name]}
 
     def bind(self, binding: Binding) -> Run:
         """Compiles the kernels that these sizes need. It moves no data."""
@@ -151,6 +169,7 @@ class EmittedProgram:
     def _global(self, prefix: str, make: Callable[[Binding], object]) -> str:
         name = f"{prefix}{len(self._globals)}"
         self._globals[name] = make
+        self._new.append(name)
         return name
 
     def _conversion(self, value: Val) -> str | None:
@@ -161,7 +180,7 @@ class EmittedProgram:
             kind = "complex" if dtype.is_complex else "float" if dtype.is_floating else "int"
             return f"{name} = {kind}({name})"
         if value.is_host_scalar:
-            return f"{name} = {name}.to({self._global('device', lambda at: at.backend.device)})"
+            return f"{name} = {self._global('upload', _uploader)}({name})"
         return None
 
     def _empty(self, tensor: TensorView, strides: Shape | None = None) -> str:
@@ -225,6 +244,10 @@ class EmittedProgram:
         return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
 
 
+def function_source(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
+
+
 def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
     """Buffers that only kernels and one all-reduce see, each with the all-reduce's result.
 
@@ -238,6 +261,10 @@ def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
         if step.source and step.target and step.source.is_whole and step.may_overwrite
         if seen[step.source.buffer] == 1
     }
+
+
+def _uploader(at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
+    return partial(uploaded, device=at.backend.device)
 
 
 def _launcher(step: Launch, at: Binding) -> Callable[..., None]:
@@ -276,18 +303,19 @@ def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
 
 def _library_call(step: Call, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
     if step.expr.op is SEED:
-        seed = at.seed
+        seed, number = at.seed, evaluate(step.expr.attrs.count, {})
         assert seed is not None
-        return lambda: [seed.clone()]
+        if number:
+            return lambda: [seed_tensor(derived(seed.number, number), at.backend.device)]
+        return lambda: [seed.tensor.clone()]
     function = LIBRARY[step.expr.op]
     attrs = step.expr.attrs.resized(lambda size: evaluate(size, at.sizes))
     given, made = ([_strided(view, at) for view in side] for side in (step.inputs, step.outputs))
     if routine := at.backend.routine(step.expr.op, attrs, given, made):
         return routine
-    planned = [result.strides for result in made]
 
     def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        return list(map(_with_strides, function(inputs, attrs, len(planned)), planned))
+        return list(map(_as_planned, function(inputs, attrs, len(made)), made))
 
     return call
 
@@ -297,14 +325,15 @@ def _strided(view: View, at: Binding) -> Strided:
     return Strided(at.shape(view.tensor), strides, TORCH_DTYPES[view.tensor.data_type])
 
 
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """A library chooses its result's memory order, and later kernels count on the planned one."""
-    actual = tensor.stride()
-    if actual == strides or all(
-        n == 1 or a == b for n, a, b in zip(tensor.shape, actual, strides, strict=True)
-    ):
+def _as_planned(tensor: torch.Tensor, planned: Strided) -> torch.Tensor:
+    """A library chooses its result's order and precision, and later kernels count on the plan's."""
+    shape, strides, dtype = planned
+    is_in_order = (actual := tensor.stride()) == strides or all(
+        n == 1 or a == b for n, a, b in zip(shape, actual, strides, strict=True)
+    )
+    if is_in_order and tensor.dtype is dtype:
         return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)
 
 
 def _waiting_in(communication: Communication) -> str:
@@ -313,7 +342,7 @@ def _waiting_in(communication: Communication) -> str:
 
 
 def _poster(step: Post, at: Binding) -> Callable[..., object]:
-    communication, transport = step.communication, at.transport()
+    communication, transport = step.communication, at.transport(at.is_graphed)
     watched = WatchedTransport(transport, at.ledger, partial(_waiting_in, communication))
     result = results(communication.expr)[0]
     exchange: Exchange | RoutedExchange

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -15,15 +14,16 @@ from shardfuse.dump import Dumper
 from shardfuse.errors import InputError
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.layout import layout_of
-from shardfuse.ir.ops import GROUPED_MM
 from shardfuse.ir.printer import print_fusion
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.ledger import Call, Ledger
-from shardfuse.multidevice.agreement import agree, announce_failure, share_seed
-from shardfuse.multidevice.arguments import Arguments, KnownSizes, is_steady
+from shardfuse.multidevice.agreement import Agreements
+from shardfuse.multidevice.arguments import Arguments, KnownSizes, is_steady, refuse_fakes
+from shardfuse.multidevice.call_seed import CallSeed
 from shardfuse.multidevice.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.emit import Binding, EmittedProgram
 from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.graphs import Graphs
 from shardfuse.multidevice.overlap import rates_of
 from shardfuse.multidevice.plan import Plan
 from shardfuse.multidevice.plan_options import AUTO, PlanOptions
@@ -37,7 +37,6 @@ from shardfuse.runtime.cpu_backend import cpu_backend
 from shardfuse.runtime.cuda_backend import cuda_backend
 from shardfuse.runtime.guards import Memo, guard_for
 from shardfuse.runtime.kernel import Backend, Run
-from shardfuse.runtime.library import draw_seed
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 # Sets of global sizes that stay bound. The oldest goes first, so that all ranks forget alike.
@@ -70,7 +69,6 @@ class BoundCall:
     program: EmittedProgram
     binding: Binding
     call: Call
-    is_graphed: bool
     timed: tuple[Stopwatch, Run] | None = None
 
 
@@ -101,7 +99,9 @@ class Executor:
         self._rehearsal = communicator if isinstance(communicator, Rehearsal) else None
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
+        self._has_peers = self._is_shared and self._rehearsal is None
         self._note = (communicator.ledger if self._is_shared else Ledger()).calls.append
+        self._agreements = Agreements(communicator, planner.origin)
         inputs = list(enumerate(planner.fusion.inputs()))
         self._steady = [n for n, value in inputs if is_steady(value)]
         self._varying = [(n, x.name in planner.size_symbols) for n, x in inputs if not is_steady(x)]
@@ -112,6 +112,8 @@ class Executor:
         self._is_like_latest: Callable[..., bool] = lambda *inputs: False
         self._bound: dict[Key, BoundCall] = {}
         self._agreed: dict[Hashable, _Agreed] = {}
+        self._graphs = Graphs(planner.updated)
+        self._seeds: dict[torch.device, CallSeed] = {}
 
     def run(
         self,
@@ -220,6 +222,7 @@ class Executor:
     def _begin(
         self, inputs: Sequence[object], switches: Switches, known: KnownSizes
     ) -> tuple[Arguments, Options, Dumper]:
+        switches += ("cuda_graph",) * self._asked.cuda_graph
         communicator, options = self._communicator, read_options().switched(switches)
         if self._rehearsal is not None:
             inputs = on_meta(inputs)
@@ -255,10 +258,11 @@ class Executor:
         known: KnownSizes,
         key: Key,
     ) -> BoundCall:
-        communicator, planner = self._communicator, self._planner
+        planner = self._planner
         try:
             arguments, options, dump = self._begin(inputs, switches, known)
             dump("fusion_args", partial(fusion_arguments, planner.fusion, inputs, arguments.sizes))
+            refuse_fakes(inputs)
             device = self._device(arguments.device, device)
             mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
             plan_options = self._plan_options(device, options)
@@ -270,14 +274,14 @@ class Executor:
             )
             program, binding, run = self._bind(planned, arguments, device, options, dump)
         except Exception as error:
-            if self._is_shared:
-                announce_failure(communicator, error)
+            if self._has_peers:
+                self._agreements.announce_failure(error)
             raise
         if agreed is None:
             call = _UNSHARED
-            if self._is_shared:
-                fingerprint = planned.plan.fingerprint
-                call = agree(communicator, arguments.facts, mode, fingerprint, planner.origin)
+            if self._has_peers:
+                is_on_cpu = device.type == "cpu"
+                call = self._agreements.agree(planned.plan, mode, arguments.facts, is_on_cpu)
             if len(self._agreed) == MAX_BOUND_SIZES:
                 for forgotten in self._agreed.pop(next(iter(self._agreed))).keys:
                     del self._bound[forgotten]
@@ -286,23 +290,13 @@ class Executor:
         if len(agreed.keys) == MAX_BOUND_STRIDES:
             del self._bound[agreed.keys.pop(0)]
         agreed.keys.append(key)
-        if is_graphed := options.cuda_graph and self._can_be_graphed():
-            run = binding.backend.graphed(run, planner.updated)
+        if binding.is_graphed:
+            run = self._graphs.around(run, planned.plan, program, binding)
         is_tracked = torch._C._any_requires_grad(*inputs)
         if is_tracked or device.type != "cpu" or _is_autocasting() or binding.seed is not None:
             run = self._finished(run, binding)
-        self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call, is_graphed)
+        self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call)
         return self._bound[key]
-
-    def _can_be_graphed(self) -> bool:
-        reading = [expr for expr in self._planner.fusion.exprs() if expr.op is GROUPED_MM]
-        for expr in reading[:1]:
-            warnings.warn(
-                f"grouped_mm at {expr.source} reads its offsets on the host, which a CUDA graph "
-                "cannot do, so this fusion runs without one",
-                stacklevel=2,
-            )
-        return not reading
 
     def _bind(
         self,
@@ -316,9 +310,13 @@ class Executor:
         backend, rank = self._choose_backend(device, options), communicator.rank()
         program = self._planner.program(planned, arguments, rank, options, dump)
         transport = partial(communicator.transport, device)
-        seed = _new_seed(device) if self._planner.draws_seed else None
+        if (draws := self._planner.seeds) and device not in self._seeds and not self._rehearsal:
+            is_for_host = any(expr.attrs.count for expr in draws)
+            self._seeds[device] = CallSeed(communicator, device, self._has_peers, is_for_host)
+        seed = self._seeds.get(device)
         sizes = planned.local_sizes(arguments, backend.processors)
-        binding = Binding(sizes, backend, transport, communicator.ledger, dump, seed)
+        is_graphed = options.cuda_graph and backend.capture is not None
+        binding = Binding(sizes, backend, transport, communicator.ledger, dump, seed, is_graphed)
         dump("launch_param", partial(launch_parameters, program.program, sizes, device))
         if self._rehearsal is None:
             with _made_current(device):
@@ -342,21 +340,12 @@ class Executor:
             bound.timed = stopwatch, run
         stopwatch, run = bound.timed
         # torch's profiler sees inside a CUDA graph; a clock between the steps cannot.
-        is_replayed = bound.is_graphed and not OBSERVERS.get()
+        is_replayed = bound.binding.is_graphed and not OBSERVERS.get()
         return stopwatch.call(bound.run if is_replayed else run, inputs, compile_seconds)
 
     def _finished(self, run: Run, binding: Binding) -> Run:
-        seeded = run if binding.seed is None else self._seeded(run, binding.seed)
+        seeded = run if binding.seed is None else _seeded(run, binding.seed)
         return _isolated(seeded, binding.backend.device)
-
-    def _seeded(self, run: Run, seed: torch.Tensor) -> Run:
-        def seeded(*inputs: object) -> list[torch.Tensor]:
-            # Every rank draws, so that generators that were in step stay so.
-            drawn = self._communicator.draw(draw_seed)
-            seed.fill_(share_seed(self._communicator, drawn) if self._is_shared else drawn)
-            return run(*inputs)
-
-        return seeded
 
     def _device(self, found: torch.device | None, asked: torch.device | None) -> torch.device:
         if self._rehearsal is not None:
@@ -389,9 +378,12 @@ def _signature(argument: object, is_size: bool = False) -> Hashable:
     return type(argument), argument if is_size and isinstance(argument, Hashable) else None
 
 
-def _new_seed(device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):  # later calls write it, in any mode
-        return torch.empty((), dtype=torch.int64, device=device)
+def _seeded(run: Run, seed: CallSeed) -> Run:
+    def seeded(*inputs: object) -> list[torch.Tensor]:
+        seed.renew()
+        return run(*inputs)
+
+    return seeded
 
 
 def _made_current(device: torch.device) -> AbstractContextManager[object]:

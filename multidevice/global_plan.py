@@ -17,10 +17,12 @@ from shardfuse.ir.ops import COUNT_LOADS, ROUTED, SET
 from shardfuse.ir.printer import print_fusion, print_math
 from shardfuse.ir.values import Expr
 from shardfuse.multidevice.across_shards import summarize_shards
+from shardfuse.multidevice.attention_dropout import pin_dropout
 from shardfuse.multidevice.buckets import bucket_all_reduces
 from shardfuse.multidevice.decompose import decompose
 from shardfuse.multidevice.dumps import propagated_layouts
 from shardfuse.multidevice.experts import count_loads, number_groupings, with_plain_outputs
+from shardfuse.multidevice.grouped_heads import share_key_heads
 from shardfuse.multidevice.half_gathers import gather_as_halves
 from shardfuse.multidevice.overlap import overlap, stream_marks, unroll_marks
 from shardfuse.multidevice.phases import phases
@@ -60,6 +62,7 @@ class GlobalPlan:
         dump("fusion_ir", partial(print_fusion, propagated))
         dump("fusion_ir_math", partial(print_math, propagated))
         summarized = after("summarize_shards", summarize_shards(propagated, sizes))
+        summarized = share_key_heads(pin_dropout(summarized))
         decomposed = after("decompose", decompose(summarized, sizes, plan_options.partial_dtype))
         if marks := stream_marks(concrete, sizes):
             unrolled = unroll_marks(decomposed, marks)

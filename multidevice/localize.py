@@ -6,7 +6,7 @@ from shardfuse.codegen.indexing import at_positions
 from shardfuse.ir import ops
 from shardfuse.ir.builder import Builder
 from shardfuse.ir.digits import held_before, local_length, source_position
-from shardfuse.ir.extent import Extent, Shape, product
+from shardfuse.ir.extent import Extent, Shape, product, row_major_strides
 from shardfuse.ir.fusion import NO_ATTRS, Fusion
 from shardfuse.ir.layout import digits_of, layout_of
 from shardfuse.ir.rewrite import copy_value
@@ -84,9 +84,8 @@ class Localizer:
             op = ops.RESHAPE
         elif op is ops.JOIN_CHUNKS:
             attrs = Join.attrs_for(expr, self._rank)
-        elif op in (ops.ATTENTION_BLOCK, ops.ATTENTION_BLOCK_BACKWARD) and attrs.causal:
-            first_query, first_key = (self._start(x, -2) for x in operands(expr)[:2])
-            attrs = replace(attrs, count=first_query - first_key)
+        elif attrs.causal or attrs.dropout:
+            attrs = self._attention_starts(expr)
         elif op is ops.GROUPED_MM:
             attrs = replace(attrs, offsets=self._own_groups(expr))
         elif op in (ops.STACK_SHARDS, ops.UNSTACK_SHARDS):
@@ -110,6 +109,17 @@ class Localizer:
         layout = layout_of(tensor)
         at = layout.coordinates(self._rank)
         return source_position(layout.axes[axis], 0, tensor.extents[axis], at, 0)
+
+    def _attention_starts(self, expr: Expr) -> Attrs:
+        attrs, (query, key, *_) = expr.attrs, operands(expr)
+        starts = [self._start(query, axis) for axis in range(query.ndim - 1)]
+        first_key, strides = self._start(key, -2), row_major_strides(query.extents[:-1])
+        first_query = sum(start * stride for start, stride in zip(starts, strides, strict=True))
+        return replace(
+            attrs,
+            count=starts[-1] - first_key if attrs.causal else 0,
+            offsets=(first_key, first_query) if attrs.dropout else (),
+        )
 
     def _own_groups(self, expr: Expr) -> Shape:
         """The first, and the one after the last; or nothing, if the rank has all."""

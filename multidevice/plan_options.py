@@ -1,4 +1,4 @@
-"""What a caller may ask of a global plan."""
+"""What a caller may ask of a plan, and of how it is run."""
 
 from dataclasses import dataclass
 
@@ -27,3 +27,4 @@ class PlanOptions:
     microbatches: int = 1
     # The type in which the ranks' parts of a half product are added.
     partial_dtype: DataType = DataType.Float
+    cuda_graph: bool = False

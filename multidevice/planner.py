@@ -84,7 +84,7 @@ class Planner:
         self.size_symbols = size_symbols(self.fusion)
         targets = {expr.inputs[1] for expr in self.fusion.exprs() if expr.op is ASSIGN}
         self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
-        self.draws_seed = any(expr.op is SEED for expr in self.fusion.exprs())
+        self.seeds = [expr for expr in self.fusion.exprs() if expr.op is SEED]
         self._kept: deque[Planned] = deque(maxlen=MAX_PLANS)
         self._reader: ArgumentReader | None = None
 

@@ -60,9 +60,6 @@ class Rehearsal(Communicator):
     def device(self) -> torch.device:
         return META
 
-    def draw(self, from_generator: Callable[[], int]) -> int:
-        return 0
-
     def dumper(self, options: Options) -> Dumper:
         own = range(self.rank(), self.rank() + 1)
         return super().dumper(replace(options, dump_ranks=(own,)))

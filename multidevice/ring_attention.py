@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
+from shardfuse.ir.attention_roles import SAVED, operand_roles, result_roles
 from shardfuse.ir.digits import Digits, MeshDigit, StreamDigit, mesh_axes
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Shape
@@ -31,6 +32,12 @@ class Ring:
 
     placed: list[Layout]
     blocks: MeshDigit
+
+
+def roles_of(expr: Expr) -> tuple[str, ...]:
+    """Of an attention op's operands, then of its results."""
+    is_backward, has_seed = expr.op is ops.ATTENTION_BACKWARD, bool(expr.attrs.dropout)
+    return *operand_roles(len(expr.inputs), is_backward, has_seed), *result_roles(is_backward)
 
 
 def ring_for(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Ring | None:
@@ -59,9 +66,11 @@ def ring_for(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Ring | None:
         heads = (() if n == 1 or along[0] in mesh_axes(digits) else digits for digits, n in batch)
         assignment = assignment.following(slot, Layout(layout.mesh, (*heads, (), ())))
     of_queries, of_keys = (as_blocks(rows),), (as_blocks(keys),) if keys else ()
-    cuts = [of_queries, of_keys, of_keys, *[of_queries] * is_backward]
-    cuts += [() if mask.extents[axis] == 1 else of_queries for mask in given[len(cuts) :]]
-    placed = [assignment.layout(slot).with_axis(axis, digits) for slot, digits in enumerate(cuts)]
+    placed = list(map(assignment.layout, range(len(given))))
+    for slot, (tensor, role) in enumerate(zip(given, roles_of(expr), strict=False)):
+        if tensor.ndim and tensor.extents[axis] != 1:
+            cut = of_keys if role in ("key", "value") else of_queries
+            placed[slot] = placed[slot].with_axis(axis, cut)
     return Ring(placed, as_blocks(keys))
 
 
@@ -69,10 +78,11 @@ def record_ring(
     build: LaidOut, expr: Expr, ring: Ring, placed: Sequence[TensorView]
 ) -> list[TensorView]:
     """Returns the Expr's results, widened."""
-    is_backward = expr.op is ops.ATTENTION_BACKWARD
-    recorder = _Recorder(build, expr.attrs, ring.blocks, placed[:3], placed[3 + is_backward :])
-    forward = recorder.forward()
-    return recorder.backward(placed[3], *forward) if is_backward else forward
+    given = dict(zip(roles_of(expr), placed, strict=False))
+    masks, seeds = ([given[role]] if role in given else [] for role in ("mask", "seed"))
+    recorder = _Recorder(build, expr.attrs, ring.blocks, placed[:3], masks, seeds)
+    forward = [given[role] for role in SAVED if role in given] or recorder.forward()
+    return recorder.backward(given["gradient"], *forward) if "gradient" in given else forward
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,7 @@ class _Recorder:
     blocks: MeshDigit
     heads: Sequence[TensorView]  # the query, the key and the value
     masks: Sequence[TensorView]
+    seeds: Sequence[TensorView]
 
     def forward(self) -> list[TensorView]:
         query, _, value = self.heads
@@ -89,7 +100,7 @@ class _Recorder:
         for pair, masks in self._steps():
             made = [self._wide((*rows, value.extents[-1]), layout)]
             made.append(self._wide(rows, layout.with_axis(len(rows))))
-            self._append(ops.ATTENTION_BLOCK, [query, *pair, *masks], made)
+            self._append(ops.ATTENTION_BLOCK, [query, *pair, *masks, *self.seeds], made)
             merged = self._merged(merged, made) if merged else made
         return merged
 
@@ -97,7 +108,7 @@ class _Recorder:
         build, query, totals = self.build, self.heads[0], list[TensorView]()
         for step, (pair, masks) in enumerate(self._steps()):
             made = [self._wide(x.extents, layout_of(x)) for x in (query, *pair)]
-            inputs = [query, *pair, gradient, *forward, *masks]
+            inputs = [query, *pair, gradient, *forward, *masks, *self.seeds]
             self._append(ops.ATTENTION_BLOCK_BACKWARD, inputs, made)
             if totals:
                 made = [build.pointwise(ops.ADD, *both) for both in zip(totals, made, strict=True)]

@@ -1,17 +1,22 @@
-"""Attention on one device, through torch."""
+"""Attention on one device: operands of any rank, and any causal diagonal, as kernels' tiles."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from shardfuse.ir import ops
-from shardfuse.ir.extent import evaluate
+from shardfuse.ir.attention_roles import HEADS, LAST_AXES, SAVED, operand_roles
+from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.shapes import Attrs
+from shardfuse.runtime import attention_kernels as kernels
+from shardfuse.runtime.attention_tile import Tile, finite, widened
+from shardfuse.runtime.seeds import derived, on_host
 
-# On the CPU, and on a GPU.
-_QUERIES_AT_ONCE = (128, 1024)
+Tensors = Sequence[torch.Tensor]
 
 
 def scale_of(attrs: Attrs, depth: int) -> float:
@@ -23,107 +28,154 @@ def diagonal_of(attrs: Attrs) -> int:
     return evaluate(attrs.count, {})
 
 
-def attention(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
-    query, key, value, *masks = inputs
-    mask, causal = masks[0] if masks else None, attrs.causal
-    scale = scale_of(attrs, query.shape[-1])
-    if causal and mask is not None:  # torch takes a mask or the flag, not both
-        past = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
-        hidden = False if mask is None or mask.dtype is torch.bool else -math.inf
-        mask, causal = past if mask is None else torch.where(past, mask, hidden), False
-    if query.shape[:-1].numel() and value.numel():
-        output = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=causal, scale=scale
-        )
-    else:
-        output = query.new_zeros(*query.shape[:-1], value.shape[-1])
-    if wanted == 1:
-        return [output]
-    logsumexp = query.new_full(query.shape[:-1], -math.inf, dtype=torch.float32)
-    for rows, _, scores in _scores(_widened(query), _widened(key), masks, attrs):
-        logsumexp[..., rows] = scores.logsumexp(-1)
-    return [output, logsumexp]
+def attention(inputs: Tensors, attrs: Attrs, wanted: int, is_block: bool = False) -> Tensors:
+    query, _, value, *_ = inputs
+    made = _Operands(inputs, attrs, False, is_block).forward(wanted > 1)
+    shapes = (*query.shape[:-1], value.shape[-1]), query.shape[:-1]
+    return list(map(torch.reshape, made[:wanted], shapes))
 
 
 def attention_backward(
-    inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
-) -> Sequence[torch.Tensor]:
-    """Runs the forward again, so that torch picks a matching pair of kernels on any device."""
-    given, (gradient, *masks) = inputs[:3], inputs[3:]
-    if not gradient.numel() or not given[2].numel():
-        return [torch.zeros_like(x) for x in given[:wanted]]
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [(x.clone() if x.is_inference() else x).detach().requires_grad_() for x in given]
-        masks = [mask.clone() if mask.is_inference() else mask.detach() for mask in masks]
-        output = attention([*leaves, *masks], attrs, 1)
-        return torch.autograd.grad(output, leaves[:wanted], [gradient])
+    inputs: Tensors, attrs: Attrs, wanted: int, is_block: bool = False
+) -> Tensors:
+    made = _Operands(inputs, attrs, True, is_block).backward()
+    return [gradient.reshape(x.shape) for gradient, x in zip(made[:wanted], inputs, strict=False)]
 
 
-def _additive(mask: torch.Tensor) -> torch.Tensor:
-    return torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
+class _Operands:
+    """By role, each with one axis for the batch and one for the heads."""
+
+    def __init__(self, inputs: Tensors, attrs: Attrs, is_backward: bool, is_block: bool) -> None:
+        roles = operand_roles(len(inputs), is_backward, bool(attrs.dropout))
+        given = dict(zip(roles, inputs, strict=True))
+        self._attrs, self._seed = attrs, 0
+        if attrs.dropout and not given["seed"].ndim:
+            self._seed = on_host(given.pop("seed"))
+        if is_block and not kernels.is_on_gpu(
+            inputs[0]
+        ):  # or each block's results would be rounded
+            given = {role: widened(x) if x.is_floating_point() else x for role, x in given.items()}
+        if "mask" in given:
+            given["mask"] = _additive(given["mask"], given["query"].dtype)
+        self._given = _flattened(given, may_fold=not attrs.causal and not attrs.dropout)
+
+    def forward(self, needs_sums: bool) -> Tensors:
+        query, value, tiles = self._given["query"], self._given["value"], list(self._tiles())
+        if len(tiles) == 1 and tiles[0][2].query is query:
+            return _forward(tiles[0][2], needs_sums)
+        output = widened(query.new_zeros(*query.shape[:-1], value.shape[-1]))
+        sums = output.new_full(query.shape[:-1], -math.inf)
+        for rows, _, tile in tiles:
+            own, own_sums = _forward(tile, needs_sums=True)
+            total = torch.logaddexp(sums[:, :, rows], own_sums)
+            old, new = ((x - finite(total)).exp()[..., None] for x in (sums[:, :, rows], own_sums))
+            output[:, :, rows], sums[:, :, rows] = output[:, :, rows] * old + own * new, total
+        return output, sums
+
+    def backward(self) -> Tensors:
+        given, heads, totals = self._given, [self._given[role] for role in HEADS], None
+        output, sums = map(given.__getitem__, SAVED) if "output" in given else self.forward(True)
+        of_queries = given["gradient"], output, finite(sums)
+        for rows, keys, tile in self._tiles():
+            parts = (_part(x, 2, rows) for x in of_queries)
+            shares = kernels.kernel_for(tile, is_training=True).backward(tile, *parts)
+            if tile.query is heads[0] and tile.key is heads[1]:
+                return shares
+            totals = totals or [widened(x.new_zeros(x.shape)) for x in heads]
+            for total, span, share in zip(totals, (rows, keys, keys), shares, strict=True):
+                total[:, :, span] += share
+        return totals or list(map(torch.zeros_like, heads))
+
+    def _tiles(self) -> Iterator[tuple[slice, slice, Tile]]:
+        attrs, given = self._attrs, self._given
+        query, key, value = (given[role] for role in HEADS)
+        if not query.shape[:-1].numel():
+            return
+        first_key, first_query = evaluate_all(attrs.offsets, {}) or (0, 0)
+        scale, bias = scale_of(attrs, query.shape[-1]), given.get("mask")
+        diagonal = diagonal_of(attrs) if attrs.causal else key.shape[2]
+        for rows, keys, is_causal in _rectangles(query.shape[2], key.shape[2], diagonal):
+            heads = _part(query, 2, rows), _part(key, 2, keys), _part(value, 2, keys)
+            own_bias = None if bias is None else _part(_part(bias, 2, rows), 3, keys)
+            start, seed = first_key + keys.start, given.get("seed")
+            own = derived(self._seed, first_query + rows.start, start)
+            draws = attrs.dropout, own if seed is None else _part(seed, 2, rows), start
+            yield rows, keys, Tile(*heads, own_bias, is_causal, scale, *draws)
 
 
-def attention_block(
-    inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
-) -> Sequence[torch.Tensor]:
-    """The output and the log-sum-exp, widened, for keys that are only some of a query's."""
-    query, key, value = map(_widened, inputs[:3])
-    output = query.new_zeros(*query.shape[:-1], value.shape[-1])
-    logsumexp = query.new_full(query.shape[:-1], -math.inf)
-    for rows, keys, scores in _scores(query, key, inputs[3:], attrs):
-        logsumexp[..., rows] = sums = scores.logsumexp(-1)
-        output[..., rows, :] = _weights(scores, sums) @ value[..., keys, :]
-    return [output, logsumexp][:wanted]
+def _forward(tile: Tile, needs_sums: bool) -> Tensors:
+    """A query that sees no key has an output of 0, and a log-sum-exp of -inf."""
+    output, *sums = kernels.kernel_for(tile, is_training=needs_sums).forward(tile, needs_sums)
+    if tile.bias is None:
+        return [output, *sums]
+    sees_any, first_seen = (tile.bias != -math.inf).max(-1)
+    if tile.is_causal:
+        sees_any = sees_any & (first_seen <= torch.arange(output.shape[2], device=output.device))
+    output = output.masked_fill_(~sees_any.unsqueeze(-1), 0)
+    return [output, *(x.masked_fill(~sees_any, -math.inf) for x in sums)]
 
 
-def attention_block_backward(
-    inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
-) -> Sequence[torch.Tensor]:
-    """These keys' share of each gradient. The output and the log-sum-exp are of all keys."""
-    query, key, value, gradient, output, logsumexp = map(_widened, inputs[:6])
-    of_query, of_key, of_value = (x.new_zeros(x.shape) for x in (query, key, value))
-    mean, scale = (gradient * output).sum(-1, keepdim=True), scale_of(attrs, query.shape[-1])
-    for rows, keys, scores in _scores(query, key, inputs[6:], attrs):
-        weights, arriving = _weights(scores, logsumexp[..., rows]), gradient[..., rows, :]
-        of_value[..., keys, :] += weights.mT @ arriving
-        of_scores = (arriving @ value[..., keys, :].mT).sub_(mean[..., rows, :])
-        of_scores.mul_(weights).mul_(scale)
-        of_query[..., rows, :] = of_scores @ key[..., keys, :]
-        of_key[..., keys, :] += of_scores.mT @ query[..., rows, :]
-    return [of_query, of_key, of_value][:wanted]
+def _rectangles(queries: int, keys: int, diagonal: int) -> Iterator[tuple[slice, slice, bool]]:
+    """What query n sees, the keys up to n + diagonal, as whole rectangles and one causal square.
+
+    a a s . .
+    a a s s .
+    a a s s s
+    a a b b b
+    """
+    top = max(-diagonal, 0)
+    left = keys if diagonal >= max(keys - 1, 0) else max(diagonal, 0)
+    side = min(queries - top, keys - left)
+    for first, last, first_key, last_key, is_causal in (
+        (top, queries, 0, left, False),
+        (top, top + side, left, left + side, True),
+        (top + side, queries, left, left + side, False),
+    ):
+        if first < last and first_key < last_key:
+            yield slice(first, last), slice(first_key, last_key), is_causal
 
 
-def _scores(
-    query: torch.Tensor, key: torch.Tensor, masks: Sequence[torch.Tensor], attrs: Attrs
-) -> Iterator[tuple[slice, slice, torch.Tensor]]:
-    """Some queries at a time, which bounds their memory, against the keys that they see."""
-    (queries, depth), count, diagonal = query.shape[-2:], key.shape[-2], diagonal_of(attrs)
-    step = _QUERIES_AT_ONCE[query.is_cuda]
-    for start in range(0, queries, step):
-        stop = min(start + step, queries)
-        rows, seen = slice(start, stop), min(stop + diagonal, count) if attrs.causal else count
-        if seen <= 0:
-            continue
-        scores = (query[..., rows, :] @ key[..., :seen, :].mT).mul_(scale_of(attrs, depth))
-        for mask in (mask.expand(*mask.shape[:-2], queries, count) for mask in masks):
-            scores += _additive(mask[..., rows, :seen])
-        if attrs.causal and seen > start + diagonal + 1:
-            is_later = scores.new_ones(scores.shape[-2:], dtype=torch.bool)
-            scores.masked_fill_(is_later.triu_(start + diagonal + 1), -math.inf)
-        yield rows, slice(seen), scores
+def _part(tensor: torch.Tensor, axis: int, span: slice) -> torch.Tensor:
+    """An axis of size 1 stretches."""
+    length = span.stop - span.start
+    return tensor if tensor.shape[axis] in (1, length) else tensor.narrow(axis, span.start, length)
 
 
-def _weights(scores: torch.Tensor, logsumexp: torch.Tensor) -> torch.Tensor:
-    return scores.sub_(logsumexp.masked_fill(logsumexp == -math.inf, 0)[..., None]).exp_()
+def _flattened(given: dict[str, torch.Tensor], may_fold: bool) -> dict[str, torch.Tensor]:
+    """Grouped heads come as two axes, of which the keys lack the second."""
+    query, key = given["query"], given["key"]
+    is_grouped, rank = query.shape[:-2] != key.shape[:-2], query.ndim - 2
+    # With one query a head, a group's heads serve as the queries, and each key is read once.
+    folds = is_grouped and may_fold and query.shape[-2] == 1
+    batch = query.shape[: max(rank - 1 - is_grouped, 0)]
+    heads = query.shape[len(batch) : rank - folds]
+
+    def flattened(role: str, tensor: torch.Tensor) -> torch.Tensor:
+        if folds:
+            tensor = tensor.flatten(rank - 1, rank)
+        own = tensor.shape[: len(batch)], tensor.shape[len(batch) : rank - folds]
+        last = tensor.shape[-len(LAST_AXES[role]) :]
+        if role == "mask":  # a run of axes stretches as a whole, or not at all
+            own = tuple(  # type: ignore[assignment]
+                full if part.numel() != 1 else part
+                for part, full in zip(own, (batch, heads), strict=True)
+            )
+            tensor = tensor.expand(*own[0], *own[1], *last)
+        tensor = tensor.reshape(own[0].numel(), own[1].numel(), *last)
+        return tensor if tensor.stride(-1) == 1 or role not in HEADS else tensor.contiguous()
+
+    return {role: flattened(role, tensor) for role, tensor in given.items()}
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if mask.dtype is not torch.bool:
+        return mask.to(dtype)
+    return mask.new_full(mask.shape, -math.inf, dtype=dtype).masked_fill_(mask, 0)
 
 
-ATTENTION_CALLS = {
+ATTENTION_CALLS: dict[ops.Op, Callable[..., Tensors]] = {
     ops.ATTENTION: attention,
     ops.ATTENTION_BACKWARD: attention_backward,
-    ops.ATTENTION_BLOCK: attention_block,
-    ops.ATTENTION_BLOCK_BACKWARD: attention_block_backward,
+    ops.ATTENTION_BLOCK: partial(attention, is_block=True),
+    ops.ATTENTION_BLOCK_BACKWARD: partial(attention_backward, is_block=True),
 }

@@ -21,7 +21,7 @@ from shardfuse.ir.shapes import Attrs
 from shardfuse.runtime.cpu_matrices import matrix_routine
 from shardfuse.runtime.cpu_memory import cpu_allocator
 from shardfuse.runtime.disk_cache import cached_file
-from shardfuse.runtime.kernel import Kernel, Launcher, Routine, Run, Strided
+from shardfuse.runtime.kernel import Capture, Kernel, Launcher, Routine, Strided
 from shardfuse.runtime.modules import Modules
 
 # Contraction is off: a product that is rounded in one pass and not in the next breaks x - max(x).
@@ -55,6 +55,7 @@ _SCALAR_TYPES: dict[DataType, Any] = {
 class CpuBackend:
     device = torch.device("cpu")
     processors = 16  # fixed, so that a result does not depend on the machine
+    capture: Capture | None = None
 
     def __init__(self, compiler: tuple[str, ...] | None, cache_dir: Path) -> None:
         self._compiler = compiler
@@ -82,9 +83,6 @@ class CpuBackend:
         return matrix_routine(
             op, attrs, operands, results, lambda source: self._routines.functions([source])[0]
         )
-
-    def graphed(self, run: Run, updated: Sequence[int]) -> Run:
-        return run
 
     @cached_property
     def _command(self) -> tuple[str, ...]:

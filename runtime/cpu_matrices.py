@@ -9,6 +9,7 @@ memory from the pool. torch has no float32 result for halves, so a few rows of t
 import ctypes
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -127,22 +128,32 @@ def _attention(
 ) -> Routine | None:
     query, key, value, *masks = operands
     *heads, queries, depth = query.shape
-    if masks or queries < _FEWEST_QUERIES or len(heads) > 2 or results[0].strides[-1] != 1:
+    if masks or queries < _FEWEST_QUERIES or results[0].strides[-1] != 1:
         return None
     keys, value_depth = value.shape[-2:]
     if (work := math.prod(query.shape) * keys) < _WORTH_WHILE or not value_depth:
         return None
-    missing = 2 - len(heads)
-    sizes = [*[1] * missing, *heads, queries, keys, depth, value_depth]
+    # The routine takes two axes of heads, and is called for each index of those before them.
+    *outer, batch, count = 1, 1, *heads
+    sizes = [batch, count, queries, keys, depth, value_depth]
     sizes.append(diagonal_of(attrs) if attrs.causal else keys)
-    for tensor in (query, key, value, results[0]):
-        sizes += [*[0] * missing, *tensor.strides]
+    steps = []
+    for shape, strides, _ in (query, key, value, results[0]):
+        own = [0, 0, *(0 if n == 1 else s for n, s in zip(shape[:-2], strides, strict=False))]
+        sizes += [*own[-2:], *strides[-2:]]
+        steps.append(own[:-2])
+    starts = [
+        [*(sum(map(operator.mul, index, own)) for own in steps), place * batch * count * queries]
+        for place, index in enumerate(itertools.product(*map(range, outer)))
+    ]
     run, scale = _bound(address, sizes, work, 5, ctypes.c_double), scale_of(attrs, depth)
     new_output, new_sums = _allocator(results[0]), cpu_allocator(query.shape[:-1], torch.float32)
 
     def attention(*given: torch.Tensor) -> list[torch.Tensor]:
         made = [new_output(), new_sums()]
-        run(*(tensor.data_ptr() for tensor in (*given, *made)), scale)
+        for own in starts:
+            pairs = zip((*given, *made), own, strict=True)
+            run(*(tensor.data_ptr() + start * tensor.itemsize for tensor, start in pairs), scale)
         return made[: len(results)]
 
     return attention

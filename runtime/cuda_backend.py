@@ -17,9 +17,9 @@ from shardfuse.codegen.cuda_schedule import (
 )
 from shardfuse.errors import CompileError
 from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
-from shardfuse.runtime.cuda_graph import GraphedProgram, capture_with_torch
+from shardfuse.runtime.cuda_graph import capture_with_torch
 from shardfuse.runtime.disk_cache import cached_file
-from shardfuse.runtime.kernel import Kernel, Launcher, Run
+from shardfuse.runtime.kernel import Capture, Kernel, Launcher
 from shardfuse.runtime.modules import Modules
 from shardfuse.runtime.nvrtc import FLAGS, compile_cuda, import_cupy, install_advice, nvrtc_version
 
@@ -42,6 +42,7 @@ class CudaBackend:
     ) -> None:
         self.device = device
         self.processors = gpu.multiprocessors
+        self.capture: Capture | None = capture_with_torch
         self._gpu = gpu
         self._current_stream = current_stream
         self._cache_dir = cache_dir
@@ -60,9 +61,6 @@ class CudaBackend:
 
     def routine(self, *call: object) -> None:
         return None
-
-    def graphed(self, run: Run, updated: Sequence[int]) -> Run:
-        return GraphedProgram(run, self.device, capture_with_torch, updated)
 
     def _checking_alignment(self, kernel: Kernel, launch: CudaLaunch, sizes: Sizes) -> Launcher:
         """A view may start anywhere, so the addresses of each call choose the variant."""

@@ -42,6 +42,10 @@ Launcher = Callable[..., None]
 Run = Callable[..., list[torch.Tensor]]
 # Takes a library call's operands, and returns its results.
 Routine = Callable[..., Sequence[torch.Tensor]]
+Work = Callable[[], list[torch.Tensor]]
+Replay = Callable[[], None]
+# Records device work without running it. Returns what replays it, and its results.
+Capture = Callable[[Work], tuple[Replay, list[torch.Tensor]]]
 
 
 class Strided(NamedTuple):
@@ -53,6 +57,7 @@ class Strided(NamedTuple):
 class Backend(Protocol):
     device: torch.device
     processors: int  # how many parts keep the device busy
+    capture: Capture | None  # if the device has graphs
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         """Makes row-major tensors for kernels to write."""
@@ -64,9 +69,3 @@ class Backend(Protocol):
         self, op: Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided]
     ) -> Routine | None:
         """For a library call that this back end does faster than torch."""
-
-    def graphed(self, run: Run, updated: Sequence[int]) -> Run:
-        """The same program, replayed as one graph if the device has them.
-
-        `updated` has the positions of the inputs that it writes.
-        """

@@ -95,8 +95,3 @@ LIBRARY: dict[ops.Op, LibraryCall] = {
     ops.JOIN_CHUNKS: _foreign,
     ops.PACK_SHARDS: _pack,
 }
-
-
-def draw_seed() -> int:
-    """From torch's CPU generator, which `torch.manual_seed` sets and no GPU is waited for."""
-    return int(torch.randint(2**63 - 1, (), device="cpu"))

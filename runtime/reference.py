@@ -14,7 +14,8 @@ from shardfuse.ir.root_domain import memory_order, root_to_logical
 from shardfuse.ir.shapes import POSITION
 from shardfuse.ir.tensor_view import TensorView
 from shardfuse.ir.values import Expr, Scalar, Val
-from shardfuse.runtime.library import LIBRARY, draw_seed
+from shardfuse.runtime.library import LIBRARY
+from shardfuse.runtime.seeds import derived, draw_seed
 from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
 
 
@@ -120,6 +121,8 @@ def evaluate_reference(
     for expr in fusion.exprs():
         given = _computable(expr.op, [read(value) for value in expr.inputs])
         computed = [seed()] if expr.op is ops.SEED else _evaluate(expr, given, sizes, device)
+        if expr.op is ops.SEED and (number := evaluate(expr.attrs.count, {})):
+            computed = [torch.tensor(derived(int(seed()), number), device=device)]
         for value, result in zip(expr.outputs, computed, strict=True):
             values[value] = _in_memory_order(_converted(result, value.data_type), value)
     return [values[tensor] for tensor in fusion.outputs()]

@@ -13,7 +13,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from shardfuse.frontend.pytorch.assumptions import Assumption
 from shardfuse.frontend.pytorch.attention import WholeAttention
+from shardfuse.frontend.pytorch.masks import Masks
 from shardfuse.frontend.pytorch.placed import placed
 from shardfuse.frontend.pytorch.recording import Recording
 from shardfuse.frontend.pytorch.recurrent import unrolled_recurrence
@@ -29,6 +31,7 @@ from shardfuse.frontend.pytorch.trace import (
 from shardfuse.frontend.pytorch.trees import Flattener, Structure, rebuild
 from shardfuse.ir.digits import ways
 from shardfuse.progress import progress
+from shardfuse.runtime.uploads import uploaded
 
 # torch keeps some of a capture's state for the whole process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -61,6 +64,7 @@ class Capture:
     modes: dict[torch.nn.Module, bool]  # whether each module that it called was training
     source: str
     data: list[Value]  # the arguments that are neither parameters nor have gradients
+    assumptions: list[Assumption]
 
 
 def capture(
@@ -102,7 +106,10 @@ def capture(
         data = [value for value, (key, x) in pairs if key in may_vary and not x.requires_grad]
         objects: list[object] = []
         arguments, named = rebuild(structure, iter(stand_ins), objects)
-        with _recording(mode, recording):
+        real = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}.values()
+        by_input = dict(zip(inputs, enumerate(real), strict=True))
+        masks = Masks(recording.nodes, by_input, symbols.is_true)
+        with _recording(mode, recording, masks):
             returned, changed, results = _call(function, arguments, named, objects)
             made = [_result_leaf(leaf, stand_ins, recording) for leaf in results.leaves]
             given += [tensor for tensor, _ in recording.found]
@@ -116,9 +123,12 @@ def capture(
         values = (value for node in recording.nodes for value in node.results if value)
         symbols.settle(size for value in values for size in value.shape)
     found = [tensor for tensor, _ in recording.found]
+    held = (placed(x).local for x in (*real, *found))
+    if gpu := next((x.device for x in held if x.is_cuda), None):  # constants are made on the CPU
+        found = [uploaded(x, gpu) if id(x) in recording.constants else x for x in found]
     return Capture(
         symbols, forward, inputs, found, updates, returned, changed, made, results.inner, backward,
-        modes, source, data,
+        modes, source, data, list(masks.assumptions),
     )  # fmt: skip
 
 
@@ -186,12 +196,12 @@ def _refuse_left_gradients(inputs: Sequence[torch.Tensor], source: str) -> None:
 
 
 @contextmanager
-def _recording(mode: FakeTensorMode, recording: Recording) -> Iterator[None]:
+def _recording(mode: FakeTensorMode, recording: Recording, masks: Masks) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(RECORDING.reset, RECORDING.set(recording))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(unrolled_recurrence())
-        for context in (enable_python_dispatcher(), mode, recording, WholeAttention()):
+        for context in (enable_python_dispatcher(), mode, recording, WholeAttention(masks)):
             stack.enter_context(context)
         stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
         torch.clear_autocast_cache()

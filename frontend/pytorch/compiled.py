@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,10 +43,14 @@ class Compiled:
         overlap: str | int = "auto",
         microbatches: int = 1,
         partial_dtype: torch.dtype = torch.float32,
+        cuda_graph: bool = False,
     ) -> None:
         if not callable(function):
             raise TypeError(f"compile takes a function or a module, not {function!r}")
+        if not isinstance(cuda_graph, int):
+            raise OptionError(f"cuda_graph is {cuda_graph!r}; give True or False")
         plan_options = _plan_options(overlap, microbatches, partial_dtype)
+        plan_options = replace(plan_options, cuda_graph=bool(cuda_graph))
         functools.update_wrapper(self, function, updated=())
         self._original = function
         self._functions = PerRank(functools.partial(Function, function, out_specs, plan_options))
@@ -148,6 +153,7 @@ def compile(
     overlap: str | int = "auto",
     microbatches: int = 1,
     partial_dtype: torch.dtype = torch.float32,
+    cuda_graph: bool = False,
 ) -> Any:
     """Also a decorator, with or without arguments.
 
@@ -159,6 +165,7 @@ def compile(
         "overlap": overlap,
         "microbatches": microbatches,
         "partial_dtype": partial_dtype,
+        "cuda_graph": cuda_graph,
     }
     return functools.partial(Compiled, **options) if fn is None else Compiled(fn, **options)
 

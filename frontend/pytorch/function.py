@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardfuse.errors import ShardingError
+from shardfuse.frontend.pytorch.assumptions import passes
 from shardfuse.frontend.pytorch.placed import Placed, placed
 from shardfuse.frontend.pytorch.program import Invocation, Want
 from shardfuse.frontend.pytorch.specs import P
@@ -22,6 +23,7 @@ from shardfuse.frontend.pytorch.trees import Flattener, Structure, rebuild, refi
 from shardfuse.frontend.pytorch.variant import Variant
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.runtime.guards import Memo
+from shardfuse.runtime.uploads import uploaded
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture import Capture
@@ -66,10 +68,12 @@ class _Captured:
     found: list[Hashable]  # what the tensors that the function found by itself were like
     variants: dict[Hashable, Variant] = field(default_factory=dict)
 
-    def is_current(self) -> bool:
-        modes = self.capture.modes
-        return self.found == list(map(_describe, self.capture.found)) and all(
-            module.training == was_training for module, was_training in modes.items()
+    def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
+        capture = self.capture
+        return (
+            self.found == list(map(_describe, capture.found))
+            and all(module.training == was for module, was in capture.modes.items())
+            and all(passes(test, tensors[n]) == was for n, test, was in capture.assumptions)
         )
 
 
@@ -105,11 +109,18 @@ class Call:
         held = [placed(tensor).local for tensor in self.tensors]
         given = len(held) - len(self.prepared.variant.capture.found)
         if given < len(held) and (gpu := next((x.device for x in held if x.is_cuda), None)):
-            held[given:] = (x.to(gpu) for x in held[given:])  # constants are made on the CPU
+            held[given:] = (uploaded(x, gpu) for x in held[given:])
         return held
 
     def run(self) -> list[Placed]:
-        return self.prepared.variant.forward.run(self.locals(), self.prepared.invocation)
+        variant, held = self.prepared.variant, self.locals()
+        outputs = variant.forward.run(held, self.prepared.invocation)
+        for place in variant.updated:
+            if (own := placed(self.tensors[place]).local).device != held[place].device:
+                own.detach().copy_(held[place])
+            # Autograd may have saved the wrapper, whose version is not its shard's.
+            torch.autograd.graph.increment_version(self.tensors[place])
+        return outputs
 
 
 class Function:
@@ -148,18 +159,19 @@ class Function:
         tensors, described = given.tensors, given.described
         context = (structure, whole, _torch_settings(), state.key)
         prepared = self._warm.get(signature := (context, *described))
-        if prepared is None or not prepared.captured.is_current():
-            prepared = self._prepare(arguments.leaves, context, described, state)
+        if prepared is None or not prepared.captured.is_current(tensors):
+            prepared = self._prepare(arguments.leaves, context, given, state)
             self._warm[signature] = prepared
             if len(self._warm) > MAX_WARM_CALLS:
                 del self._warm[next(iter(self._warm))]
         return Call(prepared, arguments, tensors + prepared.variant.capture.found)
 
     def _prepare(
-        self, leaves: Sequence[Any], context: Any, described: Sequence[Any], state: _Described
+        self, leaves: Sequence[Any], context: Any, given: _Described, state: _Described
     ) -> Prepared:
         fixed, numbers, kinds, distributions = len(state.ids), [], [], []
         varying: list[Any] = [()] * fixed
+        described: Sequence[Any] = given.described
         for place, (leaf, description) in enumerate(zip(leaves[fixed:], described, strict=True)):
             varies: Any = False
             if isinstance(description, str):
@@ -183,7 +195,7 @@ class Function:
             varying.append(varies)
             kinds.append(description)
         key = (context, *kinds)
-        serving = (c for c in self._captures if c.key == key and c.is_current())
+        serving = (c for c in self._captures if c.key == key and c.is_current(given.tensors))
         captured = next((c for c in serving if c.capture.symbols.admit(numbers)), None)
         try:
             captured = captured or self._capture(key, context[0], leaves, varying)
@@ -191,7 +203,7 @@ class Function:
             if not any(varies is True for varies in varying):
                 raise
             self._takes_symbolic_floats = False  # not all of Python and torch do
-            return self._prepare(leaves, context, described, state)
+            return self._prepare(leaves, context, given, state)
         capture = captured.capture
         if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
             distributions[:0] = (placed(tensor).distribution for tensor in state.tensors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,7 @@ from shardfuse.frontend.pytorch.site import Rules, Site, unreshaped
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import product
-from shardfuse.ir.shapes import Attrs
-from shardfuse.ir.tensor_view import TensorView, operands
+from shardfuse.ir.tensor_view import TensorView
 
 RULES = Rules()
 
@@ -226,30 +224,3 @@ def _addmm(at: Site, bias: TensorView, *matrices: TensorView, beta: Any = 1, alp
         return _mm(at, *matrices, bias)
     result = at.ops.mul(_mm(at, *matrices), at.computed(alpha))
     return result if beta == 0 else at.ops.add(result, at.ops.mul(bias, at.computed(beta)))
-
-
-@RULES.add("attention")
-def _attention(at: Site, *given: Any) -> Any:
-    *heads, mask, causal, scale = given
-    return _attention_op(at, ops.ATTENTION, heads, mask, Attrs(causal=causal, scale=scale))[0]
-
-
-@RULES.add("attention_backward")
-def _attention_backward(at: Site, gradient: TensorView, *given: Any) -> Any:
-    *heads, mask, causal, scale = given
-    attrs = Attrs(causal=causal, scale=scale)
-    return _attention_op(at, ops.ATTENTION_BACKWARD, [*heads, gradient], mask, attrs)
-
-
-def _attention_op(
-    at: Site, op: ops.Op, inputs: Sequence[TensorView], mask: TensorView | None, attrs: Attrs
-) -> Any:
-    at.ops._check_heads(op.name, *inputs)
-    masks = []
-    if mask is not None:
-        # The library stretches a mask by itself.
-        while mask.producer is not None and mask.producer.op is ops.EXPAND:
-            mask = operands(mask.producer)[0]
-        masks.append(at.ops._with_rank(mask, inputs[0].ndim))
-    dtypes = [at.dtype, DataType.Float] if op is ops.ATTENTION else at.dtypes
-    return at.ops._fusion.record(op, [*inputs, *masks], dtypes, at.node.source, attrs)

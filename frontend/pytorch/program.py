@@ -81,7 +81,8 @@ class Program:
     ) -> None:
         self._extents = extents
         self._ports = ports
-        self._translation = translation = Translation(extents, numbers)
+        count = ports.plan_options.microbatches
+        self._translation = translation = Translation(extents, numbers, count)
         self.fusion = fusion = translation.fusion
         # Ops inherit a mesh that is set before they are recorded, so these are written last.
         self._layouts: dict[TensorView, Layout] = {}
@@ -106,7 +107,7 @@ class Program:
             fusion.add_input(scalar)
         self._floats = extents.symbols.compiled(list(translation.floats)) if extents else None
         self._has_mesh = self._place()
-        if (count := ports.plan_options.microbatches) > 1:
+        if count > 1:
             mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
         self.executor = Executor(fusion, plan_options=ports.plan_options)
         # The inputs that are not simply their local tensors.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ class Recording(TorchDispatchMode):
         self.nodes: list[Node] = []
         # Real tensors in the order that they were met, each with its value at the start.
         self.found: list[tuple[torch.Tensor, Value]] = []
+        self.constants: set[int] = set()  # the ids of those that nothing else can change
         self._stand_in = stand_in
         # By id. Holding each tensor keeps its id from being used again.
         self._contents: dict[int, tuple[torch.Tensor, Contents]] = {}
@@ -67,6 +69,12 @@ class Recording(TorchDispatchMode):
         options = {key: _each_tensor(x, self.value) for key, x in named.items()}
         values = tuple(Value.like(x) if isinstance(x, torch.Tensor) else None for x in results)
         self.nodes.append(node := Node(op, given, options, values, self._line()))
+        if node.is_random and _is_recomputing():
+            raise CaptureError(
+                f"{node.source} draws random numbers inside torch.utils.checkpoint, and would draw "
+                "others when it runs again; put the checkpoint round the compiled function, or "
+                "drop it"
+            )
         base = self._contents_of(arguments[0]) if node.is_view else None
         for tensor, value in zip(results, values, strict=True):
             if value is not None:
@@ -196,6 +204,8 @@ class Recording(TorchDispatchMode):
         if isinstance(real, fake_tensor.FakeTensor):
             self.define(aten.clone.default, [real], {}, [made])
         elif real.numel() > 1:
+            # One from torch.from_numpy shares its memory.
+            self.constants.update([id(real)] * real.untyped_storage().resizable())
             self.define(aten.clone.default, [self.fake(real)], {}, [made])
         else:
             with torch.utils._python_dispatch._disable_current_modes():
@@ -215,6 +225,11 @@ class Recording(TorchDispatchMode):
         line = calling_line()
         self._forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
         return line
+
+
+def _is_recomputing() -> bool:
+    """Whether a backward is running part of the forward again."""
+    return any(frame.f_code.co_name == "recompute_fn" for frame, _ in traceback.walk_stack(None))
 
 
 def _grouped_result(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any) -> Any:

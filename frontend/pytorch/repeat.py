@@ -32,6 +32,8 @@ def repeater(
         return None
     if capture.backward or capture.found or capture.modes or capture.updates or invocation.floats:
         return None
+    if capture.assumptions:
+        return None
     if call.prepared.fill != list(range(len(variant.results))) or not program.takes_shards_as_is:
         return None
     is_flat = list(map(id, arguments)) == list(map(id, call.tensors))

@@ -40,6 +40,7 @@ class Site:
     dtypes: Sequence[DataType]
     # The value that a symbolic number has in the call being captured.
     now: Callable[[Any], Any]
+    microbatches: int
 
     @property
     def shape(self) -> Shape:
@@ -58,6 +59,13 @@ class Site:
 
     def scalar(self, size: Extent) -> Scalar:
         return Scalar.of_extent(self.ops._fusion.container, size)
+
+    def host_seed(self) -> TensorView:
+        """A new one, whose value a library call can read without waiting for the device."""
+        number = 1 + sum(expr.op is ops.SEED for expr in self.ops._fusion.recorded)
+        return self.ops._tensor(
+            self.ops._record(ops.SEED, [], DataType.Int, Attrs(count=number), ())
+        )
 
     def sizes(self, shape: Shape) -> list[Scalar]:
         return list(map(self.scalar, shape))

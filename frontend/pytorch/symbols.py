@@ -45,6 +45,10 @@ class Symbols:
         self._made.append(environment.create_unspecified_symbol(now, source, DimDynamic.DYNAMIC))
         return environment.create_symfloatnode(self._made[-1], hint=now, source=source)
 
+    def is_true(self, relation: Any) -> bool:
+        """In the call being captured. The capture serves only calls with the same answer."""
+        return bool(self.environment.evaluate_expr(relation))
+
     def settle(self, sizes: Iterable[Any]) -> None:
         """Ends the capture. A sharded size that it divides is fixed, or no cut would survive."""
         self._match_factors()

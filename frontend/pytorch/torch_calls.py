@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.shapes import Attrs
 from shardfuse.ir.tensor_view import TensorView, tensors
 from shardfuse.ir.values import Scalar
+from shardfuse.runtime.seeds import on_host, seeded
 
 # These treat each entry of a batch by itself. With each: the rank of a batch (None: it always has
 # one), and which of its tensor operands have the batch axis.
@@ -26,7 +26,6 @@ BATCHED: dict[str, tuple[int | None, tuple[int, ...]]] = {
     "max_pool2d_with_indices_backward": (4, (0, 1, 2)),
     "convolution_backward": (0, ()),  # it sums over the batch
 }
-_GENERATOR = threading.Lock()
 
 
 class _Operand:
@@ -58,11 +57,7 @@ class TorchCall:
             lambda x: next(given[x]) if x is _Operand or x is _Size else x, self.template
         )
         if self.is_random:  # every rank must draw alike
-            devices = [operands[-1].device] * operands[-1].is_cuda
-            with _GENERATOR, torch.random.fork_rng(devices):
-                generators = [torch.cuda.default_generators[d.index] for d in devices]
-                for generator in (torch.default_generator, *generators):
-                    generator.manual_seed(int(operands[-1]))
+            with seeded(on_host(operands[-1]), operands[-1].device):
                 result = self.op(*arguments, **named)
         else:
             result = self.op(*arguments, **named)
@@ -85,8 +80,7 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
         )
     inputs = tensors(leaves)
     if node.is_random:
-        seed, offset = at.ops._stream(node.name)
-        inputs += tensors([at.ops.add(seed, offset)])
+        inputs.append(at.host_seed())
     shapes = [*(x.extents for x in inputs), *at.shapes]
     labels: list[list[Hashable]] = [[None] * len(shape) for shape in shapes]
     rank, batched = BATCHED.get(node.name, (0, ()))

@@ -66,7 +66,8 @@ class Node:
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+        tags = getattr(self.op, "tags", ())
+        return self.op == "seed" or torch.Tag.nondeterministic_seeded in tags
 
     @property
     def is_cheap(self) -> bool:
@@ -119,8 +120,12 @@ def saved_for_backward(
 ) -> list[Value]:
     """What the backward needs and cannot cheaply make again from the inputs that last."""
     wanted = {value for node in backward for value in node.operands}
+    expanded = {node.results[0] for node in forward if node.name == "expand"}
     for node in reversed(forward):
-        if (node.is_view or node.name == "_unsafe_view") and not wanted.isdisjoint(node.results):
+        # What is repeated, as grouped heads are, is smaller than its copy.
+        is_repeat = node.name == "clone" and node.arguments[0] in expanded
+        is_view = node.is_view or node.name == "_unsafe_view"
+        if (is_view or is_repeat) and not wanted.isdisjoint(node.results):
             wanted.update(node.operands)
     at_hand = set(lasting)
     saved: dict[Value, None] = {}

@@ -32,7 +32,7 @@ _WARNED_OF: set[str] = set()
 class Translation:
     """`numbers` are those of a call that it must serve. With no `extents`, sizes are fixed."""
 
-    def __init__(self, extents: Extents | None, numbers: Numbers) -> None:
+    def __init__(self, extents: Extents | None, numbers: Numbers, microbatches: int) -> None:
         self.fusion = Fusion()
         self.ops = Operators(self.fusion)
         self.tensors: dict[Value, TensorView] = {}
@@ -41,6 +41,7 @@ class Translation:
         self.constraints: dict[TensorView, tuple[P, DeviceMesh | None]] = {}
         self._extents = extents
         self._numbers = numbers
+        self._microbatches = microbatches
 
     def shape(self, value: Value) -> Shape:
         return tuple(map(self._extent, value.shape))
@@ -57,7 +58,8 @@ class Translation:
     def add(self, node: Node) -> None:
         values = [value for value in node.results if value is not None]
         dtypes = [self.dtype(value, node.source) for value in values]
-        at = Site(self.ops, node, list(map(self.shape, values)), dtypes, self._now)
+        shapes = list(map(self.shape, values))
+        at = Site(self.ops, node, shapes, dtypes, self._now, self._microbatches)
         token = RECORDED_LINE.set(node.source)
         try:
             results = self._apply(at)

@@ -48,6 +48,7 @@ class Variant:
         self.capture, self.results, self._extents = capture, list(results), extents
         self._inputs = dict(zip(capture.inputs, distributions, strict=True))
         self._plan_options = plan_options
+        self.updated = [n for n, value in enumerate(capture.inputs) if value in capture.updates]
         self.saved: list[Value] = []
         # The places of the inputs that the backward reads again.
         self.kept: list[int] = []

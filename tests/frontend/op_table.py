@@ -321,8 +321,9 @@ def attention(query, key, value):
 
 
 def attention_backward(ops, query, key, value, gradient, dtype):
-    """The forward is in Double, so that it is the backward that takes or refuses the type."""
-    wide = (ops.cast(x, DataType.Double) for x in (query, key, value))
+    """Where it can, the forward is in Double, so that the backward takes or refuses the type."""
+    is_half = dtype in (DataType.Half, DataType.BFloat16)
+    wide = (ops.cast(x, dtype if is_half else DataType.Double) for x in (query, key, value))
     output, logsumexp, seed, offset = ops.sdpfa_fwd(*wide, is_causal=True)
     given = (gradient, query, key, value, ops.cast(output, dtype), logsumexp)
     return ops.sdpfa_bwd(*given, None, True, seed, offset, None)

@@ -4,6 +4,7 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import shardfuse as sf
@@ -251,3 +252,21 @@ def test_a_repeated_call_notices_what_has_changed():
             compiled(a, b)
         assert_close([x.full() for x in compiled(a, other)], list(compute(first, whole)))
     assert compiled(a, b.detach().requires_grad_())[0].requires_grad
+
+
+def test_fake_tensors_are_planned_and_never_run():
+    with FakeTensorMode():
+        x = torch.ones(3)
+    compiled = sf.compile(torch.sin)
+    assert len(compiled.explain(x).kernels) == 1
+    with pytest.raises(sf.ShardfuseError, match="fake tensors hold no values"):
+        compiled(x)
+
+
+@on_ranks(2)
+def test_autograd_sees_that_a_compiled_function_updated_a_sharded_tensor():
+    x, y = (sf.shard(torch.ones(4), sf.DeviceMesh(range(2), ["x"]), P("x")) for _ in range(2))
+    product = x.requires_grad_() * y
+    sf.compile(lambda y: y.add_(1))(y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward(y)

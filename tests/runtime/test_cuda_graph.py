@@ -1,25 +1,14 @@
-"""The logic around a graph. The stand-in freezes the arguments, as a real capture does."""
+"""The logic around a graph, against a stand-in."""
+
+import subprocess
+import sys
+import weakref
 
 import pytest
 import torch
 
-from shardfuse.runtime.cuda_graph import GraphedProgram
-
-
-class Recorder:
-    def __init__(self):
-        self.captures = self.replays = 0
-
-    def capture(self, work):
-        self.captures += 1
-        outputs = [torch.full_like(output, torch.nan) for output in work()]
-
-        def replay():
-            self.replays += 1
-            for output, result in zip(outputs, work(), strict=True):
-                output.copy_(result)
-
-        return replay, outputs
+from shardfuse.runtime.cuda_graph import GraphedProgram, callers_own
+from tests.stand_in_graphs import Recorder
 
 
 @pytest.fixture
@@ -30,9 +19,10 @@ def recorder():
 @pytest.fixture
 def program(recorder):
     def run(x, weight, scale):
-        return [x * weight * scale, x]
+        return [x * weight * scale, x.clone()]
 
-    return GraphedProgram(run, torch.device("cpu"), recorder.capture)
+    graphed = GraphedProgram(run, torch.device("cpu"), recorder.capture)
+    return lambda *inputs: list(map(callers_own, graphed(*inputs)))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +58,7 @@ def test_an_update_in_place_reaches_an_input_that_was_copied():
         x.add_(1)
         return []
 
-    program = GraphedProgram(run, torch.device("cpu"), lambda work: (work, []), updated=[0])
+    program = GraphedProgram(run, torch.device("cpu"), Recorder().capture, updated=[0])
     given = [torch.full([2], float(n)) for n in range(4)]
     for x in given:
         program(x)
@@ -81,3 +71,32 @@ def test_a_changing_scalar_ends_replay_with_a_warning(program, recorder):
     with pytest.warns(UserWarning, match="scalar input 2.*0-d tensor"):
         assert program(x, x, 3.0)[0].item() == 3
     assert (program(x, x, 4.0)[0].item(), recorder.replays) == (4, 1)
+
+
+def test_a_graph_keeps_no_input_alive(program, recorder):
+    x, cache = torch.ones(3), torch.ones(3)
+    for _ in range(3):
+        program(x, cache, 1.0)
+    memory = weakref.ref(cache.untyped_storage())
+    del cache
+    assert memory() is None and recorder.replays == 1
+    assert program(x, torch.full([3], 2.0), 1.0)[0].tolist() == [2, 2, 2]
+
+
+ENDING = """
+import atexit, weakref, torch
+from shardfuse.runtime.cuda_graph import GraphedProgram
+
+def capture(work):
+    weakref.finalize(replay := lambda: None, print, "graph").atexit = False
+    return replay, work()
+
+atexit.register(print, "backends")
+program = GraphedProgram(lambda: [], torch.device("cpu"), capture)
+program(), program()
+"""
+
+
+def test_graphs_are_gone_before_the_job_shuts_its_backends_down():
+    ended = subprocess.run([sys.executable, "-c", ENDING], capture_output=True, text=True)
+    assert ended.stdout.split() == ["graph", "backends"], ended.stderr
