@@ -21,7 +21,7 @@ RANKS ?= $(if $(filter 1,$(GPUS)),1,2)
 
 WORKERS ?= -n 2 --dist worksteal
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-cuda-build lint
 
 demo: $(VENV)/installed
 	mpirun -n $(RANKS) python -m shardfuse demo
@@ -31,6 +31,12 @@ test: lint
 
 test-all: lint
 	python -m pytest -q $(WORKERS) -m ""
+
+# It needs no GPU, but several GB for an environment of its own.
+CUDA_BUILD ?= .venv-cuda
+test-cuda-build:
+	$(MAKE) VENV=$(CUDA_BUILD) PACKAGES=torch==2.14.1 EXTRA=cuda13 $(CUDA_BUILD)/installed
+	$(CUDA_BUILD)/bin/python -m tests.cuda_build -q
 
 lint: $(VENV)/installed
 	ruff check .

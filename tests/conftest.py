@@ -4,8 +4,9 @@ import tempfile
 import pytest
 import torch
 
-# tests/launch/test_real_ranks.py starts these under each launcher.
-collect_ignore = ["on_ranks"]
+# tests/launch/test_real_ranks.py starts the first under each launcher, and `make test-cuda-build`
+# the second.
+collect_ignore = ["on_ranks", "cuda_build"]
 
 
 def pytest_addoption(parser):
