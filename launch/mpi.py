@@ -12,6 +12,7 @@ import torch
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.job import Job
+from shardfuse.launch.mpi_halves import HALVES, as_integers, half_sums
 from shardfuse.launch.progress_thread import ProgressThread
 from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure, messages
 
@@ -97,9 +98,12 @@ class MpiTransport:
         self._mpi = mpi = start_mpi(job, timeout)
         self._rank = job.rank
         self._reductions = {"sum": mpi.SUM, "prod": mpi.PROD, "max": mpi.MAX, "min": mpi.MIN}
+        self._reductions |= half_sums(mpi)
         self._teams: dict[tuple[int, ...], Any] = {}
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
+        if collective.reduction is not None and receive.dtype in HALVES:
+            collective, send, receive = as_integers(collective, send, receive)
         requests = self._start(collective, send, receive)
         is_large = collective.is_overlapped and max(send.nbytes, receive.nbytes) >= _WORTH_A_THREAD
         if progress := self._progress if is_large else None:
