@@ -1,14 +1,15 @@
 """Checks and times shardfuse on one GPU, from the source tree, and prints one table.
 
-    python benchmarks/gpu_check.py [--only PATTERN] [--minutes 7.5]
+    python benchmarks/gpu_check.py [--only PATTERN ...] [--minutes 9] [--list] [--dry-run]
 
-It needs torch, CuPy and numpy, and no network. A fault can spoil a CUDA context, so checks run in
-a worker process, which is replaced after each failure. Exits non-zero unless every check passed.
+It needs torch, CuPy, numpy and transformers, and no network. A fault can spoil a CUDA context, so
+checks run in a worker process, which is replaced after each failure. Exits 1 if any failed.
 """
 
 import argparse
 import fnmatch
 import json
+import math
 import os
 import select
 import signal
@@ -16,33 +17,38 @@ import subprocess
 import sys
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 
-from benchmarks.device_checks import Unavailable, all_checks
+from benchmarks.checks import TooSlow, Unavailable
+from benchmarks.device_checks import RANK_PROGRAMS, RESULT, all_checks
+from shardfuse.multidevice import Communicator
 
-SECONDS_FOR_ONE_CHECK = 150
+SECONDS_FOR_ONE_CHECK = 240
 
 
-def work(checks, names, report):
+def work(checks, names, device, report):
     for name in names:
         try:
-            status, detail = "ok", checks[name]()
+            status, detail = "ok", checks[name](device)
         except Unavailable as reason:
             status, detail = "unavailable", str(reason)
+        except TooSlow as line:
+            status, detail = "SLOW", str(line)
         except Exception as error:
             traceback.print_exc()
-            status, detail = "FAILED", " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            status, detail = "FAILED", " ".join(f"{type(error).__name__}: {error}".split())[:600]
         report.write(json.dumps([status, detail]) + "\n")
         report.flush()
         if status == "FAILED":
             return
 
 
-def supervise(command, names, deadline):
+def supervise(command, names, deadline, limit=SECONDS_FOR_ONE_CHECK):
     """Yields (name, status, detail) for each check, starting workers as they are needed."""
     pending = list(names)
     while pending and time.monotonic() < deadline:
@@ -58,7 +64,7 @@ def supervise(command, names, deadline):
             with open(reader, "rb", buffering=0) as reports:
                 status = "ok"
                 while pending and status != "FAILED":
-                    patience = max(0, min(SECONDS_FOR_ONE_CHECK, deadline - time.monotonic()))
+                    patience = max(0, min(limit, deadline - time.monotonic()))
                     if not select.select([reports], [], [], patience)[0]:
                         status, detail = "FAILED", "it ran out of time"
                     else:
@@ -72,37 +78,53 @@ def supervise(command, names, deadline):
         yield name, "FAILED", "no time was left for it"
 
 
+def run_as_rank(name):
+    job = Communicator.instance()
+    line = RANK_PROGRAMS[name](job.device())
+    if job.rank() == 0:
+        print(RESULT + line, flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description="Check and time shardfuse on one GPU.")
-    parser.add_argument("--only", nargs="+", default=["*"], help="such as 'values:*'")
-    parser.add_argument("--minutes", type=float, default=7.5)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--small", action="store_true", help="small sizes, and no speed targets")
-    parser.add_argument("--report-to", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--checks", nargs="+", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU; --device cpu --small runs the same checks on the CPU")
-    checks = all_checks(torch.device(arguments.device), arguments.small)
+    add = parser.add_argument
+    add("--only", nargs="+", default=["*"], metavar="PATTERN", help="such as 'llama:*'")
+    add("--list", action="store_true", help="print the names, and run nothing")
+    add("--minutes", type=float, help="when to stop: 9, or for a dry run, never")
+    add("--dry-run", action="store_true", help="on the CPU, at small sizes, with no speed targets")
+    add("--as-rank", help=argparse.SUPPRESS)
+    add("--report-to", type=int, help=argparse.SUPPRESS)
+    add("--checks", nargs="+", help=argparse.SUPPRESS)
+    arguments, checks = parser.parse_args(), all_checks()
+    if arguments.as_rank:
+        return run_as_rank(arguments.as_rank)
+    if is_dry := arguments.dry_run:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")  # for the workers
     if arguments.checks:
         with open(arguments.report_to, "w") as report:
-            return work(checks, arguments.checks, report)
+            return work(checks, arguments.checks, torch.device("cpu" if is_dry else "cuda"), report)
 
+    for pattern in arguments.only:
+        if not fnmatch.filter(checks, pattern):
+            parser.error(f"{pattern!r} matches none of: {', '.join(checks)}")
     names = [name for name in checks if any(fnmatch.fnmatch(name, p) for p in arguments.only)]
-    if not names:
-        parser.error(f"--only matches none of: {', '.join(checks)}")
-    card = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
-    print(f"{card}, torch {torch.__version__}", flush=True)
-    command = [sys.executable, __file__, "--device", arguments.device] + [
-        "--small"
-    ] * arguments.small
-    failures = 0
-    for name, status, detail in supervise(
-        command, names, time.monotonic() + 60 * arguments.minutes
-    ):
-        print(f"{name:<{max(map(len, names))}}  {status:<11}  {detail}", flush=True)
-        failures += status == "FAILED"
-    print(f"{len(names)} checks, {failures} failed")
+    if arguments.list:
+        return print(*names, sep="\n")
+    if not is_dry and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; --dry-run runs the same checks on the CPU")
+    print(f"{'CPU' if is_dry else torch.cuda.get_device_name()}, torch {torch.__version__}")
+    command = [sys.executable, __file__, *["--dry-run"] * is_dry]
+    minutes = arguments.minutes or (math.inf if is_dry else 9)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the worker is ended too
+    statuses, last = Counter(), time.monotonic()
+    for name, status, detail in supervise(command, names, last + 60 * minutes):
+        seconds, last = time.monotonic() - last, time.monotonic()
+        width = max(map(len, names))
+        print(f"{name:<{width}}  {status:<11} {seconds:4.0f} s  {detail}", flush=True)
+        statuses[status] += 1
+    # A dry run is there to take every check through its code.
+    failures = len(names) - statuses["ok"] - (0 if is_dry else statuses["unavailable"])
+    print(f"{len(names)} checks, {failures} failed, {statuses['unavailable']} unavailable")
     return int(failures > 0)
 
 

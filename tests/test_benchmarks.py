@@ -1,5 +1,6 @@
 """The benchmarks' logic, at small sizes on the CPU. No time is judged."""
 
+import re
 import sys
 import time
 
@@ -7,43 +8,111 @@ import pytest
 import torch
 
 from benchmarks import cpu_kernels, gpu_check, planning
+from benchmarks.checks import attention
+from benchmarks.device_checks import all_checks
 from benchmarks.programs import PROGRAMS
-from tests.launchers import launch, succeeded
+from tests.launchers import ROOT, launch
 
 
-@pytest.mark.parametrize(
-    ("patterns", "count"),
-    [
-        (["values:t*", "side*", "cuda_graph", "coll*", "demo:2_ranks", "speed:softmax:*"], 8),
-        pytest.param(["*"], 47, marks=pytest.mark.exhaustive),
-    ],
-)
-def test_gpu_check(patterns, count):
-    arguments = ("benchmarks/gpu_check.py", "--device", "cpu", "--small", "--only", *patterns)
-    output = succeeded(launch("python", 1, *arguments))
-    assert output.count(" ok ") == count and f"{count} checks, 0 failed" in output
+def dry_run(*patterns, **environment):
+    """Returns the exit code, and each check's status."""
+    arguments = ("benchmarks/gpu_check.py", "--dry-run", "--only", *patterns)
+    job = launch("python", 1, *arguments, timeout=1500, **environment)
+    return job.returncode, dict(re.findall(r"^(\S+:\S+) +(\w+)", job.stdout, re.M))
+
+
+def test_a_dry_run_of_a_few_checks():
+    names = ["values:transpose", "one:collectives", "two:collectives", "speed:softmax:float32"]
+    assert dry_run(*names) == (0, dict.fromkeys(names, "ok"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1600)
+def test_the_whole_dry_run():
+    assert dry_run("*") == (0, dict.fromkeys(all_checks(), "ok"))
+
+
+WRONG_KERNELS = """
+from shardfuse.codegen.spelling import SPELLINGS
+from shardfuse.ir import ops
+SPELLINGS[ops.RSQRT] = "sf::rsqrt({all} * 1.25f)"
+"""
+
+
+@pytest.fixture
+def wrong_kernels(tmp_path):
+    """The environment of processes that generate them."""
+    (tmp_path / "sitecustomize.py").write_text(WRONG_KERNELS)
+    return {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+
+
+def test_a_wrong_kernel_fails_its_check(wrong_kernels):
+    assert dry_run("values:rms_norm", **wrong_kernels) == (1, {"values:rms_norm": "FAILED"})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1600)
+def test_a_wrong_kernel_fails_the_whole_dry_run(wrong_kernels):
+    code, statuses = dry_run("*", **wrong_kernels)
+    assert code == 1 and statuses.keys() == all_checks().keys()
+    failed = {name for name, status in statuses.items() if status == "FAILED"}
+    assert {"values:rms_norm", "llama:decode", "llama:train", "two:decode", "two:train"} <= failed
+    assert not failed & {"values:transpose", "two:collectives", "speed:adamw:float32"}
 
 
 WORKER = """
 import os, sys, time
+from benchmarks.checks import TooSlow
 from benchmarks.gpu_check import work
-checks = {"good": lambda: "fine", "wrong": lambda: 1 / 0, "crash": os.abort}
-checks["hang"] = lambda: time.sleep(1000)
-work(checks, sys.argv[4:], open(int(sys.argv[2]), "w"))
+def slow(device):
+    raise TooSlow("2 ms")
+checks = {"good": str, "slow": slow, "wrong": lambda _: 1 / 0, "crash": lambda _: os.abort()}
+checks["hang"] = lambda _: time.sleep(1000)
+work(checks, sys.argv[4:], "fine", open(int(sys.argv[2]), "w"))
 """
 
 
 def test_gpu_check_goes_on_past_failures():
-    command = [sys.executable, "-c", WORKER]
-    rows = gpu_check.supervise(command, ["wrong", "good", "crash", "good"], time.monotonic() + 200)
-    assert list(rows) == [
+    command, names = [sys.executable, "-c", WORKER], ["wrong", "slow", "good", "crash", "good"]
+    assert list(gpu_check.supervise(command, names, time.monotonic() + 400)) == [
         ("wrong", "FAILED", "ZeroDivisionError: division by zero"),
+        ("slow", "SLOW", "2 ms"),
         ("good", "ok", "fine"),
         ("crash", "FAILED", "it crashed"),
         ("good", "ok", "fine"),
     ]
     late = gpu_check.supervise(command, ["hang", "good"], time.monotonic() + 1)
     assert [detail for _, _, detail in late] == ["it ran out of time", "no time was left for it"]
+
+
+def test_gpu_check_goes_on_past_a_hang():
+    """This worker starts at once, as it imports nothing."""
+    worker = 'if [ "$4" = hang ]; then sleep 1000; else echo \'["ok", ""]\' > /dev/fd/$2; fi'
+    command = ["bash", "-c", worker, "worker"]
+    rows = gpu_check.supervise(command, ["hang", "good"], time.monotonic() + 400, limit=2)
+    assert list(rows) == [("hang", "FAILED", "it ran out of time"), ("good", "ok", "")]
+
+
+@pytest.mark.parametrize(
+    ("wrong_from", "failure"),
+    [("backward", "gradient is off by"), ("forward", "of weights are dropped")],
+)
+def test_the_check_of_dropout_can_fail(monkeypatch, wrong_from, failure):
+    """With a backward that draws another mask, and with the wrong share."""
+
+    def attend(case, query, key, value, mask, dropout):
+        dropout *= 1.2 if wrong_from == "forward" else 1
+        draws = torch.rand(2, *query.shape[:-1], key.shape[-2])
+        first, second = (
+            case.formula(query, key, value, mask, x / (1 - dropout)) for x in draws > dropout
+        )
+        return first.detach() + (second - second.detach())
+
+    monkeypatch.setattr(attention.Case, "attend", attend)
+    monkeypatch.setattr(attention.sf, "compile", lambda function: function)
+    monkeypatch.setattr(attention, "_sharded", dict)
+    with pytest.raises(AssertionError, match=failure):
+        attention.dropout(torch.device("cpu"))
 
 
 def test_the_kernel_benchmark_times_its_contenders():
