@@ -1,10 +1,12 @@
 """Cuts a mesh-free Fusion into kernels, library calls and views."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from shardfuse.codegen.indexing import Placement, Placements
 from shardfuse.codegen.lower import NotOneKernel, lower, stored_tensors
 from shardfuse.codegen.nest import LoopNest
+from shardfuse.errors import CompileError
 from shardfuse.ir import ops
 from shardfuse.ir.fusion import Fusion
 from shardfuse.ir.tensor_view import TensorView, operands, results
@@ -65,6 +67,7 @@ def schedule(
     def views(tensors: Sequence[TensorView]) -> list[View]:
         return [View(tensor, placements[tensor]) for tensor in tensors]
 
+    options = replace(options, only_segment_resharding_exprs=False)  # that cut has been made
     segmented = SegmentCandidateFinder.segment(
         prepare(fusion), None, options, can_merge=schedulers, log=log
     )
@@ -83,6 +86,9 @@ def schedule(
                 steps.append(Alloc(tensor, strides=placements[tensor].strides))
             elif tensor.producer.op is not ops.ASSIGN:
                 steps.append(Alloc(tensor))
-        if isinstance(nest := schedulers.nest(group.exprs, group.outputs), LoopNest):
+        nest = schedulers.nest(group.exprs, group.outputs)
+        if isinstance(nest, Refusal):
+            raise CompileError(f"the ops at {group.exprs[-1].source} make no kernel: {nest.reason}")
+        if nest is not None:
             steps.append(Launch(Kernel(nest, group.exprs)))
     return steps, views(segmented.fusion.outputs())
