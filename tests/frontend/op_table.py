@@ -329,8 +329,8 @@ def attention_backward(ops, query, key, value, gradient, dtype):
     return ops.sdpfa_bwd(*given, None, True, seed, offset, None)
 
 
-def attention_rows(takes, in_torch):
-    def gradients(*given):
+def attention_rows(takes, in_torch, gradients=None):
+    def by_autograd(*given):
         return torch.autograd.functional.vjp(lambda *x: in_torch(*x)[0], given[:3], given[3])[1]
 
     def forward(ops, query, key, value, _):
@@ -338,7 +338,7 @@ def attention_rows(takes, in_torch):
 
     return [
         Row("sdpfa_fwd", takes, (same, FLOAT), HEADS[:3], in_torch, ours=forward),
-        Row("sdpfa_bwd", takes, same, HEADS, gradients, ours=attention_backward),
+        Row("sdpfa_bwd", takes, same, HEADS, gradients or by_autograd, ours=attention_backward),
     ]
 
 
@@ -346,18 +346,33 @@ def half_attention(dtype):
     """torch's kernels round the weights of halves, so only they give these last digits."""
 
     def in_torch(*given):
-        output = F.scaled_dot_product_attention(*(x.to(dtype) for x in given), is_causal=True)
+        halves = (x.to(dtype).contiguous() for x in given)  # or torch would not take its kernel
+        output = F.scaled_dot_product_attention(*halves, is_causal=True)
         return output.float(), attention(*given)[1]
 
     return attention_rows((dtype,), in_torch)
+
+
+def half_ring(dtype):
+    """A ring keeps the weights in float32, so it is exact but for its rounded output."""
+
+    def gradients(query, key, value, gradient):
+        weights, output = (attention(query, key, x)[0] for x in (torch.eye(5), value))
+        mean = (gradient * output.to(dtype)).sum(-1, keepdim=True)
+        of_scores = weights * (gradient @ value.mT - mean) / math.sqrt(7)
+        return of_scores @ key, of_scores.mT @ query, weights.mT @ gradient
+
+    return attention_rows((dtype,), attention, gradients)
 
 
 ATTENTION = [
     *attention_rows(FULL_FLOATS, attention),
     *(row for dtype in HALVES for row in half_attention(dtype)),
 ]
-# A ring keeps the weights of halves in float32, so it is held to the exact values.
-ATTENTION_IN_A_RING = attention_rows((*FULL_FLOATS, *HALVES), attention)
+ATTENTION_IN_A_RING = [
+    *attention_rows(FULL_FLOATS, attention),
+    *(row for dtype in HALVES for row in half_ring(dtype)),
+]
 
 SAMPLE = Input("sample", smooth, (51, 53, 55))
 

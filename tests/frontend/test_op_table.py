@@ -66,7 +66,9 @@ def cases():
 @pytest.mark.parametrize(("family", "dtype", "way"), cases(), ids=str)
 def test_against_torch(family, dtype, way):
     is_ring = (family, way) == ("attention", "axis2")
-    rows = ATTENTION_IN_A_RING if is_ring else rows_of(family, dtype)
+    rows = (
+        [r for r in ATTENTION_IN_A_RING if dtype in r.takes] if is_ring else rows_of(family, dtype)
+    )
     try:
         check(rows, dtype, way)
     except Exception as error:

@@ -60,17 +60,20 @@ def test_the_distribution(name, dtype):
     assert torch.stack([sample[1:], sample[:-1]]).corrcoef()[0, 1].abs() < 3.3 / math.sqrt(count)
 
 
-def test_attention_drops_the_same_weights_in_its_backward():
+@pytest.mark.parametrize("spelled_out", ["neither", "forward", "backward"])
+def test_attention_drops_the_same_weights_in_its_backward(spelled_out):
     """With an identity as the values, the output is the kept weights, which shows the mask."""
     query, key, gradient = (torch.randn(2, 6, 3, 6).double().transpose(1, 2) for _ in range(3))
     value = torch.eye(6).double().expand(2, 3, 6, 6)
 
     def record(fd):
         g, *heads = map(fd.from_pytorch, (gradient, query, key, value))
-        output, logsumexp, *stream = fd.ops.sdpfa_fwd(*heads, dropout_p=0.25)
-        return output, *fd.ops.sdpfa_bwd(g, *heads, output, logsumexp, 0.25, None, *stream, None)
+        chances = {"forward": 0.25, "backward": 0.25, spelled_out: fd.define_scalar()}
+        *saved, seed, offset = fd.ops.sdpfa_fwd(*heads, dropout_p=chances["forward"])
+        options = (chances["backward"], None, seed, offset, None)
+        return saved[0], *fd.ops.sdpfa_bwd(g, *heads, *saved, *options)
 
-    output, *gradients = drawn(record, [gradient, query, key, value])()
+    output, *gradients = drawn(record, [gradient, query, key, value, 0.25])()
     q, k, v = (x.clone().requires_grad_() for x in (query, key, value))
     expected = ((q @ k.mT / 6**0.5).softmax(-1) * (output != 0) / 0.75) @ v
     assert 0.1 < (output == 0).double().mean() < 0.4

@@ -28,8 +28,11 @@ def total(communicator, shape, axis=0):
         (torch.ones(1, 3), r"ranks disagree.*T0.*rank 1.*sharded evenly"),
     ],
 )
-def test_one_rank_passes_a_bad_tensor(communicator, bad, message):
+@pytest.mark.parametrize("has_a_plan", [False, True])
+def test_one_rank_passes_a_bad_tensor(communicator, bad, message, has_a_plan):
     fd, good = total(communicator, [-1, 3]), torch.ones(2, 3)
+    if has_a_plan:
+        fd.execute([torch.ones(5, 3)])
     with pytest.raises(ShardfuseError, match=message):
         fd.execute([bad if communicator.rank() == 1 else good])
     assert fd.execute([good])[0].item() == 6 * communicator.size()
