@@ -49,7 +49,8 @@ def gloo_backends(job: Job, timeout: float) -> MakeBackend:
         options = gloo._Options()
         options._devices, options._timeout = devices(), timedelta(seconds=timeout)
         options._threads = 2 * len(options._devices)  # as torch does
-        return gloo(store, position, len(team), options)
+        # A connection of its own, as Gloo's threads ask it while this one may block in the other.
+        return gloo(store.clone(), position, len(team), options)  # type: ignore[attr-defined]
 
     return make
 

@@ -1,5 +1,6 @@
 """The transport for NCCL and Gloo, with ranks as threads."""
 
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -47,6 +48,26 @@ def test_send_recv_has_only_the_real_messages(has_nccl_rules):
         received, posted, _ = zip(*pool.map(run, range(4)), strict=True)
     assert received == ([1.5] * 3, [0.5] * 3, [2.5] * 3, [])
     assert posted == (["recv", "send"], ["recv", "send"], [], [])
+
+
+def test_gloo_connects_while_its_rank_waits_in_the_store():
+    """As when a rank posts, and goes on to make a team with one that waits for that post."""
+    server = serve_store("127.0.0.1", 0, 20, is_private=True)
+
+    def run(rank):
+        store, ones = server.clone(), torch.ones(1)
+        make = gloo_backends(Job("python", rank, 2, rank, 2), 20)
+        transport = DistributedTransport("gloo", rank, store, make, None)
+        time.sleep(0.2 * rank)
+        wait = transport.post(Collective(Kind.all_reduce, (0, 1), reduction="sum"), ones[:0], ones)
+        if rank == 0:
+            store.wait(["reduced"])
+        wait()
+        store.set("reduced", "")
+        return ones.item(), transport
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [total for total, _ in pool.map(run, range(2))] == [2, 2]
 
 
 def test_a_large_teams_keys_fit_the_store():

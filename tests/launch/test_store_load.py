@@ -21,6 +21,9 @@ class CountingStore(dist.Store):
         super().__init__()
         self.load, self._store, self._lock = Counter(), dist.HashStore(), threading.Lock()
 
+    def clone(self):
+        return self
+
     def _ask(self, request, keys, *arguments):
         answer = getattr(self._store, request)(keys, *arguments)
         keys = keys if isinstance(keys, list) else [keys]
