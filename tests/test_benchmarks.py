@@ -34,8 +34,8 @@ def test_the_whole_dry_run():
 
 WRONG_KERNELS = """
 from shardfuse.codegen.spelling import SPELLINGS
-from shardfuse.ir import ops
-SPELLINGS[ops.RSQRT] = "sf::rsqrt({all} * 1.25f)"
+(rsqrt,) = (op for op in SPELLINGS if op.name == "rsqrt")
+SPELLINGS[rsqrt] = "sf::rsqrt({all} * 1.25f)"
 """
 
 

@@ -37,13 +37,11 @@ class Case:
 
     def operands(self, device):
         """The query, key and value by name, the mask, and a gradient for the output."""
-        queries, keys = (
-            n if device.type == "cuda" else n // 8 + 1 for n in (self.queries, self.keys)
-        )
-        of_queries, of_keys = (
-            (BATCH, HEADS, queries, self.size),
-            (BATCH, self.key_heads, keys, self.size),
-        )
+        queries, keys = self.queries, self.keys
+        if device.type == "cpu":
+            queries, keys = queries // 8 + 1, keys // 8 + 1
+        of_queries = BATCH, HEADS, queries, self.size
+        of_keys = BATCH, self.key_heads, keys, self.size
         shapes = (of_queries, of_keys, of_keys, of_queries, (1, HEADS, queries, keys))
         query, key, value, gradient, bias = random_tensors(device, self.dtype, *shapes)
         lengths = torch.tensor([keys, keys // 3], device=device).view(BATCH, 1, 1, 1)
@@ -166,11 +164,9 @@ def _dropout(device, case):
     _assert_share("draws of two seeds agree", (first == second)[seen], by_chance)
     for axis, length in enumerate(first.shape):
         for shift in {1, length // 2}:  # neighbours, and the same place on another rank
-            # With half a turn, each pair would count twice.
-            later, earlier = (
-                partial(torch.narrow, dim=axis, start=n, length=length - shift) for n in (shift, 0)
-            )
-            agree = (later(first) == earlier(first))[later(seen) & earlier(seen)]
+            count = length - shift
+            agree = first.narrow(axis, shift, count) == first.narrow(axis, 0, count)
+            agree = agree[seen.narrow(axis, shift, count) & seen.narrow(axis, 0, count)]
             _assert_share(f"draws {shift} apart on axis {axis} agree", agree, by_chance)
     formula = partial(case.formula, mask=mask, factors=first / (1 - DROPOUT))
     eager, exact = (with_gradients(formula, x, gradient) for x in (inputs, widened(inputs)))
@@ -178,10 +174,8 @@ def _dropout(device, case):
 
 
 def _assert_share(what, events, expected):
-    share, deviation = (
-        events.float().mean().item(),
-        math.sqrt(expected * (1 - expected) / len(events)),
-    )
+    share = events.float().mean().item()
+    deviation = math.sqrt(expected * (1 - expected) / len(events))
     assert abs(share - expected) < 6 * deviation, f"{share:.3f} of {what}, not {expected:.3f}"
 
 
@@ -195,19 +189,17 @@ def without_waiting(device):
         return F.dropout(case.attend(*heads, None, DROPOUT), DROPOUT).float().square().mean()
 
     def step(leaves):
-        whole(loss(*leaves.values())).backward()
+        whole(loss(*leaves)).backward()
 
-    *warming, new = (
-        {
-            name: x.requires_grad_()
-            for name, x in _sharded({n: x[:, :, :length] for n, x in inputs.items()}).items()
-        }
-        for length in (32, 48, 48, 64)
-    )
+    def leaves_of(length):
+        shards = _sharded({name: x[:, :, :length] for name, x in inputs.items()})
+        return [x.requires_grad_() for x in shards.values()]
+
+    *warming, new = map(leaves_of, (32, 48, 48, 64))
     for leaves in warming:
         step(leaves)
     with never_waiting(device):
         step(warming[-1])
         step(new)
-    assert all(whole(x.grad).isfinite().all() for x in new.values())
+    assert all(whole(x.grad).isfinite().all() for x in new)
     return "two warm steps with dropout"
