@@ -104,15 +104,14 @@ class _Operands:
 
 
 def _forward(tile: Tile, needs_sums: bool) -> Tensors:
-    """A query that sees no key has an output of 0, and a log-sum-exp of -inf."""
+    """A query that sees no key has a log-sum-exp of -inf, where torch's kernels give 0."""
     output, *sums = kernels.kernel_for(tile, is_training=needs_sums).forward(tile, needs_sums)
-    if tile.bias is None:
+    if tile.bias is None or not needs_sums:
         return [output, *sums]
     sees_any, first_seen = (tile.bias != -math.inf).max(-1)
     if tile.is_causal:
         sees_any = sees_any & (first_seen <= torch.arange(output.shape[2], device=output.device))
-    output = output.masked_fill_(~sees_any.unsqueeze(-1), 0)
-    return [output, *(x.masked_fill(~sees_any, -math.inf) for x in sums)]
+    return [output, sums[0].masked_fill(~sees_any, -math.inf)]
 
 
 def _rectangles(queries: int, keys: int, diagonal: int) -> Iterator[tuple[slice, slice, bool]]:

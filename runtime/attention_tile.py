@@ -33,7 +33,7 @@ class Tile:
 
 class AttentionKernel(Protocol):
     def forward(self, tile: Tile, needs_sums: bool) -> Sequence[torch.Tensor]:
-        """The output, then the log-sum-exp if it is needed. A query that sees no key gets any."""
+        """The output, which is 0 for a query that sees no key; and if needed, the log-sum-exp."""
 
     def backward(
         self, tile: Tile, gradient: torch.Tensor, output: torch.Tensor, sums: torch.Tensor

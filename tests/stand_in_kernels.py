@@ -50,7 +50,7 @@ def _forward(kernel, given, shapes):
     query, key, value = (given[name] for name in ("query", "key", "value"))
     scores = _scores(kernel, query, key, given.get("attn_bias"), given["is_causal"], given["scale"])
     sums = scores.logsumexp(-1)
-    weights = (scores - sums[..., None]).exp()  # NaN for a query that sees no key
+    weights = torch._safe_softmax(scores, -1)
     if given["dropout_p"]:
         weights = weights * _kept(scores.shape, given["dropout_p"], torch.initial_seed())
     output = weights @ value.double().repeat_interleave(query.shape[1] // key.shape[1], 1)

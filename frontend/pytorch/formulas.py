@@ -103,6 +103,7 @@ class Formulas:
 
         if name in ("unsqueeze", "squeeze", "view", "_unsafe_view"):
             _require(_long_axes(source.shape) == _long_axes(value.shape))
+            _require(source.dtype is value.dtype)
             kept = (i for n, i in zip(value.shape, index, strict=True) if not _is_one(n))
             return self.element(
                 source, tuple(0 if _is_one(n) else next(kept) for n in source.shape)
