@@ -64,6 +64,9 @@ def simulate(size: int, rank_program: Callable[[Communicator], Result]) -> list[
         finally:
             network.leave(rank)
 
+    # With no GPU, torch 2.11's CUDA build installs a device guard at the first capture, which dies
+    # with that thread, and crashes the next capture. The caller's thread outlives the ranks'.
+    torch._C._ensureCUDADeviceGuardSet()
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(run, rank) for rank in range(size)]
     if errors:
