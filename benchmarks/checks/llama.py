@@ -106,7 +106,7 @@ def decode(device, is_graphed=False):
 def train(device):
     model, wide, parallel = (x.train() for x in _models(device))
     is_timed = whole_job().size == 1
-    tokens = _tokens(model, *((4 if is_timed else 1, 2048) if device.type == "cuda" else (2, 24)))
+    tokens = _tokens(model, *((2 if is_timed else 1, 2048) if device.type == "cuda" else (2, 24)))
 
     def backward(module):
         loss = module(tokens, labels=tokens, use_cache=False).loss
