@@ -40,6 +40,7 @@ def all_checks():
     }
     checks |= {f"one:{x}": RANK_PROGRAMS[x] for x in ("no_wait", "collectives", "experts", "adamw")}
     checks |= {f"llama:{x}": RANK_PROGRAMS[x] for x in ("decode", "decode_graphed", "train")}
+    checks["llama:train_graphed"] = partial(llama.train, is_graphed=True)
     checks |= {f"two:{x}": partial(on_two_ranks, x) for x in RANK_PROGRAMS if x != "stick"}
     checks |= {
         "two:demo": partial(demo, 2),

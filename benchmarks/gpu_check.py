@@ -7,6 +7,7 @@ checks run in a worker process, which is replaced after each failure. Exits 1 if
 """
 
 import argparse
+import contextlib
 import fnmatch
 import json
 import math
@@ -31,8 +32,8 @@ from shardfuse.multidevice import Communicator
 SECONDS_FOR_ONE_CHECK = 240
 
 
-def work(checks, names, device, report):
-    for name in names:
+def work(checks, device, report):
+    for name in map(str.strip, sys.stdin):
         try:
             status, detail = "ok", checks[name](device)
         except Unavailable as reason:
@@ -42,40 +43,68 @@ def work(checks, names, device, report):
         except Exception as error:
             traceback.print_exc()
             status, detail = "FAILED", " ".join(f"{type(error).__name__}: {error}".split())[:600]
+        sys.stdout.flush()
         report.write(json.dumps([status, detail]) + "\n")
         report.flush()
-        if status == "FAILED":
-            return
 
 
-def supervise(command, names, deadline, limit=SECONDS_FOR_ONE_CHECK):
-    """Yields (name, status, detail) for each check, starting workers as they are needed."""
-    pending = list(names)
-    while pending and time.monotonic() < deadline:
+class Worker:
+    """A process that reads the names of checks, and reports on each."""
+
+    def __init__(self, command):
         reader, writer = os.pipe()
-        worker = subprocess.Popen(
-            [*command, "--report-to", str(writer), "--checks", *pending],
+        self._process = subprocess.Popen(
+            [*command, "--report-to", str(writer)],
             pass_fds=[writer],
+            stdin=subprocess.PIPE,
             stdout=sys.stderr,
+            bufsize=0,
             start_new_session=True,
         )
         os.close(writer)
-        try:
-            with open(reader, "rb", buffering=0) as reports:
-                status = "ok"
-                while pending and status != "FAILED":
-                    patience = max(0, min(limit, deadline - time.monotonic()))
-                    if not select.select([reports], [], [], patience)[0]:
-                        status, detail = "FAILED", "it ran out of time"
-                    else:
-                        line = reports.readline()
-                        status, detail = json.loads(line) if line else ("FAILED", "it crashed")
-                    yield pending.pop(0), status, detail
-        finally:
-            os.killpg(worker.pid, signal.SIGKILL)  # with any ranks that it started
-            worker.wait()
+        self._reports = os.fdopen(reader, "rb", buffering=0)
+
+    def fileno(self):
+        return self._reports.fileno()
+
+    def start(self, name):
+        self.name, self.started = name, time.monotonic()
+        with contextlib.suppress(BrokenPipeError):  # `result` will say so
+            self._process.stdin.write(f"{name}\n".encode())
+
+    def result(self):
+        return json.loads(self._reports.readline() or '["FAILED", "it crashed"]')
+
+    def end(self):
+        os.killpg(self._process.pid, signal.SIGKILL)  # with any ranks that it started
+        self._process.communicate()
+        self._reports.close()
+
+
+def supervise(command, names, deadline, limit=SECONDS_FOR_ONE_CHECK, at_once=1):
+    """Yields (name, status, detail, seconds) for each check, as it ends."""
+    pending, idle, busy = list(names), [], []
+    try:
+        while True:
+            while pending and len(busy) < at_once and time.monotonic() < deadline:
+                busy.append(idle.pop() if idle else Worker(command))
+                busy[-1].start(pending.pop(0))
+            if not busy:
+                break
+            patience = min(deadline, busy[0].started + limit) - time.monotonic()
+            ready = select.select(busy, [], [], max(patience, 0))[0]
+            busy.remove(worker := (ready or busy)[0])
+            status, detail = worker.result() if ready else ("FAILED", "it ran out of time")
+            if status == "FAILED":
+                worker.end()
+            else:
+                idle.append(worker)
+            yield worker.name, status, detail, time.monotonic() - worker.started
+    finally:
+        for worker in idle + busy:
+            worker.end()
     for name in pending:
-        yield name, "FAILED", "no time was left for it"
+        yield name, "FAILED", "no time was left for it", 0
 
 
 def run_as_rank(name):
@@ -94,15 +123,14 @@ def main():
     add("--dry-run", action="store_true", help="on the CPU, at small sizes, with no speed targets")
     add("--as-rank", help=argparse.SUPPRESS)
     add("--report-to", type=int, help=argparse.SUPPRESS)
-    add("--checks", nargs="+", help=argparse.SUPPRESS)
     arguments, checks = parser.parse_args(), all_checks()
     if arguments.as_rank:
         return run_as_rank(arguments.as_rank)
     if is_dry := arguments.dry_run:
         os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")  # for the workers
-    if arguments.checks:
+    if arguments.report_to:
         with open(arguments.report_to, "w") as report:
-            return work(checks, arguments.checks, torch.device("cpu" if is_dry else "cuda"), report)
+            return work(checks, torch.device("cpu" if is_dry else "cuda"), report)
 
     for pattern in arguments.only:
         if not fnmatch.filter(checks, pattern):
@@ -116,10 +144,10 @@ def main():
     command = [sys.executable, __file__, *["--dry-run"] * is_dry]
     minutes = arguments.minutes or (math.inf if is_dry else 9)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the worker is ended too
-    statuses, last = Counter(), time.monotonic()
-    for name, status, detail in supervise(command, names, last + 60 * minutes):
-        seconds, last = time.monotonic() - last, time.monotonic()
-        width = max(map(len, names))
+    # On a GPU, two checks at once would spoil each other's times.
+    rows = supervise(command, names, time.monotonic() + 60 * minutes, at_once=2 if is_dry else 1)
+    statuses, width = Counter(), max(map(len, names))
+    for name, status, detail, seconds in rows:
         print(f"{name:<{width}}  {status:<11} {seconds:4.0f} s  {detail}", flush=True)
         statuses[status] += 1
     # A dry run is there to take every check through its code.

@@ -68,13 +68,14 @@ def slow(device):
     raise TooSlow("2 ms")
 checks = {"good": str, "slow": slow, "wrong": lambda _: 1 / 0, "crash": lambda _: os.abort()}
 checks["hang"] = lambda _: time.sleep(1000)
-work(checks, sys.argv[4:], "fine", open(int(sys.argv[2]), "w"))
+work(checks, "fine", open(int(sys.argv[2]), "w"))
 """
 
 
 def test_gpu_check_goes_on_past_failures():
     command, names = [sys.executable, "-c", WORKER], ["wrong", "slow", "good", "crash", "good"]
-    assert list(gpu_check.supervise(command, names, time.monotonic() + 400)) == [
+    rows = gpu_check.supervise(command, names, time.monotonic() + 400)
+    assert [row[:3] for row in rows] == [
         ("wrong", "FAILED", "ZeroDivisionError: division by zero"),
         ("slow", "SLOW", "2 ms"),
         ("good", "ok", "fine"),
@@ -82,15 +83,17 @@ def test_gpu_check_goes_on_past_failures():
         ("good", "ok", "fine"),
     ]
     late = gpu_check.supervise(command, ["hang", "good"], time.monotonic() + 1)
-    assert [detail for _, _, detail in late] == ["it ran out of time", "no time was left for it"]
+    assert [row[2] for row in late] == ["it ran out of time", "no time was left for it"]
 
 
 def test_gpu_check_goes_on_past_a_hang():
-    """This worker starts at once, as it imports nothing."""
-    worker = 'if [ "$4" = hang ]; then sleep 1000; else echo \'["ok", ""]\' > /dev/fd/$2; fi'
-    command = ["bash", "-c", worker, "worker"]
-    rows = gpu_check.supervise(command, ["hang", "good"], time.monotonic() + 400, limit=2)
-    assert list(rows) == [("hang", "FAILED", "it ran out of time"), ("good", "ok", "")]
+    """These workers start at once, as they import nothing."""
+    report = """echo '["ok", ""]' > /dev/fd/$2"""
+    worker = f"while read name; do [ $name = good ] || sleep 1000; {report}; done"
+    command, names = ["bash", "-c", worker, "worker"], ["hang", "good", "hang", "good"]
+    rows = gpu_check.supervise(command, names, time.monotonic() + 400, limit=2, at_once=2)
+    hung, good = ("hang", "FAILED", "it ran out of time"), ("good", "ok", "")
+    assert sorted(row[:3] for row in rows) == [good, good, hung, hung]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """NCCL: each collective, the watchdog's view of one, and graphs that have captured some."""
 
-import os
 import time
-from unittest import mock
 
 import torch
 
@@ -84,9 +82,8 @@ def graphs_at_exit(device):
     def mlp(x, up, down):
         return (x @ up / 8).tanh() @ down / 8
 
-    enabled = {"NVFUSER_ENABLE": "cuda_graph"}
-    with mock.patch.dict(os.environ, enabled), counting_replays() as replays:
-        compiled = sf.compile(mlp, out_specs=sf.P())
+    with counting_replays() as replays:
+        compiled = sf.compile(mlp, out_specs=sf.P(), cuda_graph=True)
         outputs = [compiled(x, *shards).local for x in batches]
     assert compiled.explain(batches[0], *shards).collectives
     torch.testing.assert_close(outputs, [mlp(x, up, down) for x in batches], rtol=0, atol=1e-4)

@@ -4,10 +4,8 @@ Several ranks are not timed, as they may share a GPU.
 """
 
 import copy
-import os
 import time
 from functools import partial
-from unittest import mock
 
 import torch
 
@@ -36,7 +34,7 @@ def _transformers():
     return transformers
 
 
-def _models(device):
+def _models(device, **options):
     """In bfloat16; a float32 copy of that; and a tensor-parallel one."""
     transformers, sizes = _transformers(), dict(zip(_FIELDS, SIZES[device.type], strict=True))
     # Large enough weights for attention to bear on the logits.
@@ -44,7 +42,8 @@ def _models(device):
     torch.manual_seed(0)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    parallel = sf.parallelize(model, whole_job(), sf.plans.llama(config, "x", vocabulary=True))
+    plan = sf.plans.llama(config, "x", vocabulary=True)
+    parallel = sf.parallelize(model, whole_job(), plan, **options)
     return model, copy.deepcopy(model).float(), parallel
 
 
@@ -75,12 +74,16 @@ def _milliseconds_a_token(model, prompt, count, **options):
     return (times[-1] - times[1]) / (len(times) - 2) * 1e3
 
 
+def _compile_options(device, is_graphed):
+    mode = "reduce-overhead" if is_graphed and device.type == "cuda" else "default"
+    return {"backend": compile_backend(device), "mode": mode}
+
+
 def decode(device, is_graphed=False):
     """Random weights leave near ties, so eager is fed our tokens, and the logits are compared."""
     length, count = (128, 100) if device.type == "cuda" else (8, 8)
-    enabled = {"NVFUSER_ENABLE": "cuda_graph" * is_graphed}
-    with mock.patch.dict(os.environ, enabled), counting_replays() as replays, torch.no_grad():
-        model, wide, parallel = (x.eval() for x in _models(device))
+    with counting_replays() as replays, torch.no_grad():
+        model, wide, parallel = (x.eval() for x in _models(device, cuda_graph=is_graphed))
         prompt = _tokens(model, 1, length)
         made = _generate(parallel, prompt, count, output_logits=True, return_dict_in_generate=True)
         replayed, fed = len(replays), whole(made.sequences)[:, :-1]
@@ -93,8 +96,7 @@ def decode(device, is_graphed=False):
         if whole_job().size > 1:
             return line
         ours, theirs = (_milliseconds_a_token(x, prompt, count) for x in (parallel, model))
-    mode = "reduce-overhead" if is_graphed and device.type == "cuda" else "default"
-    config = _transformers().CompileConfig(backend=compile_backend(device), mode=mode)
+    config = _transformers().CompileConfig(**_compile_options(device, is_graphed))
     config._compile_all_devices = True
     static = {"cache_implementation": "static", "compile_config": config}
     measure = partial(_milliseconds_a_token, model, prompt, count, **static)
@@ -103,12 +105,12 @@ def decode(device, is_graphed=False):
     )
 
 
-def train(device):
-    model, wide, parallel = (x.train() for x in _models(device))
+def train(device, is_graphed=False):
+    model, wide, parallel = (x.train() for x in _models(device, cuda_graph=is_graphed))
     is_timed = whole_job().size == 1
     tokens = _tokens(model, *((2 if is_timed else 1, 2048) if device.type == "cuda" else (2, 24)))
 
-    def backward(module):
+    def backward(module, tokens=tokens):
         loss = module(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         return loss
@@ -128,7 +130,12 @@ def train(device):
 
         return step
 
-    error = assert_as_exact_as_eager(*map(results, (parallel, model, wide)), torch.bfloat16)
+    with counting_replays() as replays:
+        for shift in (1, 2, 3):  # so that the call that is checked is a warm one, on new data
+            backward(parallel, tokens.roll(shift, 1))
+            parallel.zero_grad()
+        error = assert_as_exact_as_eager(*map(results, (parallel, model, wide)), torch.bfloat16)
+    assert replays or not is_graphed or device.type == "cpu", "no graph was replayed"
     step = stepper(parallel)
     first, *_, last = (step().item() for _ in range(3))
     assert last < first, f"two steps on one batch took the loss from {first} to {last}"
@@ -137,5 +144,5 @@ def train(device):
         return line
     ours, theirs = (milliseconds(x, device, calls=3) for x in (step, stepper(model)))
     line += f"; {ours:.2f} ms a step of {tokens.numel()} tokens, eager {theirs:.2f}"
-    compiled = torch.compile(model, backend=compile_backend(device), dynamic=False)
+    compiled = torch.compile(model, dynamic=False, **_compile_options(device, is_graphed))
     return beside_torch_compile(line, partial(milliseconds, stepper(compiled), device, 3), device)

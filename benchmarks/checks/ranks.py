@@ -65,6 +65,7 @@ def _run(ranks, device, arguments, environment, seconds=SECONDS_FOR_A_JOB):
                 [sys.executable, *arguments],
                 cwd=ROOT,
                 env=os.environ | _variables(rank, ranks, port, device) | environment,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
