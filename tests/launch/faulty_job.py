@@ -64,8 +64,8 @@ if fault == "raises at once" and job.rank == 1:
     raise ValueError("planted")
 communicator = Communicator.instance()
 if fault.startswith("gpu"):
-    nccl = queueing_nccl(ends=fault == "gpu lags")
-    communicator.transport = lambda *_, **__: nccl
+    nccl, real = queueing_nccl(ends=fault == "gpu lags"), communicator.transport
+    communicator.transport = lambda on, is_private=False: real(on, True) if is_private else nccl
 
 fd, other, x = column_sums("neg"), column_sums("abs"), torch.ones(1, 3)
 if fault == "compiles" and job.rank == 1:
