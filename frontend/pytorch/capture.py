@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardfuse.frontend.pytorch.assumptions import Assumption
 from shardfuse.frontend.pytorch.attention import WholeAttention
+from shardfuse.frontend.pytorch.flat_linear import FlatLinear
 from shardfuse.frontend.pytorch.masks import Masks
 from shardfuse.frontend.pytorch.placed import placed
 from shardfuse.frontend.pytorch.recording import Recording
@@ -201,7 +202,8 @@ def _recording(mode: FakeTensorMode, recording: Recording, masks: Masks) -> Iter
         stack.callback(RECORDING.reset, RECORDING.set(recording))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(unrolled_recurrence())
-        for context in (enable_python_dispatcher(), mode, recording, WholeAttention(masks)):
+        modes = (mode, recording, FlatLinear(), WholeAttention(masks))
+        for context in (enable_python_dispatcher(), *modes):
             stack.enter_context(context)
         stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
         torch.clear_autocast_cache()

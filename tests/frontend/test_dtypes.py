@@ -54,7 +54,10 @@ def test_float8_casts_have_the_bits_of_torchs(back_end):
 
     outputs = compute(back_end, casts, floats, *codes)
     for dtype, code, down, up in zip(FLOAT8, codes, outputs[:3], outputs[3:], strict=True):
-        assert torch.equal(down.view(torch.uint8), floats.to(dtype).view(torch.uint8))
+        # torch 2.11 makes NaN of what later ones saturate.
+        held = floats.clamp(-448, 448) if dtype is torch.float8_e4m3fn else floats
+        held = floats.where(floats.isnan(), held)
+        assert torch.equal(down.view(torch.uint8), held.to(dtype).view(torch.uint8))
         assert list(map(repr, up.tolist())) == list(map(repr, code.float().tolist()))
 
 
