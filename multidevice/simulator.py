@@ -19,7 +19,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -180,6 +181,8 @@ class _SimulatedCommunicator(Communicator):
     def __init__(self, job: Job, store: dist.Store, network: _Network) -> None:
         super().__init__(job, store, read_options())
         self._network = network
+        # Apart, so that whoever wraps `post` to count a plan's traffic sees no seeds or checks.
+        self._private: Any = SimpleNamespace(name=self.name, post=self.post)
         self._in_flight: dict[_Message, None] = {}
         self.control = _SimulatedControl(job, store, self._options.timeout, network.left)
 
@@ -197,7 +200,7 @@ class _SimulatedCommunicator(Communicator):
         return torch.device("cpu")
 
     def transport(self, device: torch.device, is_private: bool = False) -> Transport:
-        return self
+        return self._private if is_private else self
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         message = _Message(collective, send.clone(), receive.clone().view(-1))
