@@ -31,7 +31,7 @@ from shardfuse.launch.transport import Transport
 from shardfuse.launch.watchdog import Watchdog, last_resort
 from shardfuse.options import Options, read_options
 
-_STAND_IN: ContextVar[Communicator | None] = ContextVar("stand_in", default=None)
+STAND_IN: ContextVar[Communicator | None] = ContextVar("stand_in", default=None)
 
 
 class Communicator:
@@ -55,7 +55,7 @@ class Communicator:
     @classmethod
     def instance(cls) -> Communicator:
         """The job's communicator. Every rank must ask for it; the first call connects them."""
-        if (stand_in := _STAND_IN.get()) is not None:
+        if (stand_in := STAND_IN.get()) is not None:
             return stand_in
         if cls._instance is None:
             job, options = detect_job(), read_options()
@@ -67,7 +67,7 @@ class Communicator:
     @classmethod
     def of_one(cls) -> Communicator:
         """For a Fusion with no mesh, which each rank runs alone and without connecting."""
-        return _Alone(None) if (stand_in := _STAND_IN.get()) is None else stand_in.alone()
+        return _Alone(None) if (stand_in := STAND_IN.get()) is None else stand_in.alone()
 
     def alone(self) -> Communicator:
         return _Alone(self)
@@ -75,11 +75,11 @@ class Communicator:
     @contextlib.contextmanager
     def as_instance(self) -> Iterator[None]:
         """Makes `instance` return this one, in the calling thread."""
-        token = _STAND_IN.set(self)
+        token = STAND_IN.set(self)
         try:
             yield
         finally:
-            _STAND_IN.reset(token)
+            STAND_IN.reset(token)
 
     def rank(self) -> int:
         return self._job.rank

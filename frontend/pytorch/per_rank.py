@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from shardfuse.launch.communicator import _STAND_IN
+from shardfuse.launch.communicator import STAND_IN
 
 State = TypeVar("State")
 Backward = Callable[..., Any]
@@ -27,7 +27,7 @@ class PerRank(Generic[State]):
         self._of_process = make()
 
     def own(self) -> State:
-        if (simulated := _STAND_IN.get()) is None:
+        if (simulated := STAND_IN.get()) is None:
             return self._of_process
         # The state refers to its communicator, so a weak key here would never let go of either.
         states: dict[object, State] = vars(simulated).setdefault("_states", {})
@@ -53,7 +53,7 @@ def in_callers_context(backward: Backward) -> Backward:
     @functools.wraps(backward)
     def run(node: Any, *gradients: Any) -> Any:
         context = _callers_context(node).copy()  # one context is not entered twice at once
-        context.run(_STAND_IN.set, node.forward_context.get(_STAND_IN))
+        context.run(STAND_IN.set, node.forward_context.get(STAND_IN))
         return context.run(backward, node, *gradients)
 
     return run
