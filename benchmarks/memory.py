@@ -20,8 +20,8 @@ import torch.nn.functional as F
 
 import shardfuse as sf
 from examples.training import Regressor
-from shardfuse.ir.layout import layout_of
-from shardfuse.multidevice.host_ir import Post
+from shardfuse.ir.graph.layout import layout_of
+from shardfuse.multidevice.host.host_ir import Post
 
 LAYERS = 12
 

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.programs import bias_gelu_tanh, layer_norm
 from shardfuse import DeviceMesh, FusionDefinition, ParallelType
-from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.simulator import simulate
 
 HIDDEN, WIDE = 256, 1024

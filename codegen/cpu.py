@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from shardfuse.codegen.indexing import stride_along
-from shardfuse.codegen.nest import (
+from shardfuse.codegen.lowering.indexing import stride_along
+from shardfuse.codegen.lowering.nest import (
     Lookup,
     Loop,
     LoopNest,
@@ -28,8 +28,8 @@ from shardfuse.codegen.nest import (
     reachable,
     roots_of,
 )
-from shardfuse.codegen.printer import Printer, Source, translation_unit
-from shardfuse.codegen.spelling import C_TYPES, spell_reducer, spell_result, spell_step
+from shardfuse.codegen.printing.printer import Printer, Source, translation_unit
+from shardfuse.codegen.printing.spelling import C_TYPES, spell_reducer, spell_result, spell_step
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Sizes, ceil_div, evaluate, product, substitute, symbol

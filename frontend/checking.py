@@ -12,17 +12,17 @@ import torch
 
 from shardfuse.errors import ShardfuseError
 from shardfuse.ir import ops
-from shardfuse.ir.fusion import NO_ATTRS, Fusion
-from shardfuse.ir.layout import Layout
+from shardfuse.ir.graph.fusion import NO_ATTRS, Fusion
+from shardfuse.ir.graph.layout import Layout
+from shardfuse.ir.graph.tensor_view import TensorView, results, tensors
 from shardfuse.ir.mesh import DeviceMesh
-from shardfuse.ir.rewrite import copy_value
-from shardfuse.ir.tensor_view import TensorView, results, tensors
+from shardfuse.ir.transforms.rewrite import copy_value
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.transport import as_bytes
-from shardfuse.multidevice.arguments import KnownSizes
-from shardfuse.multidevice.executor import Executor
-from shardfuse.multidevice.regions import Region
-from shardfuse.multidevice.sharding import Sharding
+from shardfuse.multidevice.execution.arguments import KnownSizes
+from shardfuse.multidevice.execution.executor import Executor
+from shardfuse.multidevice.execution.sharding import Sharding
+from shardfuse.multidevice.resharding.regions import Region
 from shardfuse.runtime.reference import evaluate_reference
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 

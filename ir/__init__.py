@@ -1,5 +1,5 @@
 """Programs as data: values, ops, loop transforms, meshes and layouts."""
 
-from shardfuse.ir.guard import StatementGuard
+from shardfuse.ir.graph.statement_guard import StatementGuard
 
 __all__ = ["StatementGuard"]

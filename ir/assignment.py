@@ -7,10 +7,17 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from shardfuse.ir import ops
-from shardfuse.ir.digits import (
-    Digits,
-    MeshDigit,
-    RaggedDigit,
+from shardfuse.ir.extent import Shape, floor_div
+from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.tensor_view import operands, results
+from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
+from shardfuse.ir.ops.factors import Factor
+from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.tiling import (
+    MeshLevel,
+    RaggedLevel,
+    Tiling,
     Window,
     canonical,
     cuts_of,
@@ -19,27 +26,20 @@ from shardfuse.ir.digits import (
     in_blocks,
     is_ragged,
     mesh_axes,
-    sharding_digits,
+    mesh_levels,
     unflatten,
     ways,
 )
-from shardfuse.ir.extent import Shape, floor_div
-from shardfuse.ir.factors import Factor
-from shardfuse.ir.layout import Layout, layout_of
-from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
-from shardfuse.ir.shapes import Attrs
-from shardfuse.ir.tensor_view import operands, results
-from shardfuse.ir.values import Expr
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """Digits for each factor. A slot is a tensor's place among the operands, then the results."""
+    """Tiling for each factor. A slot is a tensor's place among the operands, then the results."""
 
     mesh: DeviceMesh
     shapes: tuple[Shape, ...]
     factors: tuple[Factor, ...]
-    digits: tuple[Digits, ...]
+    levels: tuple[Tiling, ...]
 
     @staticmethod
     def unsharded(expr: Expr, mesh: DeviceMesh) -> Assignment:
@@ -51,29 +51,29 @@ class Assignment:
         return Assignment(mesh, shapes, factors, ((),) * len(factors))
 
     @property
-    def reductions(self) -> tuple[Digits, ...]:
-        """The digits of the reduced factors."""
-        return tuple(cuts for f, cuts in zip(self.factors, self.digits, strict=True) if f.reduced)
+    def reductions(self) -> tuple[Tiling, ...]:
+        """The levels of the reduced factors."""
+        return tuple(cuts for f, cuts in zip(self.factors, self.levels, strict=True) if f.reduced)
 
     @property
     def partial_over(self) -> list[ParallelType]:
         """The mesh axes along which each rank computes only a partial result."""
-        return mesh_axes(digit for digits in self.reductions for digit in digits)
+        return mesh_axes(level for levels in self.reductions for level in levels)
 
     def layout(self, slot: int) -> Layout:
-        axes: list[Digits] = [()] * len(self.shapes[slot])
-        for factor, digits in zip(self.factors, self.digits, strict=True):
-            if digits and factor.axes[slot]:
-                spread = self._spread(factor, digits, slot)
+        axes: list[Tiling] = [()] * len(self.shapes[slot])
+        for factor, levels in zip(self.factors, self.levels, strict=True):
+            if levels and factor.axes[slot]:
+                spread = self._spread(factor, levels, slot)
                 assert spread is not None
-                for axis, axis_digits in zip(factor.axes[slot], spread, strict=True):
-                    axes[axis] = axis_digits
+                for axis, axis_levels in zip(factor.axes[slot], spread, strict=True):
+                    axes[axis] = axis_levels
         return Layout(self.mesh, tuple(axes))
 
-    def lasting_layout(self, slot: int) -> Layout:
-        """As `layout`, but a stretch of an axis is cut afresh, as any other tensor would be."""
+    def layout_without_windows(self, slot: int) -> Layout:
+        """As `layout`, but a window of an axis is cut afresh, as any other tensor would be."""
         axes = zip(self.layout(slot).axes, self.shapes[slot], strict=True)
-        return Layout(self.mesh, tuple(canonical(cuts_of(digits), n) for digits, n in axes))
+        return Layout(self.mesh, tuple(canonical(cuts_of(levels), n) for levels, n in axes))
 
     def following(self, slot: int, layout: Layout, for_result: bool = False) -> Assignment:
         """Adopts what it can of a tensor's layout. Earlier claims win.
@@ -84,25 +84,25 @@ class Assignment:
         """
         if not any(layout.axes):
             return self
-        offers = (
+        candidates = (
             self._gather(factor, layout, slot) if for_result or not factor.is_sequential else ()
             for factor in self.factors
         )
-        exact = self._claiming(offers, for_result)
+        exact = self._claiming(candidates, for_result)
         if not for_result:
             return exact
         return exact._claiming((self._nearest(f, layout, slot) for f in self.factors), for_result)
 
-    def reducing(self, reductions: Sequence[Digits]) -> Assignment:
-        """Adopts digits for the reduced factors."""
+    def reducing(self, reductions: Sequence[Tiling]) -> Assignment:
+        """Adopts levels for the reduced factors."""
         remaining = iter(reductions)
         return self._claiming(next(remaining, ()) if f.reduced else () for f in self.factors)
 
-    def _claiming(self, offers: Iterable[Digits], share_reduced: bool = False) -> Assignment:
-        claimed = list(self.digits)
-        for index, (factor, offer) in enumerate(zip(self.factors, offers, strict=True)):
+    def _claiming(self, candidates: Iterable[Tiling], share_reduced: bool = False) -> Assignment:
+        claimed = list(self.levels)
+        for index, (factor, candidate) in enumerate(zip(self.factors, candidates, strict=True)):
             held = claimed[index]
-            if len(offer) <= len(held) or offer[: len(held)] != held:
+            if len(candidate) <= len(held) or candidate[: len(held)] != held:
                 continue
             rivals = zip(self.factors, claimed, strict=True)
             if any(
@@ -111,21 +111,23 @@ class Assignment:
                 continue
             taken = {
                 axis
-                for other, digits in zip(self.factors, claimed, strict=True)
+                for other, levels in zip(self.factors, claimed, strict=True)
                 if not (share_reduced and other.reduced and not factor.reduced)
-                for axis in mesh_axes(digits)
+                for axis in mesh_axes(levels)
             }
-            if taken.isdisjoint(mesh_axes(offer[len(held) :])) and self._fits(factor, offer):
-                claimed[index] = offer
+            if taken.isdisjoint(mesh_axes(candidate[len(held) :])) and self._fits(
+                factor, candidate
+            ):
+                claimed[index] = candidate
         return Assignment(self.mesh, self.shapes, self.factors, tuple(claimed))
 
-    def _fits(self, factor: Factor, digits: Digits) -> bool:
+    def _fits(self, factor: Factor, levels: Tiling) -> bool:
         on_mesh = all(
-            digit.axis in self.mesh.axes and self.mesh.axis_size(digit.axis) == digit.ways
-            for digit in sharding_digits(digits)
+            level.axis in self.mesh.axes and self.mesh.axis_size(level.axis) == level.ways
+            for level in mesh_levels(levels)
         )
         slots = (slot for slot, axes in enumerate(factor.axes) if axes)
-        return on_mesh and all(self._spread(factor, digits, slot) is not None for slot in slots)
+        return on_mesh and all(self._spread(factor, levels, slot) is not None for slot in slots)
 
     def _shape_of(self, factor: Factor, slot: int) -> Shape:
         shape = tuple(self.shapes[slot][axis] for axis in factor.axes[slot])
@@ -133,31 +135,31 @@ class Assignment:
             return shape
         return floor_div(shape[0], factor.period), factor.period
 
-    def _spread(self, factor: Factor, digits: Digits, slot: int) -> tuple[Digits, ...] | None:
-        """From a factor's digits to those of its axes in one tensor."""
+    def _spread(self, factor: Factor, levels: Tiling, slot: int) -> tuple[Tiling, ...] | None:
+        """From a factor's levels to those of its axes in one tensor."""
         shape = self._shape_of(factor, slot)
         if slot in factor.ragged:
-            (cut, *rest) = digits
-            if rest or type(cut) is not MeshDigit or not isinstance(cut.block, int):
+            (cut, *rest) = levels
+            if rest or type(cut) is not MeshLevel or not isinstance(cut.block, int):
                 return None
-            return ((RaggedDigit(cut.axis, cut.ways, cut.block, factor.grouping),),)
-        if is_ragged(digits) and not _is_one_axis(factor):
+            return ((RaggedLevel(cut.axis, cut.ways, cut.block, factor.grouping),),)
+        if is_ragged(levels) and not _is_one_axis(factor):
             return None
         if factor.windows:
-            return (canonical((factor.windows[slot], *digits), shape[0]),)
+            return (canonical((factor.windows[slot], *levels), shape[0]),)
         if factor.period is None:
-            return unflatten(digits, shape)
-        return (flatten([(), digits], shape),)
+            return unflatten(levels, shape)
+        return (flatten([(), levels], shape),)
 
-    def _gather(self, factor: Factor, layout: Layout, slot: int) -> Digits:
-        """From the digits of a tensor's axes to the factor's; none if they do not translate."""
+    def _gather(self, factor: Factor, layout: Layout, slot: int) -> Tiling:
+        """From the levels of a tensor's axes to the factor's; none if they do not translate."""
         axes = [layout.axes[axis] for axis in factor.axes[slot]]
         if not any(axes):
             return ()
         shape = self._shape_of(factor, slot)
         if slot in factor.ragged:
             cut = axes[0][0]
-            if isinstance(cut, RaggedDigit) and cut.grouping == factor.grouping:
+            if isinstance(cut, RaggedLevel) and cut.grouping == factor.grouping:
                 return (cut.of_groups,)
             return ()
         if any(map(is_ragged, axes)) and not _is_one_axis(factor):
@@ -169,9 +171,9 @@ class Assignment:
         parts = unflatten(axes[0], shape)
         return parts[1] if parts and not parts[0] else ()
 
-    def _nearest(self, factor: Factor, layout: Layout, slot: int) -> Digits:
+    def _nearest(self, factor: Factor, layout: Layout, slot: int) -> Tiling:
         """The same mesh axes, cutting the longer axis of a cat, or the first one of a reshape."""
-        held = tuple(digit for axis in factor.axes[slot] for digit in layout.axes[axis])
+        held = tuple(level for axis in factor.axes[slot] for level in layout.axes[axis])
         held = in_blocks(held) if is_ragged(held) else held
         if factor.windows:
             return canonical(held, factor.windows[slot].total)
@@ -219,11 +221,11 @@ def is_resharding(expr: Expr) -> bool:
         layouts[-1] = Layout(mesh, result[expr.attrs.partial_axes :])
     assignment = Assignment.unsharded(expr, mesh)
     windowed = {
-        n for layout in layouts for n, digits in enumerate(layout.axes) if has_window(digits)
+        n for layout in layouts for n, levels in enumerate(layout.axes) if has_window(levels)
     }
     if windowed:  # a periodic factor must not claim those axes first
         factors = [f for f in assignment.factors if f.windows or f.axes[0][0] not in windowed]
-        assignment = replace(assignment, factors=tuple(factors), digits=((),) * len(factors))
+        assignment = replace(assignment, factors=tuple(factors), levels=((),) * len(factors))
     for slot, layout in enumerate(layouts):
         assignment = assignment.following(slot, layout)
     return assignment.partial_over != partial_over or any(

@@ -16,19 +16,27 @@ import torch.distributed as dist
 
 from shardfuse.dump import NO_DUMPS, Dumper, write_to_stdout
 from shardfuse.errors import CommunicationError
-from shardfuse.launch.console import Console
-from shardfuse.launch.control import ControlChannel
-from shardfuse.launch.distributed import DistributedTransport, gloo_backends, nccl_backends
-from shardfuse.launch.ending import report_early_exceptions, report_exceptions, report_native_errors
+from shardfuse.launch.control.channel import ControlChannel
+from shardfuse.launch.control.console import Console
+from shardfuse.launch.control.ending import (
+    report_early_exceptions,
+    report_exceptions,
+    report_native_errors,
+)
+from shardfuse.launch.control.flight_recorder import FlightRecorder
+from shardfuse.launch.control.watchdog import Watchdog, last_resort
 from shardfuse.launch.gpus import claim_gpu, own_gpu
-from shardfuse.launch.groups import UserGroups, make_default_group
 from shardfuse.launch.job import Job, detect_job
-from shardfuse.launch.ledger import Ledger
-from shardfuse.launch.mpi import MpiTransport
 from shardfuse.launch.rendezvous import holds_store, open_store
 from shardfuse.launch.threads import share_cores
 from shardfuse.launch.transport import Transport
-from shardfuse.launch.watchdog import Watchdog, last_resort
+from shardfuse.launch.transports.distributed import (
+    DistributedTransport,
+    gloo_backends,
+    nccl_backends,
+)
+from shardfuse.launch.transports.groups import UserGroups, make_default_group
+from shardfuse.launch.transports.mpi import MpiTransport
 from shardfuse.options import Options, read_options
 
 STAND_IN: ContextVar[Communicator | None] = ContextVar("stand_in", default=None)
@@ -48,7 +56,7 @@ class Communicator:
         # What the ranks settled on joining: this one's GPU, or why they cannot each have one.
         self._gpu: torch.device | None = None
         self._gpu_shortage: str | None = None
-        self.ledger = Ledger()
+        self.recorder = FlightRecorder()
         self.control = ControlChannel(job, store, options.timeout)
         self._write: Callable[[str], None] = write_to_stdout
 
@@ -159,12 +167,12 @@ class Communicator:
         share_cores(job)
         console = Console(job.rank, store, timeout)
         self._write = console.write
-        self.ledger = Ledger(is_watched=True)
-        self.control = ControlChannel(job, store, last_resort(timeout), self.ledger)
-        watchdog = Watchdog(job, store, self.ledger, timeout)
+        self.recorder = FlightRecorder(is_watched=True)
+        self.control = ControlChannel(job, store, last_resort(timeout), self.recorder)
+        watchdog = Watchdog(job, store, self.recorder, timeout)
         store.set_timeout(timedelta(seconds=last_resort(timeout)))
         report_exceptions(job.rank, watchdog)
-        report_native_errors(job.rank, self.ledger)
+        report_native_errors(job.rank, self.recorder)
         atexit.register(self._leave_job, console, watchdog, os.getpid())
         self._take_gpu()
 

@@ -8,10 +8,10 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
+from shardfuse.launch.control.reports import named
+from shardfuse.launch.control.roll_call import RollCall, peek
 from shardfuse.launch.job import LOOPBACK, Job, meeting_point, store_outlives_ranks
-from shardfuse.launch.mpi import broadcast_at_start
-from shardfuse.launch.reports import named
-from shardfuse.launch.roll_call import RollCall, peek
+from shardfuse.launch.transports.mpi import broadcast_at_start
 
 
 def open_store(job: Job, timeout: float) -> dist.Store:

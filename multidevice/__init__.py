@@ -1,11 +1,11 @@
 """A global Fusion becomes one program for each rank, and runs."""
 
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.multi_device_executor import (
+from shardfuse.multidevice.execution.multi_device_executor import (
     MultiDeviceExecutor,
     MultiDeviceExecutorParams,
 )
-from shardfuse.multidevice.sharding import DeviceMesh, Sharding, shard_tensor
+from shardfuse.multidevice.execution.sharding import DeviceMesh, Sharding, shard_tensor
 
 __all__ = [
     "Communicator",

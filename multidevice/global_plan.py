@@ -9,29 +9,32 @@ from functools import cached_property, partial
 from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.errors import ShardingError
 from shardfuse.ir.assignment import is_resharding, joins_parts
-from shardfuse.ir.concretize import concretize
 from shardfuse.ir.extent import Sizes
-from shardfuse.ir.fusion import Fusion, Requirement
-from shardfuse.ir.layout import layout_of
-from shardfuse.ir.ops import COUNT_LOADS, ROUTED, SET
-from shardfuse.ir.printer import print_fusion, print_math
-from shardfuse.ir.values import Expr
-from shardfuse.multidevice.across_shards import summarize_shards
-from shardfuse.multidevice.attention_dropout import pin_dropout
-from shardfuse.multidevice.buckets import bucket_all_reduces
-from shardfuse.multidevice.decompose import decompose
-from shardfuse.multidevice.dumps import propagated_layouts
-from shardfuse.multidevice.experts import count_loads, number_groupings, with_plain_outputs
-from shardfuse.multidevice.grouped_heads import share_key_heads
-from shardfuse.multidevice.half_gathers import gather_as_halves
-from shardfuse.multidevice.overlap import overlap, stream_marks, unroll_marks
-from shardfuse.multidevice.phases import phases
-from shardfuse.multidevice.pipeline import order_microbatches
+from shardfuse.ir.formats.printer import print_fusion, print_math
+from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.layout import layout_of
+from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.ops import COUNT_ROWS, ROUTED, SET
+from shardfuse.ir.transforms.concretize import concretize
+from shardfuse.multidevice.decomposition.across_shards import summarize_shards
+from shardfuse.multidevice.decomposition.attention_dropout import pin_dropout
+from shardfuse.multidevice.decomposition.decompose import decompose
+from shardfuse.multidevice.decomposition.experts import (
+    count_rows,
+    number_groupings,
+    with_plain_outputs,
+)
+from shardfuse.multidevice.decomposition.grouped_heads import share_key_heads
+from shardfuse.multidevice.decomposition.rfactored_products import widen_rfactored_products
 from shardfuse.multidevice.plan_options import PlanOptions
-from shardfuse.multidevice.prefetch import prefetch
-from shardfuse.multidevice.propagate import propagate
-from shardfuse.multidevice.rfactored_products import widen_rfactored_products
-from shardfuse.multidevice.stages import propagate_over_stages
+from shardfuse.multidevice.propagation.propagate import propagate, propagated_layouts
+from shardfuse.multidevice.propagation.stages import propagate_over_stages
+from shardfuse.multidevice.scheduling.buckets import bucket_all_reduces
+from shardfuse.multidevice.scheduling.half_gathers import gather_as_halves
+from shardfuse.multidevice.scheduling.one_f_one_b import order_microbatches
+from shardfuse.multidevice.scheduling.overlap import overlap, stream_marks, unroll_marks
+from shardfuse.multidevice.scheduling.phases import phases
+from shardfuse.multidevice.scheduling.prefetch import prefetch
 from shardfuse.segmenter import (
     SegmentCandidateFinder,
     SegmentCandidateFinderOptions,
@@ -69,12 +72,12 @@ class GlobalPlan:
             decomposed = after(
                 "unroll_streams", order_microbatches(unrolled, plan_options.microbatches > 1)
             )
-        overlapped, leeway = overlap(decomposed, plan_options, sizes)
+        overlapped, overlap_guards = overlap(decomposed, plan_options, sizes)
         decomposed = decomposed if overlapped is decomposed else after("overlap", overlapped)
-        decomposed, halves, paying = gather_as_halves(decomposed, sizes)
+        decomposed, halves, half_guards = gather_as_halves(decomposed, sizes)
         decomposed = after("bucket_all_reduces", bucket_all_reduces(decomposed, sizes))
         decomposed, prefetched = prefetch(decomposed)
-        decomposed = count_loads(decomposed)
+        decomposed = count_rows(decomposed)
         dump("fusion_ir_preseg", partial(print_fusion, decomposed))
         assert not (mixed := _mixed_exprs(decomposed)), f"{mixed} need data from other ranks"
         options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
@@ -82,7 +85,7 @@ class GlobalPlan:
             segmented = SegmentCandidateFinder.segment(
                 decomposed, options=options, log=log, phases=phases(decomposed, prefetched | halves)
             )
-        return GlobalPlan(propagated, segmented, (*guards, *leeway, *paying))
+        return GlobalPlan(propagated, segmented, (*guards, *overlap_guards, *half_guards))
 
     @staticmethod
     def following(given: SegmentedFusion) -> GlobalPlan:
@@ -102,7 +105,7 @@ class GlobalPlan:
 
     @cached_property
     def countings(self) -> list[Expr]:
-        return [expr for expr in self.segmented.fusion.exprs() if expr.op is COUNT_LOADS]
+        return [expr for expr in self.segmented.fusion.exprs() if expr.op is COUNT_ROWS]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -27,11 +27,11 @@ import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.communicator import Communicator
-from shardfuse.launch.control import ControlChannel
+from shardfuse.launch.control.channel import ControlChannel
+from shardfuse.launch.control.flight_recorder import Describe
+from shardfuse.launch.control.reports import named
+from shardfuse.launch.control.roll_call import RollCall
 from shardfuse.launch.job import Job
-from shardfuse.launch.ledger import Describe
-from shardfuse.launch.reports import named
-from shardfuse.launch.roll_call import RollCall
 from shardfuse.launch.transport import Collective, Kind, Transport, Wait, as_bytes
 from shardfuse.options import read_options
 

@@ -9,13 +9,13 @@ import torch
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, Symbolic, evaluate, evaluate_all
-from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.root_domain import memory_order, root_to_logical
-from shardfuse.ir.shapes import POSITION
-from shardfuse.ir.tensor_view import TensorView
-from shardfuse.ir.values import Expr, Scalar, Val
-from shardfuse.runtime.library import LIBRARY
-from shardfuse.runtime.seeds import derived, draw_seed
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Expr, Scalar, Val
+from shardfuse.ir.ops.shapes import POSITION
+from shardfuse.ir.transforms.root_domain import memory_order, root_to_logical
+from shardfuse.runtime.library.calls import LIBRARY
+from shardfuse.runtime.library.seeds import derived, draw_seed
 from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
 
 

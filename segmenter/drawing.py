@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.layout import layout_of
-from shardfuse.ir.tensor_view import TensorView, operands, tensors
-from shardfuse.ir.values import Expr
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.layout import layout_of
+from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
+from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.groups import COMMUNICATION, SegmentedGroup
 
 _COMPUTE_STYLE = 'style="rounded,filled"; color="#3b6ea5"; fillcolor="#e8f0fa";'

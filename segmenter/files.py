@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 
 from shardfuse.errors import FormatError
-from shardfuse.ir.serialization import Json
+from shardfuse.ir.formats.serialization import Json
 from shardfuse.limits import MAX_FILE_BYTES, check_limit
 
 FORMAT = "shardfuse.segmented_fusion"

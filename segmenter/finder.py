@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from shardfuse.errors import DefinitionError
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
-from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.tensor_view import TensorView
-from shardfuse.ir.values import Expr
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter import merging
 from shardfuse.segmenter.groups import COMMUNICATION, Part
 from shardfuse.segmenter.options import CanMerge, Refusal, SegmentCandidateFinderOptions

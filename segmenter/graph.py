@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from shardfuse.ir import ops
-from shardfuse.ir.values import Expr, Val
+from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.segmenter.rules import Pattern, pattern_of
 
 

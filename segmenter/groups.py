@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.tensor_view import TensorView, operands
-from shardfuse.ir.values import Expr, scalar_ancestry
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView, operands
+from shardfuse.ir.graph.values import Expr, scalar_ancestry
 
 COMMUNICATION = "communication"
 

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.tensor_view import TensorView, operands
-from shardfuse.ir.values import Expr
+from shardfuse.ir.graph.tensor_view import TensorView, operands
+from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.graph import Node
 from shardfuse.segmenter.rules import HORIZONTAL
 from shardfuse.segmenter.search import Search

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from shardfuse.ir.tensor_view import TensorView
-from shardfuse.ir.values import Expr
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Expr
 from shardfuse.options import check_names
 from shardfuse.segmenter.rules import RULE_NAMES
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import exact_quotient, product
-from shardfuse.ir.tensor_view import TensorView, operands, results
-from shardfuse.ir.values import Expr
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.graph import in_order
 from shardfuse.segmenter.groups import Part, inputs_of
 from shardfuse.segmenter.rules import RECOMPUTE, Pattern, pattern_of

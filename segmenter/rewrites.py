@@ -5,10 +5,10 @@ from collections.abc import Collection
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import product
-from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.rewrite import Site, rewrite
-from shardfuse.ir.tensor_view import TensorView, operands, results, tensors
-from shardfuse.ir.values import Expr, Scalar
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.graph.values import Expr, Scalar
+from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 
 def narrow_edges(fusion: Fusion) -> Fusion:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from shardfuse.ir.assignment import is_resharding
-from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.tensor_view import TensorView, results
-from shardfuse.ir.values import Expr
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView, results
+from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.graph import GroupGraph, Node, in_order
 from shardfuse.segmenter.options import CanMerge, Refusal, SegmentCandidateFinderOptions
 from shardfuse.segmenter.rules import Link, Pattern, rule_for

@@ -8,11 +8,11 @@ from os import PathLike
 from pathlib import Path
 
 from shardfuse.errors import FormatError, ShardfuseError
-from shardfuse.ir.fusion import Fusion
-from shardfuse.ir.printer import indented, print_fusion
-from shardfuse.ir.serialization import digest, from_json, to_json
-from shardfuse.ir.tensor_view import TensorView, results
-from shardfuse.ir.values import Expr
+from shardfuse.ir.formats.printer import indented, print_fusion
+from shardfuse.ir.formats.serialization import digest, from_json, to_json
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView, results
+from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.drawing import to_graphviz
 from shardfuse.segmenter.files import read_file, write_file
 from shardfuse.segmenter.groups import Part, SegmentedEdge, SegmentedGroup, inputs_of

@@ -2,29 +2,29 @@
 
 from shardfuse import ir, multidevice, plans, pytorch_utils, segmenter
 from shardfuse.errors import ShardfuseError
-from shardfuse.frontend.definition import FusionDefinition
-from shardfuse.frontend.descriptor import compute_tensor_descriptor
-from shardfuse.frontend.dtensors import execute_with_dtensors
-from shardfuse.frontend.executor_cache import FusionExecutorCache
-from shardfuse.frontend.fusion import Fusion, FusionGuard, ops, translate_fusion
-from shardfuse.frontend.hand_scheduling import KernelExecutor, schedule
-from shardfuse.frontend.lru_cache import LRUCache, LruFusionCache
-from shardfuse.frontend.pytorch.compiled import compile, constrain
-from shardfuse.frontend.pytorch.modules import full_state_dict, parallelize
-from shardfuse.frontend.pytorch.sharded_tensor import ShardedTensor, from_local, shard
+from shardfuse.frontend.nvfuser.definition import FusionDefinition
+from shardfuse.frontend.nvfuser.descriptor import compute_tensor_descriptor
+from shardfuse.frontend.nvfuser.dtensors import execute_with_dtensors
+from shardfuse.frontend.nvfuser.executor_cache import FusionExecutorCache
+from shardfuse.frontend.nvfuser.fusion import Fusion, FusionGuard, ops, translate_fusion
+from shardfuse.frontend.nvfuser.hand_scheduling import KernelExecutor, schedule
+from shardfuse.frontend.nvfuser.lru_cache import LRUCache, LruFusionCache
+from shardfuse.frontend.pytorch.api.compiled import compile, constrain
+from shardfuse.frontend.pytorch.api.modules import full_state_dict, parallelize
+from shardfuse.frontend.pytorch.api.weights import load_safetensors, meta_parameters
 from shardfuse.frontend.pytorch.specs import P, Split
-from shardfuse.frontend.pytorch.weights import load_safetensors, meta_parameters
-from shardfuse.ir.domain import IterDomain, TensorDomain
+from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, from_local, shard
 from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.graph.domain import IterDomain, TensorDomain
+from shardfuse.ir.graph.tensor_view import MemoryType, TensorView
+from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.mesh import ParallelType
-from shardfuse.ir.tensor_view import MemoryType, TensorView
-from shardfuse.ir.values import Expr, Val
 from shardfuse.multidevice import DeviceMesh
-from shardfuse.multidevice.multi_device_executor import CommunicatorBackend
-from shardfuse.multidevice.picture import show_sharding
-from shardfuse.multidevice.plan import Plan
-from shardfuse.multidevice.profiler import PythonProfiler
-from shardfuse.multidevice.trace import trace
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.diagnostics.picture import show_sharding
+from shardfuse.multidevice.diagnostics.profiler import PythonProfiler
+from shardfuse.multidevice.diagnostics.trace import trace
+from shardfuse.multidevice.execution.multi_device_executor import CommunicatorBackend
 
 __version__ = "0.1.0"
 

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardfuse import __version__, command_doctor, command_explain, command_run, demo
+from shardfuse import __version__
+from shardfuse.commands import demo, doctor, explain, run
 from shardfuse.errors import ShardfuseError
 from shardfuse.limits import MAX_MESH_SIZE
 
@@ -16,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.command == "demo":
         return demo.main()
     if given.command == "doctor":
-        return command_doctor.main()
+        return doctor.main()
     program = given.program[given.program[:1] == ["--"] :]
     if not program:
         parser.error(f"name a program, as in `shardfuse {given.command} -n 2 script.py`")
@@ -27,9 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error(f"there is no rank {given.rank}; choose one from 0 to {given.n - 1}")
         if given.html is not None and not given.html.parent.is_dir():
             parser.error(f"there is no folder {str(given.html.parent)!r} for the report; make it")
-        return command_explain.main(given.n, given.rank, program, given.is_module, given.html)
+        return explain.main(given.n, given.rank, program, given.is_module, given.html)
     try:
-        return command_run.main(given.n, ["-m"] * given.is_module + program, given.launcher)
+        return run.main(given.n, ["-m"] * given.is_module + program, given.launcher)
     except ShardfuseError as error:
         parser.exit(1, f"shardfuse: {error}\n")
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+SAVED = ROOT / "tests/saved"
 LAUNCHERS = ("mpirun", "torchrun")
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, ParallelType, TensorView
-from shardfuse.ir.layout import layout_of
-from shardfuse.multidevice.executor import Executor
-from shardfuse.multidevice.regions import Region
-from shardfuse.multidevice.sharding import shard_for_rank
+from shardfuse.ir.graph.layout import layout_of
+from shardfuse.multidevice.execution.executor import Executor
+from shardfuse.multidevice.execution.sharding import shard_for_rank
+from shardfuse.multidevice.resharding.regions import Region
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.reference import evaluate_reference
 from tests.random_steps import Steps

@@ -1,10 +1,10 @@
 """What a rank's host program does in what order, and holds meanwhile."""
 
 from benchmarks.memory import microbatches, remote_blocks
-from shardfuse.multidevice.host_ir import Free, Post, Wait
-from shardfuse.multidevice.plan import describe
-from shardfuse.runtime.cuda_backend import gpu_of
-from shardfuse.runtime.steps import Call
+from shardfuse.multidevice.diagnostics.explain import describe
+from shardfuse.multidevice.host.host_ir import Free, Post, Wait
+from shardfuse.runtime.cuda.backend import gpu_of
+from shardfuse.runtime.scheduling.steps import LibraryCall
 
 PRODUCTS = ("linear", "matmul", "attention_block", "attention_block_backward", "grouped_mm")
 
@@ -13,7 +13,7 @@ def outline(plan):
     """`c` for a matrix product or attention, `(` for a post and `)` for a wait."""
 
     def letter(step):
-        if isinstance(step, Call):
+        if isinstance(step, LibraryCall):
             return "c" * (step.name in PRODUCTS)
         return "(" if isinstance(step, Post) else ")" * isinstance(step, Wait)
 

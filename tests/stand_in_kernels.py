@@ -11,8 +11,8 @@ import torch
 from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_map_only
 
-from shardfuse.frontend.pytorch.rules import RULES
-from shardfuse.runtime import attention_kernels
+from shardfuse.frontend.pytorch.lowering.rules import RULES
+from shardfuse.runtime.library import attention_kernels
 
 aten = torch.ops.aten
 KERNELS = ("flash", "efficient", "cudnn")

@@ -33,7 +33,7 @@ def test_the_whole_dry_run():
 
 
 WRONG_KERNELS = """
-from shardfuse.codegen.spelling import SPELLINGS
+from shardfuse.codegen.printing.spelling import SPELLINGS
 (rsqrt,) = (op for op in SPELLINGS if op.name == "rsqrt")
 SPELLINGS[rsqrt] = "sf::rsqrt({all} * 1.25f)"
 """

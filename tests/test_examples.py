@@ -10,11 +10,12 @@ import transformers
 from benchmarks.device_checks import PARALLELISMS
 from examples.gpt2_fusion import MODEL, define_gpt2, load_gpt2
 from examples.training import Regressor, train_beside
-from shardfuse import DeviceMesh, demo
-from shardfuse.multidevice.executor import Executor
-from shardfuse.multidevice.sharding import shard_for_rank
+from shardfuse import DeviceMesh
+from shardfuse.commands import demo
+from shardfuse.multidevice.execution.executor import Executor
+from shardfuse.multidevice.execution.sharding import shard_for_rank
 from shardfuse.multidevice.simulator import simulate
-from shardfuse.runtime.nvrtc import compile_cuda
+from shardfuse.runtime.cuda.nvrtc import compile_cuda
 from tests.launchers import LAUNCHERS, ROOT, launch, succeeded
 
 JOBS = [("python", 1), *((launcher, ranks) for launcher in LAUNCHERS for ranks in (1, 2, 4))]

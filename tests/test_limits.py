@@ -10,7 +10,7 @@ import torch
 from shardfuse import DeviceMesh, FusionDefinition
 from shardfuse.errors import LimitError
 from shardfuse.limits import MAX_FILE_BYTES, MAX_MESH_SIZE, MAX_TENSOR_RANK
-from shardfuse.multidevice.executor import MAX_BOUND_SIZES, MAX_BOUND_STRIDES, Executor
+from shardfuse.multidevice.execution.executor import MAX_BOUND_SIZES, MAX_BOUND_STRIDES, Executor
 from shardfuse.segmenter import SegmentedFusion
 
 
@@ -31,7 +31,7 @@ def test_tensor_rank():
 
 
 def test_ops(monkeypatch):
-    monkeypatch.setattr("shardfuse.multidevice.planner.MAX_OPS", 5)
+    monkeypatch.setattr("shardfuse.multidevice.execution.planner.MAX_OPS", 5)
     negations(1, 5).explain([torch.ones(2)])
     with pytest.raises(LimitError, match="has 6 ops, and the limit is 5; cut it"):
         negations(1, 6).explain([torch.ones(2)])

@@ -5,7 +5,7 @@ import torch
 
 from shardfuse import DeviceMesh, FusionDefinition
 from shardfuse.errors import OptionError
-from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.options import DUMPS, read_options
 from tests.programs import shard

@@ -8,7 +8,7 @@ import shardfuse as sf
 from benchmarks.checks import random_tensors, whole_job
 from benchmarks.checks.observing import counting_replays, synchronize
 from shardfuse.launch.communicator import Communicator
-from shardfuse.launch.ledger import WatchedTransport
+from shardfuse.launch.control.flight_recorder import WatchedTransport
 from shardfuse.launch.transport import Collective, Kind
 
 PIECE = 3
@@ -19,7 +19,7 @@ def each_kind(device):
     """They are posted by hand, as a plan for one rank has none."""
     job = Communicator.instance()
     rank, size = job.rank(), job.size()
-    transport = WatchedTransport(job.transport(device), job.ledger, lambda: "in a check")
+    transport = WatchedTransport(job.transport(device), job.recorder, lambda: "in a check")
     # By sender and receiver.
     pieces = torch.arange(float(size * size * PIECE), device=device).view(size, size, PIECE)
     own, nothing, is_root = pieces[rank], pieces.new_empty(0), rank == 0
@@ -48,7 +48,7 @@ def each_kind(device):
         assert expected is None or torch.equal(receive, expected.flatten()), f"{kind}: {receive}"
     synchronize(device)
     deadline = time.monotonic() + 10
-    while job.ledger.queued:
+    while job.recorder.queued:
         assert time.monotonic() < deadline, "the watchdog never hears that a collective has ended"
         time.sleep(0.05)
     return f"{len(Kind)} kinds through {transport.name}"

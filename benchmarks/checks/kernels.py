@@ -9,7 +9,8 @@ from benchmarks.checks import TooSlow
 from benchmarks.checks.observing import compile_backend, milliseconds, synchronize
 from benchmarks.programs import PROGRAMS, define
 from benchmarks.schedulers import SCHEDULER_PROGRAMS
-from shardfuse import DeviceMesh, demo
+from shardfuse import DeviceMesh
+from shardfuse.commands import demo
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Empty, odd, kept in registers, in shared memory, and split over the grid.

@@ -13,12 +13,12 @@ import torch
 
 from shardfuse.errors import InputError
 from shardfuse.frontend.pytorch.specs import P, layout_for
-from shardfuse.ir.digits import Digits, LocalDigit, MeshDigit, canonical, cuts_of
 from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
-from shardfuse.ir.layout import Layout
+from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.tiling import LocalLevel, MeshLevel, Tiling, canonical, cuts_of
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.regions import Region
+from shardfuse.multidevice.resharding.regions import Region
 
 # The mesh axes along which ranks hold partial results, each with how those are joined.
 Partial = tuple[tuple[ParallelType, str], ...]
@@ -43,10 +43,13 @@ class Distribution:
 
     @staticmethod
     def at_sizes(layout: Layout, shape: tuple[int, ...], sizes: Sizes) -> Distribution:
-        def evaluated(digits: Digits, length: int) -> Digits:
-            if not digits:
-                return digits
-            cuts = (replace(d, block=max(evaluate(d.block, sizes), 1)) for d in cuts_of(digits))
+        def evaluated(levels: Tiling, length: int) -> Tiling:
+            if not levels:
+                return levels
+            cuts = (
+                replace(level, block=max(evaluate(level.block, sizes), 1))
+                for level in cuts_of(levels)
+            )
             return canonical(tuple(cuts), length)
 
         return Distribution.of(Layout(layout.mesh, tuple(map(evaluated, layout.axes, shape))))
@@ -63,8 +66,8 @@ class Distribution:
     def fixed_axes(self) -> tuple[bool, ...]:
         """Those whose cuts only mean the same at the same size."""
         return tuple(
-            any(isinstance(digit, LocalDigit) or digit.block != 1 for digit in cuts_of(digits))
-            for digits in self.layout.axes
+            any(isinstance(level, LocalLevel) or level.block != 1 for level in cuts_of(levels))
+            for levels in self.layout.axes
         )
 
     def is_held(self) -> bool:
@@ -108,10 +111,10 @@ def is_dtensor(tensor: object) -> bool:
 
 def nested_blocks(mesh: DeviceMesh, sharded: list[int], ndim: int) -> Layout:
     """As DTensor deals: each mesh dimension chunks what earlier ones left of its axis, or -1."""
-    axes: list[Digits] = [()] * ndim
+    axes: list[Tiling] = [()] * ndim
     for along, ranks, axis in zip(mesh.axes, mesh.shape, sharded, strict=True):
         if axis >= 0 and ranks > 1:
-            axes[axis] += (MeshDigit(along, ranks),)
+            axes[axis] += (MeshLevel(along, ranks),)
     return Layout(mesh, tuple(axes))
 
 

@@ -6,10 +6,10 @@ import operator
 from dataclasses import dataclass
 
 from shardfuse.errors import ShardingError
-from shardfuse.ir.digits import Digits, LocalDigit, MeshDigit, canonical
 from shardfuse.ir.extent import Extent, Shape, ceil_div, evaluate
-from shardfuse.ir.layout import Layout
+from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.ir.tiling import LocalLevel, MeshLevel, Tiling, canonical
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def layout_for(spec: P, mesh: DeviceMesh, shape: Shape, in_use: bool = False) ->
     if len(checked_spec(spec).entries) > len(shape):
         raise ShardingError(f"{spec} has more entries than the shape {list(shape)}; drop some")
 
-    def digits(entry: Entry, length: Extent) -> Digits:
-        found: Digits = ()
+    def levels(entry: Entry, length: Extent) -> Tiling:
+        found: Tiling = ()
         run = length
         for cut in _cuts(entry):
             if in_use and cut.name == spec.stored:
@@ -81,27 +81,27 @@ def layout_for(spec: P, mesh: DeviceMesh, shape: Shape, in_use: bool = False) ->
                     f"check the shape {list(shape)}"
                 )
             along, part = _mesh_axis(mesh, cut), ceil_div(run, cut.parts)
-            found += (LocalDigit(part), along) if part != 0 and cut.parts > 1 else (along,)
+            found += (LocalLevel(part), along) if part != 0 and cut.parts > 1 else (along,)
             run = along.piece(part)
         return canonical(found, length)
 
     entries = (*spec.entries, *[None] * (len(shape) - len(spec.entries)))
-    return Layout(mesh, tuple(map(digits, entries, shape)))
+    return Layout(mesh, tuple(map(levels, entries, shape)))
 
 
 def spec_for(layout: Layout, shape: tuple[int, ...]) -> P | None:
     """None for a layout that no P can say."""
 
-    def entry(digits: Digits, run: Extent) -> Entry:
+    def entry(levels: Tiling, run: Extent) -> Entry:
         cuts, parts = [], 1
-        for digit in digits:
-            if isinstance(digit, LocalDigit):
-                parts, run = max(evaluate(ceil_div(run, digit.block), {}), 1), digit.block
-            elif isinstance(digit, MeshDigit):
+        for level in levels:
+            if isinstance(level, LocalLevel):
+                parts, run = max(evaluate(ceil_div(run, level.block), {}), 1), level.block
+            elif isinstance(level, MeshLevel):
                 cuts.append(
-                    Split(layout.mesh.axis_name(digit.axis), parts, evaluate(digit.block, {}))
+                    Split(layout.mesh.axis_name(level.axis), parts, evaluate(level.block, {}))
                 )
-                parts, run = 1, digit.piece(run)
+                parts, run = 1, level.piece(run)
         return tuple(cuts)
 
     spec = P(*map(entry, layout.axes, shape))
@@ -111,10 +111,10 @@ def spec_for(layout: Layout, shape: tuple[int, ...]) -> P | None:
         return None
 
 
-def _mesh_axis(mesh: DeviceMesh, cut: Split) -> MeshDigit:
+def _mesh_axis(mesh: DeviceMesh, cut: Split) -> MeshLevel:
     for name, axis, size in zip(mesh.names, mesh.axes, mesh.shape, strict=True):
         if cut.name in (name, axis.name):
-            return MeshDigit(axis, size, cut.block)
+            return MeshLevel(axis, size, cut.block)
     raise ShardingError(
         f"{mesh} has no axis {cut.name!r}; use one of {mesh.names}, or pass names= to DeviceMesh"
     )

@@ -12,14 +12,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from shardfuse.codegen.cuda_schedule import schedule_cuda
+from shardfuse.codegen.cuda.schedule import schedule_cuda
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.job import Job
-from shardfuse.multidevice import executor
-from shardfuse.multidevice.rehearsal import _Echo
+from shardfuse.multidevice.execution import executor
+from shardfuse.multidevice.execution.dry_run import _Echo
 from shardfuse.options import read_options
-from shardfuse.runtime import attention_kernels
-from shardfuse.runtime.cuda_backend import gpu_of
+from shardfuse.runtime.cuda.backend import gpu_of
+from shardfuse.runtime.library import attention_kernels
 
 GPU = torch.device("cuda", 0)
 

@@ -3,8 +3,8 @@
 import pytest
 import torch.distributed as dist
 
-from shardfuse.launch.distributed import nccl_backends
 from shardfuse.launch.job import Job
+from shardfuse.launch.transports.distributed import nccl_backends
 
 
 @pytest.mark.parametrize("team", [(0, 1), (1, 5, 9), tuple(range(1024))], ids=len)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardfuse.errors import CompileError
 from shardfuse.options import read_options
-from shardfuse.runtime.disk_cache import cached_file
+from shardfuse.runtime.kernels.disk_cache import cached_file
 
 NATIVE = Path(__file__).parent / "native"
 KERNEL_FILE = "kernel.cu"

@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
-from shardfuse.runtime.cuda_backend import CudaBackend
-from shardfuse.runtime.nvrtc import compile_cuda, import_cupy
+from shardfuse.runtime.cuda.backend import CudaBackend
+from shardfuse.runtime.cuda.nvrtc import compile_cuda, import_cupy
 from tests.emulator.build import find_entry
 from tests.emulator.emulator import CPU, Emulator
 from tests.emulator.kernel import EmulatedKernel

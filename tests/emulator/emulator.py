@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from shardfuse.codegen.cuda_schedule import Gpu
+from shardfuse.codegen.cuda.schedule import Gpu
 from shardfuse.options import read_options
-from shardfuse.runtime.cuda_backend import CudaBackend
+from shardfuse.runtime.cuda.backend import CudaBackend
 from tests.emulator.buffers import OffsetTracking
 from tests.emulator.build import build_kernel
 from tests.emulator.kernel import EmulatedKernel

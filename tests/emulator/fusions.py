@@ -3,7 +3,7 @@
 import torch
 
 from shardfuse import FusionDefinition
-from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.runtime.reference import evaluate_reference
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 

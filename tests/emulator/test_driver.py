@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from shardfuse.codegen.cuda_schedule import Gpu
-from shardfuse.multidevice.executor import Executor
+from shardfuse.codegen.cuda.schedule import Gpu
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.simulator import simulate
-from shardfuse.runtime.cuda_backend import CudaBackend
+from shardfuse.runtime.cuda.backend import CudaBackend
 from tests.emulator import Finding, Stream
 from tests.emulator.driver import StandInDriver, is_installed, new_emulator, pytest_under_driver
 from tests.emulator.fusions import CASES, define, embedding, quarters, reference, run, scale

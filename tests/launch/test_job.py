@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
-from shardfuse.launch import mpi
 from shardfuse.launch.communicator import Communicator
-from shardfuse.launch.control import ControlChannel
+from shardfuse.launch.control.channel import ControlChannel
 from shardfuse.launch.job import Job, detect_job, meeting_point
 from shardfuse.launch.rendezvous import _host, _new_attempt
 from shardfuse.launch.threads import share_cores
+from shardfuse.launch.transports import mpi
 from shardfuse.options import read_options
 
 HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}

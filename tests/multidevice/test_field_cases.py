@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, ParallelType
 from shardfuse.errors import InputError
-from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.simulator import simulate
 from tests.collectives import numbered, program
 from tests.launchers import launch, succeeded

@@ -6,8 +6,8 @@ import torch
 from shardfuse import DataType, DeviceMesh, FusionDefinition, ParallelType
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.transport import Collective, Kind
-from shardfuse.multidevice.executor import Executor
-from shardfuse.multidevice.sharding import shard_for_rank
+from shardfuse.multidevice.execution.executor import Executor
+from shardfuse.multidevice.execution.sharding import shard_for_rank
 from shardfuse.multidevice.simulator import simulate
 from tests.collectives import SHAPES, collective_program, numbered, program
 from tests.programs import Program, shard, simulate_program

@@ -5,9 +5,9 @@ import torch
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.transport import Collective, Kind
-from shardfuse.multidevice import in_flight
+from shardfuse.multidevice.host import in_flight
 from shardfuse.multidevice.simulator import simulate
-from tests.multidevice import test_streams
+from tests.multidevice.scheduling import test_streams
 
 
 def gather(job, team=(0, 1), send=None):

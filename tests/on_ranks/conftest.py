@@ -14,8 +14,8 @@ import time
 import pytest
 import torch
 
-from shardfuse.launch.distributed import gloo_backends
 from shardfuse.launch.job import detect_job
+from shardfuse.launch.transports.distributed import gloo_backends
 from shardfuse.multidevice import Communicator
 from tests.nccl_rules import checked
 

@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 
 from shardfuse import DeviceMesh, FusionDefinition, ShardfuseError
-from shardfuse.launch.distributed import DistributedTransport, gloo_backends
 from shardfuse.launch.job import detect_job
 from shardfuse.launch.transport import Collective, Kind
+from shardfuse.launch.transports.distributed import DistributedTransport, gloo_backends
 from tests.programs import shard
 
 

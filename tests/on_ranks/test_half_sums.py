@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import shardfuse as sf
-from shardfuse.multidevice import half_gathers
+from shardfuse.multidevice.scheduling import half_gathers
 
 
 @pytest.mark.parametrize("scatters", [False, True])

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import shardfuse as sf
 from shardfuse import P, Split
-from tests.pytorch.ranks import drawn
+from tests.frontend.pytorch.ranks import drawn
 
 
 @pytest.fixture

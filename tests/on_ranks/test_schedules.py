@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.multidevice import test_streams
+from tests.multidevice.scheduling import test_streams
 from tests.programs import run_on_rank
 
 PROGRAMS = {

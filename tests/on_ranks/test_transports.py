@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shardfuse.launch import mpi
 from shardfuse.launch.transport import Collective, Kind
+from shardfuse.launch.transports import mpi
 from tests.collectives import collective_program, numbered
 from tests.programs import run_on_rank
 

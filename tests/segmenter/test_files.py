@@ -1,7 +1,6 @@
 import hashlib
 import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,15 +8,13 @@ import torch
 from benchmarks.programs import softmax
 from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCache
 from shardfuse.errors import FormatError, InputError
-from shardfuse.ir.serialization import to_json
-from shardfuse.multidevice.executor import Executor
-from shardfuse.multidevice.sharding import shard_for_rank
+from shardfuse.ir.formats.serialization import to_json
+from shardfuse.multidevice.execution.executor import Executor
+from shardfuse.multidevice.execution.sharding import shard_for_rank
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.segmenter import SegmentedFusion, files
-from tests.launchers import launch, succeeded
+from tests.launchers import SAVED, launch, succeeded
 from tests.programs import random_program, shard
-
-SAVED = Path(__file__).parent.parent / "saved"
 
 
 def attention_scores():
@@ -83,6 +80,7 @@ def test_files_of_every_version_open_and_run(version):
 
 LOADER = """
 import sys
+from tests.launchers import SAVED
 from shardfuse.segmenter import SegmentedFusion, merging
 from tests.segmenter.test_files import attention_scores, check_attention_scores
 

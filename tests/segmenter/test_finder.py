@@ -5,7 +5,7 @@ import torch
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCache, ShardfuseError
 from shardfuse.ir.assignment import is_resharding
-from shardfuse.multidevice.propagate import propagate
+from shardfuse.multidevice.propagation.propagate import propagate
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.reference import evaluate_reference
 from shardfuse.segmenter import (

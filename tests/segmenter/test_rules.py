@@ -10,11 +10,11 @@ from benchmarks.programs import define as define_program
 from benchmarks.programs import layer_norm as normalized
 from shardfuse import DataType, FusionDefinition, FusionExecutorCache
 from shardfuse.errors import OptionError
-from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.runtime.reference import evaluate_reference
 from shardfuse.segmenter import SegmentCandidateFinderOptions as Options
 from shardfuse.segmenter.rules import RULE_NAMES
-from tests.codegen.test_cuda import SMALL_GPU, check_compiles
+from tests.codegen.cuda.test_cuda import SMALL_GPU, check_compiles
 from tests.emulator import Emulator
 
 generator = torch.Generator().manual_seed(0)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from shardfuse import DeviceMesh, FusionDefinition
-from shardfuse.multidevice.executor import Executor
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.segmenter import SegmentedFusion
 from tests.programs import shard

@@ -1,0 +1,1 @@
+"""A loop nest becomes a CUDA kernel."""

@@ -1,0 +1,1 @@
+"""A group of Exprs becomes one loop nest."""

@@ -1,0 +1,1 @@
+"""nvFuser's API: `FusionDefinition`, and the names around it."""

@@ -1,0 +1,1 @@
+"""Writes a definition back out as Python."""

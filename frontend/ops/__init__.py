@@ -1,0 +1,1 @@
+"""The ops that both front ends record: `fd.ops`."""

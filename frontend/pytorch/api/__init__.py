@@ -1,0 +1,1 @@
+"""`compile`, `parallelize`, and the loading of weights."""

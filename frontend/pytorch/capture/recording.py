@@ -1,0 +1,245 @@
+"""Records the ATen ops that a function runs on tensors that have shapes and no data."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardfuse.frontend.pytorch.capture.aliases import Contents
+from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, calling_line, name_of
+from shardfuse.frontend.pytorch.lowering.rules import RULES
+
+aten = torch.ops.aten
+_NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+class _NoRule(Exception):
+    """A decomposition reached an op with no rule, so the op that it began with is kept whole."""
+
+
+class Recording(TorchDispatchMode):
+    """`stand_in` makes a fake tensor for a real one that the function finds by itself."""
+
+    def __init__(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        # Real tensors in the order that they were met, each with its value at the start.
+        self.lifted_inputs: list[tuple[torch.Tensor, Value]] = []
+        self.constants: set[int] = set()  # the ids of those that nothing else can change
+        self._stand_in = stand_in
+        # By id. Holding each tensor keeps its id from being used again.
+        self._contents: dict[int, tuple[torch.Tensor, Contents]] = {}
+        self._fakes: dict[int, torch.Tensor] = {}
+        self._forward_lines: dict[int, str] = {}
+        self._is_decomposing = False
+
+    def add_input(self, tensor: torch.Tensor) -> Value:
+        self._contents[id(tensor)] = tensor, Contents(value := Value.like(tensor))
+        return value
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._contents:
+            return tensor
+        if isinstance(tensor, fake_tensor.FakeTensor):
+            raise CaptureError(
+                f"{self._line()} reads a tensor that an earlier capture left behind; return what "
+                "a compiled function makes, and keep it in no attribute or global"
+            )
+        if id(tensor) not in self._fakes:
+            with torch.utils._python_dispatch._disable_current_modes():
+                self._fakes[id(tensor)] = made = self._stand_in(tensor)
+            self.lifted_inputs.append((tensor, self.add_input(made)))
+        return self._fakes[id(tensor)]
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        return self._contents_of(tensor).read(self.nodes)
+
+    def define(
+        self, op: Any, arguments: Sequence[Any], named: Mapping[str, Any], results: Sequence[Any]
+    ) -> None:
+        """Gives these tensors an op's results as their contents."""
+        given = tuple(_each_tensor(x, self.value) for x in arguments)
+        options = {key: _each_tensor(x, self.value) for key, x in named.items()}
+        values = tuple(Value.like(x) if isinstance(x, torch.Tensor) else None for x in results)
+        self.nodes.append(node := Node(op, given, options, values, self._line()))
+        if node.is_random and _is_recomputing():
+            raise CaptureError(
+                f"{node.source} draws random numbers inside torch.utils.checkpoint, and would draw "
+                "others when it runs again; put the checkpoint round the compiled function, or "
+                "drop it"
+            )
+        base = self._contents_of(arguments[0]) if node.is_view else None
+        for tensor, value in zip(results, values, strict=True):
+            if value is not None:
+                self._contents[id(tensor)] = tensor, Contents(value, base, node if base else None)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if op.namespace == "prim" or not torch._C._dispatch_has_kernel(op.name()):
+            return op(*args)  # it asks for a device, a size or the like
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            return self._constant(args[0])
+        arguments = [_each_tensor(x, self.fake) for x in args]
+        named = {key: _each_tensor(x, self.fake) for key, x in (kwargs or {}).items()}
+        try:
+            return self._run(op, arguments, named)
+        except _NEEDS_DATA as error:
+            raise CaptureError(
+                f"{self._line()} needs a tensor's values ({error.func}) to choose a branch or a "
+                "size, and a compiled function is captured without them; use torch.where, or do "
+                "this outside it"
+            ) from None
+        except fake_tensor.UnsupportedOperatorException as error:
+            raise CaptureError(
+                f"{error.func} at {self._line()} cannot tell its result's shape without running; "
+                "give it torch.library.register_fake, or call it outside the compiled function"
+            ) from None
+
+    def _run(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+        if is_foreach(op):
+            with self:
+                return one_at_a_time(op, arguments, named)
+        name, is_mutable = name_of(op), op._schema.is_mutable
+        if "as_strided" in name and (
+            arguments[0].storage_offset() or not arguments[0].is_contiguous()
+        ):
+            if self._is_decomposing:
+                raise _NoRule
+            raise CaptureError(
+                f"{op} at {self._line()} reads the memory behind a view, and a compiled function "
+                "lays memory out by itself; call it on a contiguous clone"
+            )
+        if is_mutable and name.endswith("_"):
+            return self._in_place(op, arguments, named)
+        if is_mutable and (outs := [a.name for a in op._schema.arguments if a.is_out]):
+            return self._into(op, arguments, named, outs)
+        with self:  # autograd spells most such ops out, but not inside a decomposition
+            if (composed := op.decompose(*arguments, **named)) is not NotImplemented:
+                return composed
+        if name not in RULES:
+            if (composed := self._decomposed(op, arguments, named)) is not NotImplemented:
+                return composed
+            if is_mutable:
+                raise CaptureError(
+                    f"{op} at {self._line()} updates its arguments in a way that cannot be "
+                    "captured; use a form that returns its results"
+                )
+        result = (_grouped_result if name == "_grouped_mm" else op)(*arguments, **named)
+        results = result if isinstance(result, list | tuple) else [result]
+        if any(isinstance(x, torch.Tensor) for x in results):
+            if self._is_decomposing and name not in RULES:
+                raise _NoRule
+            self.define(op, arguments, named, results)
+        return result
+
+    def _decomposed(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+        if op not in decomposition_table or op.is_view:
+            return NotImplemented
+        outer, self._is_decomposing = self._is_decomposing, True
+        try:
+            with self:
+                result = decomposition_table[op](*arguments, **named)
+                if result is NotImplemented:
+                    return result
+                # It may return an operand or a view of one, where the op makes a new tensor.
+                given = [x for x in [*arguments, *named.values()] if isinstance(x, torch.Tensor)]
+                roots = [self._contents_of(x).root for x in given]
+                return _each_tensor(
+                    result, lambda x: x.clone() if self._contents_of(x).root in roots else x
+                )
+        except (_NoRule, *_NEEDS_DATA):
+            return NotImplemented
+        finally:
+            self._is_decomposing = outer
+
+    def _in_place(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+        target, name = arguments[0], op.overloadpacket.__name__[:-1]
+        namespace = getattr(torch.ops, op.namespace)
+        plain = getattr(namespace, f"{name}_functional", None) or getattr(namespace, name, None)
+        if plain is None or name in ("set", "resize"):
+            raise CaptureError(
+                f"{op} at {self._line()} cannot be captured; use a form that returns"
+            )
+        with self:
+            result = plain(*arguments, **named)
+        if torch.Tag.inplace_view in op.tags:
+            self._contents[id(target)] = target, self._contents_of(result)
+            return op(*arguments, **named)
+        return self._written(target, result)
+
+    def _into(
+        self, op: Any, arguments: Sequence[Any], named: dict[str, Any], outs: list[str]
+    ) -> Any:
+        targets = [named.pop(name) for name in outs]
+        with self:
+            result = op.overloadpacket(*arguments, **named)
+        if len(targets) == 1:
+            return self._written(targets[0], result)
+        return tuple(map(self._written, targets, result))
+
+    def _written(self, target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+            raise CaptureError(
+                f"{self._line()} writes {result.dtype} {list(result.shape)} into {target.dtype} "
+                f"{list(target.shape)}; compute it out of place"
+            )
+        with self:
+            value = self.value(result if result.dtype is target.dtype else result.to(target.dtype))
+        self._contents_of(target).write(value, self.nodes, self._line())
+        if isinstance(target, fake_tensor.FakeTensor):
+            target.constant = None
+        return target
+
+    def _constant(self, real: torch.Tensor) -> torch.Tensor:
+        """From `torch.tensor`. The function may update it, and must find it fresh at each call."""
+        made: torch.Tensor = aten.lift_fresh.default(real)
+        if isinstance(real, fake_tensor.FakeTensor):
+            self.define(aten.clone.default, [real], {}, [made])
+        elif real.numel() > 1:
+            # One from torch.from_numpy shares its memory.
+            self.constants.update([id(real)] * real.untyped_storage().resizable())
+            self.define(aten.clone.default, [self.fake(real)], {}, [made])
+        else:
+            with torch.utils._python_dispatch._disable_current_modes():
+                number = real.item() if real.numel() else 0
+            self.define(aten.full.default, [real.shape, number], {}, [made])
+        return made
+
+    def _contents_of(self, tensor: torch.Tensor) -> Contents:
+        return self._contents[id(self.fake(tensor))][1]
+
+    def _line(self) -> str:
+        """The user's line. A backward op has that of the op that it differentiates."""
+        if (differentiating := torch._C._current_autograd_node()) is not None:
+            line = self._forward_lines.get(differentiating._sequence_nr())
+            if line is not None:
+                return f"{line} (backward)"
+        line = calling_line()
+        self._forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
+        return line
+
+
+def _is_recomputing() -> bool:
+    """Whether a backward is running part of the forward again."""
+    return any(frame.f_code.co_name == "recompute_fn" for frame, _ in traceback.walk_stack(None))
+
+
+def _grouped_result(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any) -> Any:
+    """torch's own shape function takes only bfloat16, though its CPU kernel takes more."""
+    stack = () if left.ndim != right.ndim else (left if offs is None else offs).shape[:1]
+    return left.new_empty(*stack, left.shape[-2], right.shape[-1])
+
+
+def _each_tensor(argument: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(argument, list | tuple):
+        items = [change(x) if isinstance(x, torch.Tensor) else x for x in argument]
+        return items if isinstance(argument, list) else tuple(items)
+    return change(argument) if isinstance(argument, torch.Tensor) else argument

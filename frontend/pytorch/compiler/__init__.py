@@ -1,0 +1,1 @@
+"""A capture becomes forward and backward programs."""

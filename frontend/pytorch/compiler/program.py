@@ -1,0 +1,268 @@
+"""Part of a capture, with its inputs and outputs placed, as one Fusion that can run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardfuse.errors import InputError, ShardingError
+from shardfuse.frontend.ops.recorder import RECORDED_LINE
+from shardfuse.frontend.pytorch.compiler.microbatches import mark_batch
+from shardfuse.frontend.pytorch.graph.nodes import Node, Value, needed
+from shardfuse.frontend.pytorch.lowering.translation import Translation
+from shardfuse.frontend.pytorch.placed import Distribution, Placed
+from shardfuse.frontend.pytorch.specs import P, layout_for
+from shardfuse.ir import ops
+from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
+from shardfuse.ir.graph.tensor_view import TensorView, operands
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.ir.tiling import MeshLevel
+from shardfuse.launch.communicator import Communicator
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.execution import sharding
+from shardfuse.multidevice.execution.arguments import KnownSizes
+from shardfuse.multidevice.execution.executor import Executor
+from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.plan_options import PlanOptions
+from shardfuse.multidevice.propagation.stages import propagate_over_stages
+
+if TYPE_CHECKING:
+    from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
+
+_JOINS = {"sum": "sum", "avg": "mean", "product": "prod", "max": "max", "min": "min"}
+# A result's global shape, its distribution, and whether this rank has a part of it.
+Output = tuple[tuple[int, ...], Distribution | None, bool]
+
+
+class Want(Enum):
+    WHOLE = auto()  # on every rank of the job
+    PROPAGATED = auto()
+    SAVED = auto()  # for the backward: as propagated, and free to share memory
+
+
+@dataclass(frozen=True)
+class Ports:
+    inputs: Mapping[Value, Distribution | None]
+    outputs: Sequence[tuple[Value, Want | P | Distribution]]
+    updates: Mapping[Value, Value]
+    source: str
+    filled: Mapping[Value, int] = field(default_factory=dict)
+    plan_options: PlanOptions = field(default_factory=PlanOptions)
+    # The inputs among which to look for the batch, if there are microbatches.
+    data: Collection[Value] = ()
+    # The inputs that may be sent to another stage, as weights never are.
+    activations: Collection[Value] = ()
+
+
+@dataclass(eq=False)
+class Invocation:
+    """What follows from one call's numbers, to be kept for the calls like it."""
+
+    known: KnownSizes
+    floats: list[Any]
+    # Known after the first run.
+    outputs: Sequence[Output] = ()
+    plan: GlobalPlan | None = None
+
+
+class Program:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        ports: Ports,
+        extents: Extents | None = None,
+        numbers: Numbers = (),
+    ) -> None:
+        self._extents = extents
+        self._ports = ports
+        count = ports.plan_options.microbatches
+        self._translation = translation = Translation(extents, numbers, count)
+        self.fusion = fusion = translation.fusion
+        # Ops inherit a mesh that is set before they are recorded, so these are written last.
+        self._layouts: dict[TensorView, Layout] = {}
+        self._whole: list[TensorView] = []
+        token = RECORDED_LINE.set(ports.source)
+        try:
+            targets = {value: self._add_input(value) for value in ports.inputs}
+            for value, number in ports.filled.items():
+                full = torch.ops.aten.full.default
+                translation.add(Node(full, (number,), {}, (value,), ports.source))
+            ends = [*(value for value, _ in ports.outputs), *ports.updates.values()]
+            for node in needed(nodes, ends, translation.tensors.keys()):
+                translation.add(node)
+            taken = {*targets.values()}
+            for value, want in ports.outputs:
+                fusion.add_output(self._output(translation.tensors[value], want, taken))
+            for start, end in ports.updates.items():
+                fusion.add_output(translation.ops._assign(translation.tensors[end], targets[start]))
+        finally:
+            RECORDED_LINE.reset(token)
+        for scalar in translation.floats.values():
+            fusion.add_input(scalar)
+        self._floats = extents.symbols.compiled(list(translation.floats)) if extents else None
+        self._has_mesh = self._place()
+        if count > 1:
+            mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
+        self.executor = Executor(fusion, plan_options=ports.plan_options)
+        # The inputs that are not simply their local tensors.
+        self._special = [
+            (place, distribution)
+            for place, distribution in enumerate(ports.inputs.values())
+            if distribution is not None and (distribution.partial or not distribution.is_held())
+        ]
+        self.takes_shards_as_is = not self._special and not translation.floats
+        self._returned = lru_cache(maxsize=1)(_returned)
+
+    def invocation(self, numbers: Numbers = ()) -> Invocation:
+        if self._extents is None or self._floats is None:
+            return Invocation((), [])
+        return Invocation(self._extents.known(numbers), self._floats(*numbers))
+
+    def inputs(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Any]:
+        """As the Fusion takes them, from this rank's local tensors."""
+        inputs: list[Any] = [*given, *call.floats]
+        for place, distribution in self._special:
+            local, tensor = given[place], self.fusion.inputs()[place]
+            if distribution.is_held():
+                inputs[place] = local[(None,) * len(distribution.partial)]
+                continue
+            assert isinstance(tensor, TensorView)
+            first = layout_of(tensor).local_shape(tensor.extents, distribution.mesh.ranks[0])
+            inputs[place] = local.new_empty(()).expand(evaluate_all(first, dict(call.known)))
+        return inputs
+
+    def run(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Placed]:
+        executor = self.executor
+        inputs = given if self.takes_shards_as_is else self.inputs(given, call)
+        outputs: list[Any] = executor.run(inputs, None, (), call.known)
+        assert executor.latest is not None
+        if call.plan is not executor.latest.plan:
+            call.plan = executor.latest.plan
+            call.outputs = self._describe_outputs(call.plan, dict(call.known))
+        for place, (shape, where, is_held) in enumerate(call.outputs):
+            local = outputs[place] if is_held else _nothing(outputs[place])
+            outputs[place] = tuple.__new__(Placed, (local, shape, where))  # a third of Placed()
+        return outputs
+
+    def explain(self, given: Sequence[torch.Tensor], call: Invocation) -> Plan:
+        return self.executor.explain(self.inputs(given, call), call.known)
+
+    def _describe_outputs(self, plan: GlobalPlan, sizes: Sizes) -> list[Output]:
+        described = []
+        # A KV cache is many tensors of one shape and layout.
+        at_sizes = cache(lambda layout, shape: Distribution.at_sizes(layout, shape, sizes))
+        for (tensor, layout), (_, want) in zip(
+            self._returned(plan), self._ports.outputs, strict=True
+        ):
+            shape, where = evaluate_all(tensor.extents, sizes), None
+            if isinstance(want, Distribution):
+                where = want
+            elif isinstance(want, P):
+                where = Distribution.of_spec(want, layout.mesh, shape)
+            elif self._has_mesh and want is not Want.WHOLE:
+                where = at_sizes(layout, shape)
+            described.append((shape, where, where is None or where.is_held()))
+        return described
+
+    def _add_input(self, value: Value) -> TensorView:
+        translation, distribution = self._translation, self._ports.inputs[value]
+        dtype, shape = translation.dtype(value, self._ports.source), translation.shape(value)
+        is_updated, fd = value in self._ports.updates, translation.ops
+        if distribution is None:
+            tensor = used = self.fusion.new_tensor(dtype, shape)
+            tensor.is_host_scalar = not shape
+            self._whole += [tensor] * is_updated
+        else:
+            mesh, partial = distribution.mesh, distribution.partial
+            if partial and (is_updated or not all(how in _JOINS for _, how in partial)):
+                raise InputError(
+                    f"the call at {self._ports.source} cannot use a DTensor that is Partial in "
+                    "this way; redistribute it first"
+                )
+            parts = [(MeshLevel(along, mesh.axis_size(along)),) for along, _ in partial]
+            counts = (level.ways for (level,) in parts)
+            tensor = used = self.fusion.new_tensor(dtype, (*counts, *shape))
+            self._layouts[tensor] = Layout(mesh, (*parts, *distribution.layout.axes))
+            for _, how in partial:
+                used = fd.cast(getattr(fd, _JOINS[how])(used, [0]), dtype)
+            if distribution.in_use != distribution.layout:
+                self._layouts[used := fd.set(used)] = distribution.in_use
+        tensor.pins_ops = value not in self._ports.activations
+        self.fusion.add_input(tensor)
+        translation.tensors[value] = used
+        return tensor
+
+    def _output(
+        self, tensor: TensorView, want: Want | P | Distribution, taken: set[TensorView]
+    ) -> TensorView:
+        """`taken` has the tensors whose memory is an input's or another result's."""
+        fd, holder, is_strided = self._translation.ops, tensor, False
+        while holder.producer is not None and holder.producer.op.kind is ops.OpKind.VIEW:
+            is_strided |= holder.producer.op in (ops.SLICE, ops.PERMUTE, ops.EXPAND)
+            holder = operands(holder.producer)[0]
+        # A strided result that is passed back in, as a KV cache is, would need kernels of its own.
+        is_strided = want is Want.PROPAGATED and is_strided
+        if holder.producer is None or is_strided or (holder in taken and want is not Want.SAVED):
+            tensor = fd._record_tensor(ops.COPY, tensor)
+        taken.add(holder)
+        if want in (Want.PROPAGATED, Want.SAVED):
+            return tensor
+        tensor = fd.set(tensor)
+        if isinstance(want, P):
+            self._translation.constraints[tensor] = want, None
+        elif isinstance(want, Distribution):
+            self._layouts[tensor], tensor.pins_ops = want.layout, True
+        else:
+            self._whole.append(tensor)
+        return tensor
+
+    def _place(self) -> bool:
+        """Writes the layouts that were asked for. Returns whether there is any mesh."""
+        constraints = self._translation.constraints
+        for tensor, (spec, mesh) in constraints.items():
+            if mesh is not None:
+                self._layouts[tensor] = layout_for(spec, mesh, tensor.extents)
+        for tensor, layout in self._layouts.items():
+            set_layout(tensor, layout)
+        meshes = list(dict.fromkeys(layout.mesh for layout in self._layouts.values()))
+        open_ended = {x: spec for x, (spec, mesh) in constraints.items() if mesh is None}
+        if not meshes:
+            if any(spec != P() for spec in open_ended.values()):
+                raise ShardingError(
+                    f"the call at {self._ports.source} asks for a sharding, but has no mesh; pass "
+                    "a ShardedTensor, or give constrain a mesh"
+                )
+            return False
+        # A value stays on the mesh that produced it.
+        worked_out = (
+            propagate_over_stages(self.fusion).tensors() if open_ended and meshes[1:] else []
+        )
+        found = {tensor.name: tensor.mesh for tensor in worked_out}
+        for tensor, spec in open_ended.items():
+            set_layout(
+                tensor, layout_for(spec, found.get(tensor.name) or meshes[0], tensor.extents)
+            )
+        everyone = whole_job(meshes)
+        for tensor in self._whole:
+            set_layout(tensor, Layout.replicated(everyone, tensor.ndim))
+        return True
+
+
+def whole_job(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
+    """One of the meshes, if it has every rank."""
+    size = Communicator.instance().size()
+    return next((mesh for mesh in meshes if mesh.size >= size), sharding.DeviceMesh(range(size)))
+
+
+def _returned(plan: GlobalPlan) -> list[tuple[TensorView, Layout]]:
+    return [(tensor, layout_of(tensor)) for tensor in plan.propagated.returned()]
+
+
+def _nothing(like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty((0,) * max(like.ndim, 1))

@@ -1,0 +1,175 @@
+"""A capture's forward and backward programs, for one way in which its sizes divide."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
+from shardfuse.frontend.pytorch.graph.nodes import (
+    CaptureError,
+    Node,
+    Value,
+    needed,
+    rematerialize,
+    saved_for_backward,
+)
+from shardfuse.frontend.pytorch.placed import Distribution, Placed
+from shardfuse.frontend.pytorch.specs import P
+from shardfuse.ir.graph.layout import layout_of
+from shardfuse.multidevice.plan_options import PlanOptions
+
+if TYPE_CHECKING:
+    from shardfuse.frontend.pytorch.capture.capture import Backward, Capture
+    from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
+
+Arriving = dict[Value, Distribution | None]  # by tangent
+
+
+class Variant:
+    """The forward returns the `results`, then the values that are `saved` for the backward.
+
+    With microbatches, one's backward must run before the last one's forward. So if the function
+    has a loss, the forward also returns that loss' gradients, and the backward only scales them.
+    """
+
+    def __init__(
+        self,
+        capture: Capture,
+        distributions: Sequence[Distribution | None],
+        results: dict[Value, Want | P],
+        extents: Extents,
+        numbers: Numbers,
+        plan_options: PlanOptions,
+    ) -> None:
+        self.capture, self.results, self._extents = capture, list(results), extents
+        self._inputs = dict(zip(capture.inputs, distributions, strict=True))
+        self._plan_options = plan_options
+        self.updated = [n for n, value in enumerate(capture.inputs) if value in capture.updates]
+        self.saved: list[Value] = []
+        # The places of the inputs that the backward reads again.
+        self.kept: list[int] = []
+        backward, nodes, filled = capture.backward, capture.nodes, {}
+        self._loss = _loss_of(backward) if backward and plan_options.microbatches > 1 else None
+        self._early: dict[Value, Value] = {}  # the loss' gradients, by input
+        if backward is not None and self._loss is not None:
+            self._early, nodes = _reached(backward, [self._loss]), [*nodes, *backward.nodes]
+            filled = {tangent: int(tangent is self._loss) for tangent in backward.tangents.values()}
+        if backward is not None and list(backward.tangents.values()) != [self._loss]:
+            self._choose_saved(backward)
+        outputs = [
+            *results.items(),
+            *((value, Want.SAVED) for value in self.saved),
+            *((gradient, _for_gradient(self._inputs[x])) for x, gradient in self._early.items()),
+        ]
+        ports = Ports(
+            self._inputs,
+            outputs,
+            capture.updates,
+            capture.source,
+            filled,
+            plan_options,
+            capture.data,
+        )
+        self.forward = Program(nodes, ports, extents, numbers)
+        self._backwards: dict[Hashable, tuple[Program, list[int]]] = {}
+
+    def _choose_saved(self, backward: Backward) -> None:
+        capture = self.capture
+        unchanged = {value for value in capture.inputs if value not in capture.updates}
+        steps = needed(backward.nodes, backward.gradients.values(), ())
+        if self._loss is None:
+            saved = saved_for_backward(capture.nodes, steps, unchanged)
+        else:  # another result seldom has a gradient, and then the forward runs again
+            saved = [x for node in capture.nodes if node.is_random for x in node.results if x]
+        given = {*saved, *backward.tangents.values()}
+        steps = needed([*capture.nodes, *steps], backward.gradients.values(), given)
+        read = {value for node in steps for value in node.operands}
+        self.saved = [value for value in (*saved, *capture.updates) if value in read]
+        self.kept = [n for n, value in enumerate(capture.inputs) if value in read & unchanged]
+
+    def gradients(
+        self,
+        call: Invocation,
+        numbers: Numbers,
+        stashed: Sequence[torch.Tensor],
+        tangents: Sequence[Placed | None],
+    ) -> dict[int, Placed]:
+        """By input. `stashed` has the kept inputs, then the forward's outputs after the results."""
+        backward = self.capture.backward
+        assert backward is not None
+        pairs = zip(self.results, tangents, strict=True)
+        arriving = {backward.tangents[y]: tangent for y, tangent in pairs if tangent is not None}
+        where = {value: tangent.distribution for value, tangent in arriving.items()}
+        only_scales, count = list(arriving) == [self._loss], len(self.kept) + len(self.saved)
+        if (key := (call.plan, *where.items())) not in self._backwards:
+            make = self._scaling if only_scales else partial(self._backward, call)
+            self._backwards[key] = make(numbers, where)
+        program, places = self._backwards[key]
+        given = [*(stashed[count:] if only_scales else stashed[:count])]
+        given += [tangent.local for tangent in arriving.values()]
+        return dict(zip(places, program.run(given, program.invocation(numbers)), strict=True))
+
+    def _scaling(self, numbers: Numbers, arriving: Arriving) -> tuple[Program, list[int]]:
+        source, nodes, inputs, outputs = f"{self.capture.source} (backward)", [], {}, []
+        for x, gradient in self._early.items():
+            own, scaled = (Value(gradient.shape, gradient.dtype) for _ in range(2))
+            nodes.append(Node(torch.ops.aten.mul.Tensor, (own, self._loss), {}, (scaled,), source))
+            outputs.append((scaled, _for_gradient(where := self._inputs[x])))
+            inputs[own] = where and Distribution.of(where.layout)
+        ports = Ports(inputs | arriving, outputs, {}, source)
+        places = list(map(self.capture.inputs.index, self._early))
+        return Program(nodes, ports, self._extents, numbers), places
+
+    def _backward(
+        self, call: Invocation, numbers: Numbers, arriving: Arriving
+    ) -> tuple[Program, list[int]]:
+        capture, backward = self.capture, self.capture.backward
+        assert backward is not None and call.plan is not None
+        if backward.failure is not None:
+            raise CaptureError(
+                f"the function called at {capture.source} has no backward: {backward.failure}"
+            ) from backward.failure
+        inputs = {capture.inputs[n]: self._inputs[capture.inputs[n]] for n in self.kept}
+        first = len(self.results)
+        made = zip(call.plan.propagated.returned()[first:], call.outputs[first:], strict=True)
+        for value, (tensor, (_, where, _)) in zip(self.saved, made, strict=False):
+            # In symbols, so that one program serves every size that the forward's plan does.
+            inputs[value] = where and Distribution.of(layout_of(tensor))
+        found = _reached(backward, arriving)
+        outputs = [(gradient, _for_gradient(self._inputs[x])) for x, gradient in found.items()]
+        zeros = {tangent: 0 for tangent in backward.tangents.values() if tangent not in arriving}
+        data = [*arriving, *(value for value in capture.data if value in inputs)]
+        source = f"{capture.source} (backward)"
+        activations = {*self.saved, *arriving}
+        ports = Ports(
+            inputs | arriving, outputs, {}, source, zeros, self._plan_options, data, activations
+        )
+        steps = needed(backward.nodes, found.values(), ())
+        program = Program(
+            rematerialize(steps, capture.nodes, inputs), ports, self._extents, numbers
+        )
+        return program, list(map(capture.inputs.index, found))
+
+
+def _loss_of(backward: Backward) -> Value | None:
+    """The tangent of the one result that is a number."""
+    numbers = [tangent for tangent in backward.tangents.values() if not tangent.shape]
+    return numbers[0] if len(numbers) == 1 and backward.failure is None else None
+
+
+def _reached(backward: Backward, tangents: Iterable[Value]) -> dict[Value, Value]:
+    """By input, the gradients that these tangents bear on."""
+    reached: set[Value | None] = set(tangents)
+    for node in backward.nodes:
+        reached.update(() if reached.isdisjoint(node.operands) else node.results)
+    return {x: gradient for x, gradient in backward.gradients.items() if gradient in reached}
+
+
+def _for_gradient(distribution: Distribution | None) -> Distribution | Want:
+    if distribution is None:
+        return Want.WHOLE
+    return Distribution.of(distribution.layout, distribution.in_use)

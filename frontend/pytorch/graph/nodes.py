@@ -1,0 +1,138 @@
+"""A captured program: ATen ops with no mutation, over values whose sizes may be symbolic."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import torch
+
+from shardfuse.errors import ShardfuseError
+
+_LIBRARIES = ("torch.", "shardfuse.", "contextlib.")
+# The Recording that this thread is inside.
+RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
+
+
+class CaptureError(ShardfuseError):
+    """A function does something that cannot be recorded as a fixed program."""
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    shape: tuple[Any, ...]  # of ints and SymInts
+    dtype: torch.dtype
+
+    @staticmethod
+    def like(tensor: torch.Tensor) -> Value:
+        return Value(tuple(tensor.shape), tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A result that is the argument at this leaf itself."""
+
+    leaf: int
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`op` is an ATen overload, or the name of one of our own rules."""
+
+    op: Any
+    arguments: tuple[Any, ...]
+    named: dict[str, Any]
+    results: tuple[Value | None, ...]
+    source: str
+
+    @cached_property
+    def operands(self) -> list[Value]:
+        given = (*self.arguments, *self.named.values())
+        items = (item for x in given for item in (x if isinstance(x, list | tuple) else [x]))
+        return [item for item in items if isinstance(item, Value)]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.op)
+
+    @property
+    def is_view(self) -> bool:
+        return self.op == "constrain" or getattr(self.op, "is_view", False)
+
+    @property
+    def is_random(self) -> bool:
+        tags = getattr(self.op, "tags", ())
+        return self.op == "seed" or torch.Tag.nondeterministic_seeded in tags
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether running it again, inside a kernel, costs less than keeping its result."""
+        is_elementwise = torch.Tag.pointwise in getattr(self.op, "tags", ())
+        is_made = not self.operands or self.name in ("_to_copy", "_unsafe_view", "empty_like")
+        return not self.is_random and (self.is_view or is_elementwise or is_made)
+
+
+def calling_line() -> str:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def name_of(op: Any) -> str:
+    """The key of its rule: `add` for every overload of aten.add, but `prims.add` and `mine.add`."""
+    return op if isinstance(op, str) else str(op.overloadpacket).removeprefix("aten.")
+
+
+def needed(nodes: Sequence[Node], results: Iterable[Value], given: Collection[Value]) -> list[Node]:
+    """Those that lead from the given values to the results, in order."""
+    wanted, found = set(results).difference(given), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.results):
+            wanted.update(value for value in node.operands if value not in given)
+            found.append(node)
+    return found[::-1]
+
+
+def rematerialize(
+    backward: Sequence[Node], forward: Sequence[Node], given: Collection[Value]
+) -> list[Node]:
+    """Each forward node comes just before its first reader, so its result is not held for long."""
+    makers = {value: n for n, node in enumerate(forward) for value in node.results}
+    left, ordered = dict(enumerate(forward)), []
+    for node in backward:
+        recomputed, pending = {}, [*node.operands]
+        for value in pending:
+            if value not in given and (place := makers.get(value)) in left:
+                recomputed[place] = maker = left.pop(place)
+                pending += maker.operands
+        ordered += [*(recomputed[place] for place in sorted(recomputed)), node]
+    return [*ordered, *left.values()]
+
+
+def saved_for_backward(
+    forward: Sequence[Node], backward: Sequence[Node], unchanged: Iterable[Value]
+) -> list[Value]:
+    """What the backward needs and cannot cheaply make again from the inputs that last."""
+    wanted = {value for node in backward for value in node.operands}
+    expanded = {node.results[0] for node in forward if node.name == "expand"}
+    for node in reversed(forward):
+        # What is repeated, as grouped heads are, is smaller than its copy.
+        is_repeat = node.name == "clone" and node.arguments[0] in expanded
+        is_view = node.is_view or node.name == "_unsafe_view"
+        if (is_view or is_repeat) and not wanted.isdisjoint(node.results):
+            wanted.update(node.operands)
+    at_hand = set(unchanged)
+    saved: dict[Value, None] = {}
+    for node in forward:
+        results = [value for value in node.results if value is not None]
+        if not (node.is_cheap and at_hand.issuperset(node.operands)):
+            results = [value for value in results if value in wanted]
+            saved.update(dict.fromkeys(results))
+        at_hand.update(results)
+    return list(saved)

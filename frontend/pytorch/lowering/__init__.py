@@ -1,0 +1,1 @@
+"""ATen ops become ops of the IR."""

@@ -1,0 +1,226 @@
+"""ATen's elementwise ops, new tensors, reductions and matrix products."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from shardfuse.frontend.pytorch.lowering.site import Rules, Site, unreshaped
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import product
+from shardfuse.ir.graph.tensor_view import TensorView
+
+RULES = Rules()
+
+# fd.ops has these under the same names. The first lot compute in their result's type.
+_ARITHMETIC = (
+    *(op.name for op in ops.FLOATING_UNARY if op.name != "erfcinv"),
+    *("neg", "relu", "silu", "ceil", "floor", "trunc", "frac", "sign", "mul", "fmod", "remainder"),
+    *("atan2", "minimum", "maximum", "lerp", "gcd", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    *("bitwise_not", "bitwise_left_shift", "bitwise_right_shift"),
+)
+_OF_OWN_TYPE = (
+    *("abs", "eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_not"),
+    *("isnan", "isinf", "isposinf", "isneginf", "signbit", "complex"),
+)
+
+
+def _arithmetic(name: str, at: Site, *given: Any) -> Any:
+    return getattr(at.ops, name)(*map(at.computed, given))
+
+
+def _of_own_type(name: str, at: Site, *given: Any) -> Any:
+    return getattr(at.ops, name)(*given)
+
+
+for _names, _rule in ((_ARITHMETIC, _arithmetic), (_OF_OWN_TYPE, _of_own_type)):
+    for _name in _names:
+        RULES[_name] = RULES[f"prims.{_name}"] = partial(_rule, _name)
+
+
+@RULES.add("add sub prims.add prims.sub")
+def _add(at: Site, a: Any, b: Any, alpha: Any = 1) -> Any:
+    scaled = at.computed(b) if alpha == 1 else at.ops.mul(at.computed(b), at.computed(alpha))
+    return (at.ops.add if at.node.name.endswith("add") else at.ops.sub)(at.computed(a), scaled)
+
+
+@RULES.add("div prims.div floor_divide")
+def _div(at: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    a, b, fd = at.computed(a), at.computed(b), at.ops
+    if rounding_mode == "floor" or at.node.name == "floor_divide":
+        exact = fd.round(fd.div(fd.sub(a, fd.remainder(a, b)), b))
+        is_plain = fd.logical_or(fd.eq(b, 0), fd.logical_not(fd.isfinite(b)))
+        return fd.where(is_plain, fd.floor(fd.div(a, b)), exact)
+    return fd.trunc(fd.div(a, b)) if rounding_mode else fd.div(a, b)
+
+
+@RULES.add("pow prims.pow")
+def _pow(at: Site, base: Any, exponent: Any) -> Any:
+    roots = {0.5: at.ops.sqrt, -0.5: at.ops.rsqrt, -1: at.ops.reciprocal}
+    if at.dtype.is_floating and exponent in roots:
+        return roots[exponent](at.computed(base))
+    return at.ops.pow(at.computed(base), at.computed(exponent))
+
+
+@RULES.add("round")
+def _round(at: Site, x: TensorView, decimals: int = 0) -> Any:
+    return NotImplemented if decimals else at.ops.round(x)
+
+
+@RULES.add("where prims.where")
+def _where(at: Site, condition: TensorView, a: Any, b: Any) -> Any:
+    return at.ops.where(
+        at.cast(condition, DataType.Bool), at.cast(a, at.dtype), at.cast(b, at.dtype)
+    )
+
+
+@RULES.add("clamp")
+def _clamp(at: Site, x: TensorView, low: Any = None, high: Any = None) -> Any:
+    return at.ops.clamp(
+        at.computed(x), *(None if v is None else at.computed(v) for v in (low, high))
+    )
+
+
+@RULES.add("alias detach clone _to_copy prims.convert_element_type prims.device_put prims.clone")
+def _same(at: Site, x: TensorView, *rest: Any, **options: Any) -> TensorView:
+    return x
+
+
+@RULES.add("copy")
+def _copy(at: Site, target: TensorView, source: Any, non_blocking: bool = False) -> TensorView:
+    if not isinstance(source, TensorView):
+        return at.full(at.shape, source, at.dtype)
+    kept = source.extents[max(source.ndim - target.ndim, 0) :]
+    return at.expand(at.reshape(source, kept), at.shape)
+
+
+RULES["fill"] = _copy
+
+
+@RULES.add("full full_like new_full scalar_tensor")
+def _full(at: Site, *given: Any, **options: Any) -> TensorView:
+    return at.full(at.shape, given[-1], at.dtype)
+
+
+@RULES.add(
+    "zero zeros zeros_like new_zeros empty empty_like new_empty empty_strided new_empty_strided "
+    "empty_permuted ones ones_like new_ones"
+)
+def _zeros_or_ones(at: Site, *given: Any, **options: Any) -> TensorView:
+    return at.full(at.shape, "ones" in at.node.name, at.dtype)
+
+
+@RULES.add("arange")
+def _arange(at: Site, *given: Any, **options: Any) -> TensorView:
+    start, step = given[0] if given[1:] else None, given[2] if given[2:] else None
+    wide = DataType.Double if at.dtype.is_floating else DataType.Int
+    start, step = (None if x is None else at.cast(x, wide) for x in (start, step))
+    return at.ops.iota(at.scalar(at.shape[0]), start, step, wide)
+
+
+@RULES.add("prims.iota")
+def _iota(at: Site, length: Any, *, start: Any, step: Any, **options: Any) -> TensorView:
+    return at.ops.iota(length, start, step)
+
+
+@RULES.add("rand rand_like uniform randn randn_like normal_functional bernoulli")
+def _random(at: Site, *given: Any, generator: object = None, **options: Any) -> Any:
+    if generator is not None or at.dtype.is_complex:
+        return NotImplemented
+    name, sizes = at.node.name, at.sizes(at.shape)
+    if name == "bernoulli":
+        chance = given[-1] if given[1:] or at.node.op._overloadname == "default" else 0.5
+        return at.ops.lt(at.ops.uniform(0, 1, sizes), chance)
+    first, second = list(given[1:]) + [0, 1][len(given) - 1 :]
+    draw = at.ops.normal if name.startswith(("randn", "normal")) else at.ops.uniform
+    return draw(first, second, sizes, dtype=at.dtype)
+
+
+def _reducible(at: Site, x: TensorView, dim: Any) -> tuple[TensorView, list[int]]:
+    """A 0-d tensor gains the axis that torch lets callers name."""
+    x = x if x.ndim else at.reshape(x, (1,))
+    axes = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return x, [axis % x.ndim for axis in axes]
+
+
+@RULES.add("sum prod mean amax amin any all prims.sum prims.prod prims.amax prims.amin")
+def _reduce(at: Site, x: TensorView, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    name = at.node.name.removeprefix("prims.").replace("amax", "max").replace("amin", "min")
+    if name in ("any", "all") and dim == []:
+        return at.cast(x, DataType.Bool)
+    x, axes = _reducible(at, x if name in ("any", "all") else at.computed(x), dim)
+    return at.reshape(getattr(at.ops, name)(x, axes), at.shape)
+
+
+@RULES.add("max min argmax argmin")
+def _extreme(at: Site, x: TensorView, dim: Any = None, keepdim: bool = False) -> Any:
+    name = at.node.name.removeprefix("arg")
+    if isinstance(dim, TensorView):
+        return _arithmetic(f"{name}imum", at, x, dim)
+    found = []
+    if name == at.node.name:
+        found.append(getattr(at.ops, name)(*_reducible(at, x, dim)))
+    if len(found) < len(at.shapes):
+        flat = at.reshape(x, (product(x.extents),)) if dim is None or not x.ndim else x
+        found.append(getattr(at.ops, f"arg{name}")(flat, dim or 0))
+    return [at.reshape(result, at.shape) for result in found]
+
+
+@RULES.add("var var_mean")
+def _variance(at: Site, x: TensorView, dim: Any = None, **options: Any) -> Any:
+    if x.data_type.is_complex:
+        return NotImplemented
+    correction = 1 if options.get("correction") is None else options["correction"]
+    both = at.ops.var_mean(*_reducible(at, at.computed(x), dim), correction)
+    return [at.reshape(result, at.shape) for result in both[: len(at.shapes)]]
+
+
+@RULES.add("cumsum cumprod")
+def _scan(at: Site, x: TensorView, dim: int, **options: Any) -> Any:
+    return getattr(at.ops, at.node.name)(at.cast(x, at.dtype), dim) if x.ndim else x
+
+
+@RULES.add("topk")
+def _topk(at: Site, x: TensorView, k: Any, dim: int = -1, largest: bool = True, *rest: Any) -> Any:
+    return at.ops.topk(x, k, dim, largest)
+
+
+@RULES.add("sort")
+def _sort(at: Site, x: TensorView, dim: int = -1, descending: bool = False, **options: Any) -> Any:
+    return at.ops.topk(x, at.ops.size(x, dim), dim, descending)
+
+
+@RULES.add("mm")
+def _mm(at: Site, left: TensorView, right: TensorView, bias: TensorView | None = None) -> Any:
+    """On the rows as they were before torch flattened them, so that each axis keeps its cuts."""
+    (count, depth), before = left.extents, unreshaped(left).extents
+    leading = (before[:end] for end in range(len(before) - 1, 0, -1))
+    rows = at.reshape(left, (*next((x for x in leading if product(x) == count), [count]), depth))
+    return at.reshape(at.ops.linear(rows, at.permute(right, [1, 0]), bias), at.shape)
+
+
+@RULES.add("bmm")
+def _bmm(at: Site, left: TensorView, right: TensorView) -> Any:
+    whole = [unreshaped(x) for x in (left, right)]
+    is_flattened = all(
+        w.extents[-2:] == x.extents[-2:] for w, x in zip(whole, (left, right), strict=True)
+    )
+    if is_flattened and whole[0].extents[:-2] == whole[1].extents[:-2]:
+        left, right = whole
+    return at.reshape(at.ops.matmul(left, right), at.shape)
+
+
+@RULES.add("_grouped_mm")
+def _grouped_mm(at: Site, left: TensorView, right: TensorView, offs: Any = None, *rest: Any) -> Any:
+    if any(option is not None for option in rest[:1]):  # a bias, which torch refuses too
+        return NotImplemented
+    return at.ops.matmul(left, right) if offs is None else at.ops.grouped_mm(left, right, offs)
+
+
+@RULES.add("addmm")
+def _addmm(at: Site, bias: TensorView, *matrices: TensorView, beta: Any = 1, alpha: Any = 1) -> Any:
+    if (alpha, beta, bias.extents) == (1, 1, at.shape[1:]):
+        return _mm(at, *matrices, bias)
+    result = at.ops.mul(_mm(at, *matrices), at.computed(alpha))
+    return result if beta == 0 else at.ops.add(result, at.ops.mul(bias, at.computed(beta)))

@@ -1,0 +1,102 @@
+"""What a rule has at hand while it turns one ATen op into ops of the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardfuse.frontend.ops.operators import Operators
+from shardfuse.frontend.pytorch.graph.nodes import Node
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Extent, Shape
+from shardfuse.ir.graph.tensor_view import TensorView, operands
+from shardfuse.ir.graph.values import Scalar
+from shardfuse.ir.ops.shapes import Attrs, with_size
+
+# Takes a Site, then the op's arguments: TensorViews for tensors, and Scalars for symbolic numbers.
+# Its results are cast to the types that torch gives them. NotImplemented leaves the op to torch.
+Rule = Callable[..., Any]
+_RESHAPES = (ops.RESHAPE, ops.BROADCAST, ops.SQUEEZE)
+
+
+class Rules(dict[str, Rule]):
+    def add(self, names: str) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(names.split(), rule))
+            return rule
+
+        return register
+
+
+@dataclass(frozen=True)
+class Site:
+    """`shapes` and `dtypes` are those of the op's results."""
+
+    ops: Operators
+    node: Node
+    shapes: Sequence[Shape]
+    dtypes: Sequence[DataType]
+    # The value that a symbolic number has in the call being captured.
+    now: Callable[[Any], Any]
+    microbatches: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
+    @property
+    def dtype(self) -> DataType:
+        return self.dtypes[0]
+
+    def cast(self, operand: Any, dtype: DataType) -> Any:
+        return self.ops._cast(self.ops._value(operand), dtype)
+
+    def computed(self, operand: Any) -> Any:
+        """In the type that torch computes the result in."""
+        return self.cast(operand, self.dtype.widened)
+
+    def scalar(self, size: Extent) -> Scalar:
+        return Scalar.of_extent(self.ops._fusion.container, size)
+
+    def host_seed(self) -> TensorView:
+        """A new one, whose value a library call can read without waiting for the device."""
+        number = 1 + sum(expr.op is ops.SEED for expr in self.ops._fusion.recorded)
+        return self.ops._tensor(
+            self.ops._record(ops.SEED, [], DataType.Int, Attrs(count=number), ())
+        )
+
+    def sizes(self, shape: Shape) -> list[Scalar]:
+        return list(map(self.scalar, shape))
+
+    def full(self, shape: Shape, value: Any, dtype: DataType) -> TensorView:
+        return self.ops.full(self.sizes(shape), value, dtype)
+
+    def reshape(self, tensor: TensorView, shape: Shape) -> TensorView:
+        """torch reshapes around every matrix product. Reshapes in a row are one, or none."""
+        source = unreshaped(tensor)
+        if shape in (tensor.extents, source.extents):
+            return tensor if shape == tensor.extents else source
+        return self.ops._record_tensor(ops.RESHAPE, source, shape=shape)
+
+    def permute(self, tensor: TensorView, axes: Sequence[int]) -> TensorView:
+        order = [axis % tensor.ndim for axis in axes]
+        if (before := tensor.producer) is not None and before.op is ops.PERMUTE:
+            tensor, order = operands(before)[0], [before.attrs.axes[axis] for axis in order]
+        return tensor if order == sorted(order) else self.ops.permute(tensor, order)
+
+    def expand(self, tensor: TensorView, shape: Shape) -> TensorView:
+        return tensor if tensor.extents == shape else self.ops.expand(tensor, self.sizes(shape))
+
+    def narrow(self, tensor: TensorView, axis: int, start: Extent, length: Extent) -> TensorView:
+        if (shape := with_size(tensor.extents, axis, length)) == tensor.extents:
+            return tensor
+        attrs = Attrs(offsets=with_size((0,) * tensor.ndim, axis, start))
+        return self.ops._record_tensor(ops.SLICE, tensor, attrs=attrs, shape=shape)
+
+
+def unreshaped(tensor: TensorView) -> TensorView:
+    while tensor.producer is not None and tensor.producer.op in _RESHAPES:
+        tensor = operands(tensor.producer)[0]
+    return tensor

@@ -1,0 +1,123 @@
+"""Turns the Nodes of a capture into Exprs."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardfuse.errors import DefinitionError
+from shardfuse.frontend.ops.operators import Operators
+from shardfuse.frontend.ops.recorder import RECORDED_LINE
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value
+from shardfuse.frontend.pytorch.lowering.rules import RULES
+from shardfuse.frontend.pytorch.lowering.site import Site
+from shardfuse.frontend.pytorch.lowering.torch_calls import through_torch
+from shardfuse.frontend.pytorch.specs import P
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Extent, Shape, evaluate
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Scalar
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.runtime.torch_types import DATA_TYPES
+
+if TYPE_CHECKING:
+    from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
+
+_WARNED_OF: set[str] = set()
+
+
+class Translation:
+    """`numbers` are those of a call that it must serve. With no `extents`, sizes are fixed."""
+
+    def __init__(self, extents: Extents | None, numbers: Numbers, microbatches: int) -> None:
+        self.fusion = Fusion()
+        self.ops = Operators(self.fusion)
+        self.tensors: dict[Value, TensorView] = {}
+        # By formula, the floats that the host works out for each call.
+        self.floats: dict[Any, Scalar] = {}
+        self.constraints: dict[TensorView, tuple[P, DeviceMesh | None]] = {}
+        self._extents = extents
+        self._numbers = numbers
+        self._microbatches = microbatches
+
+    def shape(self, value: Value) -> Shape:
+        return tuple(map(self._extent, value.shape))
+
+    @staticmethod
+    def dtype(value: Value, source: str) -> DataType:
+        if value.dtype not in DATA_TYPES:
+            raise CaptureError(
+                f"{source} has a tensor of {value.dtype}; use one of "
+                f"{', '.join(map(str, DATA_TYPES))}"
+            )
+        return DATA_TYPES[value.dtype]
+
+    def add(self, node: Node) -> None:
+        values = [value for value in node.results if value is not None]
+        dtypes = [self.dtype(value, node.source) for value in values]
+        shapes = list(map(self.shape, values))
+        at = Site(self.ops, node, shapes, dtypes, self._now, self._microbatches)
+        token = RECORDED_LINE.set(node.source)
+        try:
+            results = self._apply(at)
+            results = results if isinstance(results, list | tuple) else [results]
+            for value, result, shape, dtype in zip(values, results, at.shapes, dtypes, strict=True):
+                self.tensors[value] = at.reshape(at.cast(result, dtype), shape)
+        finally:
+            RECORDED_LINE.reset(token)
+
+    def _apply(self, at: Site) -> Any:
+        node = at.node
+        arguments = list(map(self._argument, node.arguments))
+        if node.op == "constrain":
+            self.constraints[placed := self.ops.set(arguments[0])] = node.arguments[1:]
+            return placed
+        named = {key: self._argument(argument) for key, argument in node.named.items()}
+        try:
+            result = (
+                RULES[node.name](at, *arguments, **named) if node.name in RULES else NotImplemented
+            )
+        except DefinitionError:  # such as a type that our op does not take
+            if isinstance(node.op, str):
+                raise
+            result = NotImplemented
+        if result is not NotImplemented:
+            return result
+        result = through_torch(at, *arguments, **named)
+        if node.name not in _WARNED_OF:
+            _WARNED_OF.add(node.name)
+            warnings.warn(
+                f"{node.op} at {node.source} has no generated kernel, so it runs through torch on "
+                "whole operands",
+                stacklevel=2,
+            )
+        return result
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, Value):
+            return self.tensors[argument]
+        if isinstance(argument, list | tuple):
+            return list(map(self._argument, argument))
+        if isinstance(argument, torch.SymInt):
+            size = self._extent(argument)
+            return size if isinstance(size, int) else Scalar.of_extent(self.fusion.container, size)
+        if not isinstance(argument, torch.SymFloat | torch.SymBool):
+            return argument
+        if (formula := argument.node.expr).is_number:
+            return float(formula)
+        if formula not in self.floats:
+            dtype = DataType.Double if isinstance(argument, torch.SymFloat) else DataType.Bool
+            self.floats[formula] = self.fusion.adopt(Scalar(self.fusion.container, dtype))
+        return self.floats[formula]
+
+    def _extent(self, size: Any) -> Extent:
+        return int(size) if self._extents is None else self._extents.of(size)
+
+    def _now(self, number: Any) -> Any:
+        if not isinstance(number, Scalar):
+            return number
+        known = () if self._extents is None else self._extents.known(self._numbers)
+        return evaluate(self.ops._extent(number), dict(known))

@@ -1,0 +1,1 @@
+"""ShardedTensor, and what runs on one outside a compiled function."""

@@ -1,0 +1,1 @@
+"""A Fusion as text, as JSON, and as a cache key."""

@@ -1,0 +1,282 @@
+"""A Fusion as JSON values, and back. Nothing that is read is ever run.
+
+Names end up in generated source, so only those that shardfuse itself makes are accepted.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from shardfuse.ir import extent, ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Atom, Extent, Symbolic
+from shardfuse.ir.graph.container import IrContainer
+from shardfuse.ir.graph.domain import (
+    IterDomain,
+    Merge,
+    Resize,
+    Split,
+    Swizzle1D,
+    TensorDomain,
+    Transform,
+    new_axis,
+)
+from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.tensor_view import TensorView, tensors
+from shardfuse.ir.graph.values import Scalar, Val
+from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.ops.attention_roles import SAVED, operand_roles
+from shardfuse.ir.ops.shapes import POSITION, Attrs
+from shardfuse.ir.transforms.rewrite import Site, rewrite
+
+Json = Any
+
+_OPTIONAL_ATTRS = ("count", "descending", "grouping", "dropout", "widens", "call")
+
+
+def to_json(fusion: Fusion) -> Json:
+    values = {value: number for number, value in enumerate(fusion.vals())}
+    exprs = [
+        {
+            "op": expr.op.name,
+            "inputs": [values[value] for value in expr.inputs],
+            "outputs": [values[value] for value in expr.outputs],
+            "attrs": _attrs_json(expr.attrs),
+            "source": expr.source,
+        }
+        for expr in fusion.exprs()
+    ]
+    return {
+        "values": list(map(_value_json, values)),
+        "inputs": [values[value] for value in fusion.inputs()],
+        "outputs": [values[value] for value in fusion.outputs()],
+        "exprs": exprs,
+        "requirements": [
+            [_extent_json(demand.left), _extent_json(demand.right), demand.equal, subject]
+            for demand, subject in fusion.requirements.items()
+        ],
+    }
+
+
+def from_json(data: Json) -> Fusion:
+    """Raises a LookupError, TypeError or ValueError on anything that `to_json` could not write."""
+    fusion = Fusion()
+    values = [fusion.adopt(_value(entry, fusion.container)) for entry in data["values"]]
+    for number in data["inputs"]:
+        fusion.add_input(values[number])
+    defined = {value for value in values if isinstance(value, Scalar) and value.value is not None}
+    known = {*defined, *fusion.inputs()}
+    for entry in data["exprs"]:
+        inputs, outputs = ([values[n] for n in entry[side]] for side in ("inputs", "outputs"))
+        if not known.issuperset(inputs) or not known.isdisjoint(outputs):
+            raise ValueError(f"the values of a {entry['op']} are not defined once and in order")
+        known.update(outputs)
+        attrs = _attrs(entry["attrs"])
+        fusion.append(ops.BY_NAME[entry["op"]], inputs, outputs, attrs, str(entry["source"]))
+    for tensor in tensors([values[number] for number in data["outputs"]]):
+        fusion.add_output(tensor)
+    for left, right, equal, subject in data["requirements"]:
+        fusion.requirements[Requirement(_extent(left), _extent(right), bool(equal))] = str(subject)
+    return fusion
+
+
+def digest(fusion: Fusion) -> str:
+    """Equal for the same ops, types, shapes and shardings, wherever they were written."""
+    if any(expr.op is ops.ATTENTION_BACKWARD for expr in fusion.exprs()):
+        fusion = rewrite(fusion, _without_saved_results, fusion.container.fork())[0]
+    data = to_json(fusion)
+    exprs = [{key: entry[key] for key in entry if key != "source"} for entry in data["exprs"]]
+    structure = [data["values"], data["inputs"], data["outputs"], exprs]
+    return hashlib.sha256(json.dumps(structure, sort_keys=True).encode()).hexdigest()
+
+
+def _without_saved_results(site: Site) -> None:
+    """They only spare attention's backward some work, and stored digests were made without them."""
+    if site.expr.op is not ops.ATTENTION_BACKWARD:
+        return site.keep()
+    roles = operand_roles(len(site.inputs), True, bool(site.expr.attrs.dropout))
+    site.keep([x for x, role in zip(site.inputs, roles, strict=True) if role not in SAVED])
+
+
+def _attrs_json(attrs: Attrs) -> Json:
+    data = {**vars(attrs), "offsets": list(map(_extent_json, attrs.offsets))}
+    data["count"] = _extent_json(attrs.count)
+    # Saved digests must stay valid, so the optional ones are written only where they are set.
+    return {key: value for key, value in data.items() if value or key not in _OPTIONAL_ATTRS}
+
+
+def _attrs(data: Json) -> Attrs:
+    return Attrs(
+        axes=tuple(map(_integer, data["axes"])),
+        offsets=tuple(map(_extent, data["offsets"])),
+        causal=bool(data["causal"]),
+        scale=None if data["scale"] is None else float(data["scale"]),
+        partial_axes=_integer(data["partial_axes"]),
+        count=_extent(data.get("count", 0)),
+        descending=bool(data.get("descending")),
+        grouping=_integer(data.get("grouping", 0)),
+        dropout=float(data.get("dropout", 0)),
+        widens=bool(data.get("widens")),
+    )
+
+
+def _extent_json(size: Extent) -> Json:
+    """An integer, or a list of [coefficient, *atoms]; an atom is a name or [function, a, b]."""
+
+    def atom_json(atom: Atom) -> Json:
+        return [atom.function, *map(_extent_json, atom.arguments)] if atom.function else atom.text
+
+    if isinstance(size, int):
+        return size
+    return [[coefficient, *map(atom_json, monomial)] for monomial, coefficient in size.terms]
+
+
+def _extent(data: Json) -> Extent:
+    def atom(entry: Json) -> Extent:
+        if isinstance(entry, str):
+            return POSITION if entry == str(POSITION) else extent.symbol(_name(entry, "[is]"))
+        return extent.FUNCTIONS[entry[0]](_extent(entry[1]), _extent(entry[2]))
+
+    if not isinstance(data, list):
+        return _integer(data)
+    products = (extent.product(map(atom, term[1:])) for term in data)
+    return extent.dot((_integer(term[0]) for term in data), products)
+
+
+def _value_json(value: Val) -> Json:
+    if isinstance(value, TensorView):
+        mesh = value.mesh
+        return {
+            "tensor": value.name,
+            "dtype": value.data_type.name,
+            "domain": _domain_json(value.domain()),
+            "mesh": mesh and {"shape": mesh.shape, "ranks": mesh.ranks, "names": mesh.names},
+            "mesh_is_inherited": value.mesh_is_inherited,
+            "is_host_scalar": value.is_host_scalar,
+        }
+    assert isinstance(value, Scalar)
+    entry: Json = {"dtype": value.data_type.name}
+    if value.value is None:
+        return entry | {"scalar": value.name}
+    if isinstance(value.value, float):  # JSON has no infinity and no NaN
+        return entry | {"float": value.value.hex()}
+    if isinstance(value.value, complex):
+        return entry | {"complex": [value.value.real.hex(), value.value.imag.hex()]}
+    return entry | {
+        "integer": _extent_json(
+            value.value if isinstance(value.value, Symbolic) else int(value.value)
+        )
+    }
+
+
+def _value(data: Json, container: IrContainer) -> Val:
+    dtype = DataType[data["dtype"]]
+    if "float" in data:
+        return Scalar(container, dtype, float.fromhex(data["float"]))
+    if "complex" in data:
+        real, imaginary = map(float.fromhex, data["complex"])
+        return Scalar(container, dtype, complex(real, imaginary))
+    if "integer" in data:
+        number = _extent(data["integer"])
+        return Scalar(container, dtype, bool(number) if dtype is DataType.Bool else number)
+    if "scalar" in data:
+        container.reserve("scalar", int(_name(data["scalar"], "s")[1:]))
+        return Scalar(container, dtype, name=data["scalar"])
+    container.reserve("tensor", int(_name(data["tensor"], "T")[1:]))
+    tensor = TensorView(container, dtype, _domain(data["domain"], container), data["tensor"])
+    if (mesh := data["mesh"]) is not None:
+        grid = mesh["ranks"]
+        for size in reversed(mesh["shape"][1:]):
+            grid = [grid[start : start + size] for start in range(0, len(grid), size)]
+        tensor.mesh = DeviceMesh(grid, list(map(str, mesh["names"])))
+    tensor.mesh_is_inherited = bool(data["mesh_is_inherited"])
+    tensor.is_host_scalar = bool(data["is_host_scalar"])
+    return tensor
+
+
+def _domain_json(domain: TensorDomain) -> Json:
+    """Axes are listed once, and referred to by their place in that list."""
+    places: dict[IterDomain, int] = {}
+
+    def refer(*axes: IterDomain) -> list[int]:
+        return [places.setdefault(axis, len(places)) for axis in axes]
+
+    def transform_json(step: Transform) -> Json:
+        axes = refer(*step.ends[0], *step.ends[1])
+        match step:
+            case Split(inner_split=is_inner):
+                return [
+                    "inner_split" if is_inner else "outer_split",
+                    *axes,
+                    _extent_json(step.block),
+                ]
+            case Merge():
+                return ["merge", *axes]
+            case Resize():
+                return ["resize", *axes, _extent_json(step.start)]
+            case Swizzle1D():
+                return ["swizzle1d", *axes, step.along.name]
+
+    data = {
+        "logical": refer(*domain.logical),
+        "loop": refer(*domain.loop),
+        "transforms": list(map(transform_json, domain.transforms)),
+        "root": domain.root and refer(*domain.root),
+        "root_transforms": list(map(transform_json, domain.root_transforms)),
+        "allocation": domain.allocation and refer(*domain.allocation),
+    }
+    return {"axes": list(map(_axis_json, places)), **data}
+
+
+def _axis_json(axis: IterDomain) -> Json:
+    rare = [axis.step, axis.grouping] if axis.step is not None or axis.grouping else []
+    return [_extent_json(axis.size), axis.reduced, axis.rfactored, axis.parallel_type.name, *rare]
+
+
+def _axis(data: Json, container: IrContainer) -> IterDomain:
+    size, reduced, rfactored, kind, *rare = data
+    step, grouping = rare or (None, 0)
+    axis = new_axis(container, _extent(size), bool(reduced), bool(rfactored))
+    axis.parallel_type, axis.grouping = ParallelType[kind], _integer(grouping)
+    axis.step = None if step is None else _integer(step)
+    return axis
+
+
+def _domain(data: Json, container: IrContainer) -> TensorDomain:
+    axes = [_axis(entry, container) for entry in data["axes"]]
+
+    def listed(key: str) -> tuple[IterDomain, ...]:
+        return tuple(axes[place] for place in data[key] or ())
+
+    def transform(entry: Json) -> Transform:
+        first, second = axes[entry[1]], axes[entry[2]]
+        if entry[0] == "resize":
+            return Resize(first, second, _extent(entry[3]))
+        if entry[0] == "swizzle1d":
+            return Swizzle1D(first, second, ParallelType[entry[3]])
+        third = axes[entry[3]]
+        if entry[0] == "merge":
+            return Merge(first, second, third)
+        is_inner = {"inner_split": True, "outer_split": False}[entry[0]]
+        return Split(first, second, third, is_inner, _extent(entry[4]))
+
+    domain = TensorDomain(listed("logical"))
+    domain.loop, domain.transforms = list(listed("loop")), list(map(transform, data["transforms"]))
+    domain.root, domain.allocation = listed("root") or None, listed("allocation") or None
+    domain.root_transforms = list(map(transform, data["root_transforms"]))
+    return domain
+
+
+def _integer(data: Json) -> int:
+    if type(data) is not int:
+        raise TypeError(f"{data!r} is not an integer")
+    return data
+
+
+def _name(data: Json, prefix: str) -> str:
+    if not re.fullmatch(rf"{prefix}[0-9]{{1,18}}", data):
+        raise ValueError(f"{data!r} is not a name that shardfuse makes")
+    return str(data)

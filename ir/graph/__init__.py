@@ -1,0 +1,1 @@
+"""A Fusion, and the values and expressions that it is made of."""

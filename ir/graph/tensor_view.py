@@ -1,0 +1,221 @@
+"""Tensors. Their loop transforms and mesh are the only record of how they are sharded."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from shardfuse.errors import ShardingError
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Shape
+from shardfuse.ir.graph.container import IrContainer
+from shardfuse.ir.graph.domain import IterDomain, TensorDomain
+from shardfuse.ir.graph.rfactor import rfactor
+from shardfuse.ir.graph.values import Expr, Scalar, Val
+from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
+from shardfuse.ir.ops import SET
+from shardfuse.ir.ops.shapes import Domain, Reduced
+
+if TYPE_CHECKING:
+    from shardfuse.ir.graph.fusion import Fusion
+
+# `global` is a keyword, so it is reached as MemoryType["global"].
+MemoryType = Enum("MemoryType", ["local", "shared", "global", "tensor", "symmetric"])
+
+_HAVE_ROOTS = (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.CAT)
+
+
+class TensorView(Val):
+    fusion: Fusion  # the one that made it
+
+    def __init__(
+        self, container: IrContainer, dtype: DataType, domain: TensorDomain, name: str | None = None
+    ) -> None:
+        super().__init__(container, name or f"T{container.next_number('tensor')}", dtype)
+        self._domain = domain
+        self._read_axes()
+        self.mesh: DeviceMesh | None = None
+        # True while the mesh is only an operand's, copied when the op was recorded.
+        self.mesh_is_inherited = False
+        self.is_global = False
+        # A 0-d input that may be on the CPU when the others are on a GPU.
+        self.is_host_scalar = False
+        # Whether the op that reads this input, or makes this output, must run on its stage.
+        # Unless a front end knows better, that holds for every input and for no output.
+        self.pins_ops: bool | None = None
+
+    def _read_axes(self) -> None:
+        self.axes = tuple(axis for axis in self._domain.logical if not axis.reduced)
+        self.reduction_axes = tuple(axis for axis in self._domain.logical if axis.reduced)
+        self.extents: Shape = tuple(axis.size for axis in self.axes)
+
+    @property
+    def logical_shape(self) -> Domain:
+        """What a new tensor like this one is made from."""
+        return tuple(Reduced(a.size) if a.reduced else a.size for a in self._domain.logical)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    def size(self, dim: int) -> Scalar:
+        return self.axes[self._position(dim, self.ndim)].extent()
+
+    def shape(self) -> list[Scalar]:
+        return [axis.extent() for axis in self.axes]
+
+    def domain(self) -> TensorDomain:
+        return self._domain
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        return list(self._domain.logical)
+
+    def get_loop_domain(self) -> list[IterDomain]:
+        return list(self._domain.loop)
+
+    def has_root(self) -> bool:
+        return bool(self.get_root_domain())
+
+    def get_root_domain(self) -> list[IterDomain]:
+        """The axes that the logical ones were made from, if an op or a transform changed them."""
+        if self._domain.root is not None:
+            return list(self._domain.root)
+        if self.producer is None or self.producer.op not in _HAVE_ROOTS:
+            return []
+        # Beside a pad's operand there are only constants.
+        pieces = operands(self.producer)
+        given = (x for x in pieces if x.producer is None or x.producer.op is not ops.FULL)
+        return list(next(given, pieces[0]).axes)
+
+    def axis(self, index: int) -> IterDomain:
+        return self._domain.loop[self._loop_position(index)]
+
+    def set_device_mesh(self, mesh: DeviceMesh) -> None:
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"{self.name}: set_device_mesh takes a DeviceMesh, not {mesh!r}")
+        self.mesh, self.mesh_is_inherited = mesh, False
+        self.container.revision += 1
+
+    def split(self, axis: int, factor: int, inner_split: bool = True) -> TensorView:
+        if operator.index(factor) <= 0:
+            raise ShardingError(f"{self}: cannot split by {factor}; use a positive factor")
+        self._domain.split(self._serial_position(axis), operator.index(factor), inner_split)
+        return self
+
+    def inner_split(self, axis: int, factor: int) -> TensorView:
+        return self.split(axis, factor, inner_split=True)
+
+    def outer_split(self, axis: int, factor: int) -> TensorView:
+        return self.split(axis, factor, inner_split=False)
+
+    def merge(self, axis_o: int, axis_i: int) -> TensorView:
+        outer, inner = self._serial_position(axis_o), self._serial_position(axis_i)
+        if outer == inner or self.axis(outer).reduced != self.axis(inner).reduced:
+            raise ShardingError(
+                f"{self}: cannot merge axes {axis_o} and {axis_i}; pick two different axes that "
+                "are both reductions or both not"
+            )
+        self._domain.merge(outer, inner)
+        return self
+
+    def reorder(self, old2new: Mapping[int, int]) -> TensorView:
+        moves = {self._loop_position(old): self._loop_position(new) for old, new in old2new.items()}
+        if len(set(moves.values())) != len(old2new):
+            raise ShardingError(f"{self}: {old2new} names a position twice; name each one once")
+        self._domain.reorder(moves)
+        return self
+
+    def swizzle1d(self, x: int, parallel_type: ParallelType) -> TensorView:
+        """Each rank takes the steps of loop `x` starting from its own coordinate."""
+        if parallel_type not in MESH_AXES:
+            raise ShardingError(
+                f"{self}: cannot swizzle by {parallel_type}; use a mesh type, such as mesh_x"
+            )
+        self._domain.swizzle(self._serial_position(x), parallel_type)
+        return self
+
+    def swizzle(self, x: int, y: int) -> TensorView:
+        """Asks for an order of two loops within one GPU, which the schedulers choose themselves."""
+        if self._serial_position(x) == self._serial_position(y):
+            raise ShardingError(f"{self}: cannot swizzle axis {x} with itself; pick two axes")
+        return self
+
+    def rfactor(self, axes: Sequence[int]) -> TensorView:
+        """Returns a new producer that reduces only these loops. This tensor reduces the others."""
+        producer = rfactor(self, {self.axis(index) for index in axes})
+        self._read_axes()
+        return producer
+
+    def set_memory_type(self, memory_type: MemoryType) -> None:
+        """Where a tensor lives changes no value, and the schedulers choose that themselves."""
+        if not isinstance(memory_type, MemoryType):
+            raise TypeError(f"{self.name}: set_memory_type takes a MemoryType, not {memory_type!r}")
+
+    def commit_loop_to_logical(self) -> None:
+        """Makes the result of a `set` the reshape and permutation that its loop domain shows."""
+        if self.producer is None or self.producer.op is not ops.SET or self.consumers:
+            raise ShardingError(
+                f"{self}: only the result of ops.set can change its logical domain, before its "
+                "first use; make a new one"
+            )
+        self._domain.commit()
+        self._read_axes()
+        self.container.revision += 1
+
+    def set_allocation_domain(
+        self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool
+    ) -> None:
+        """An output's memory order, outermost first. It is dense, whatever the contiguity."""
+        ancestors = list(map(self._domain.logical_ancestors, new_allocation_domain))
+        order = tuple(dict.fromkeys(axis for axes in ancestors for axis in axes))
+        if not all(ancestors) or not set(self.axes) <= set(order):
+            raise ShardingError(
+                f"{self}: {list(new_allocation_domain)} is not an order of its axes; "
+                "list all of its logical axes, or all of its loop axes"
+            )
+        self._domain.allocation = order
+        self.container.revision += 1
+
+    def _position(self, index: int, count: int) -> int:
+        if not -count <= operator.index(index) < count:
+            raise ShardingError(
+                f"{self}: there is no axis {index} among these {count}; use {-count} to {count - 1}"
+            )
+        return operator.index(index) % count
+
+    def _loop_position(self, index: int) -> int:
+        return self._position(index, len(self._domain.loop))
+
+    def _serial_position(self, index: int) -> int:
+        if self.axis(index).parallel_type is not ParallelType.serial:
+            raise ShardingError(
+                f"{self}: axis {index} is already parallel; transform it before parallelize()"
+            )
+        return self._loop_position(index)
+
+    def __repr__(self) -> str:
+        memory = "g" if self.is_global else "l"
+        mesh = "" if self.mesh is None else f" ({self.mesh})"
+        return f"{self.name}_{memory}_{self.data_type.label}{self._domain}{mesh}"
+
+
+def tensors(values: Iterable[object]) -> list[TensorView]:
+    return [value for value in values if isinstance(value, TensorView)]
+
+
+def operands(expr: Expr) -> list[TensorView]:
+    return tensors(expr.inputs)
+
+
+def results(expr: Expr) -> list[TensorView]:
+    return tensors(expr.outputs)
+
+
+def before_sets(tensor: TensorView) -> TensorView:
+    """The first tensor that had these values, before any were moved."""
+    while tensor.producer is not None and tensor.producer.op is SET:
+        tensor = operands(tensor.producer)[0]
+    return tensor

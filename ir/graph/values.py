@@ -1,0 +1,100 @@
+"""Values and the expressions between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shardfuse.ir.dtypes import DataType, Number
+from shardfuse.ir.extent import Extent, Symbolic
+from shardfuse.ir.graph.container import IrContainer
+from shardfuse.ir.ops import Op
+from shardfuse.ir.ops.shapes import Attrs
+
+
+class Val:
+    def __init__(self, container: IrContainer, name: str, dtype: DataType) -> None:
+        self.container = container
+        self.name = name
+        self.data_type = dtype
+        self.producer: Expr | None = None
+        self.consumers: dict[Expr, None] = {}
+
+    def dtype(self) -> DataType:
+        return self.data_type
+
+    def definition(self) -> Expr | None:
+        return self.producer
+
+    def uses(self) -> list[Expr]:
+        return list(self.consumers)
+
+    def is_tensor(self) -> bool:
+        return not isinstance(self, Scalar)
+
+    def is_symbolic(self) -> bool:
+        return True
+
+
+class Scalar(Val):
+    """A constant or an extent if it has a `value`; else an input, or the result of an Expr."""
+
+    def __init__(
+        self,
+        container: IrContainer,
+        dtype: DataType,
+        value: Number | Symbolic | None = None,
+        name: str | None = None,
+    ) -> None:
+        if name is None:
+            name = f"s{container.next_number('scalar')}" if value is None else repr(value)
+        super().__init__(container, name, dtype)
+        self.value = value
+
+    @staticmethod
+    def of_extent(container: IrContainer, extent: Extent) -> Scalar:
+        return Scalar(container, DataType.Index, extent)
+
+    def is_symbolic(self) -> bool:
+        return not isinstance(self.value, Number)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr:
+    """One use of an op. `source` is the user's file and line."""
+
+    number: int
+    op: Op
+    inputs: tuple[Val, ...]
+    outputs: tuple[Val, ...]
+    attrs: Attrs
+    source: str
+
+    def input(self, index: int) -> Val:
+        return self.inputs[index]
+
+    def output(self, index: int) -> Val:
+        return self.outputs[index]
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.outputs[0], Scalar)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join([*map(str, self.inputs), *self.attrs.describe()])
+        return f"{', '.join(map(str, self.outputs))}\n   = {self.op.name}( {arguments} );"
+
+
+def scalar_ancestry(values: Iterable[Val]) -> list[Scalar]:
+    """The scalars among the values and all that those are computed from, operands first."""
+    found = dict.fromkeys(value for value in values if isinstance(value, Scalar))
+    pending = list(found)
+    for scalar in pending:
+        for operand in scalar.producer.inputs if scalar.producer else ():
+            if isinstance(operand, Scalar) and operand not in found:
+                found[operand] = None
+                pending.append(operand)
+    return sorted(found, key=lambda scalar: scalar.producer.number if scalar.producer else -1)

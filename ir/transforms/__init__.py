@@ -1,0 +1,1 @@
+"""Passes that copy a Fusion and need no mesh."""

@@ -1,0 +1,1 @@
+"""NCCL, Gloo and MPI, each behind the Transport interface."""

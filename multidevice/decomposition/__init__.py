@@ -1,0 +1,1 @@
+"""Rewrites a Fusion until each Expr either computes or communicates."""

@@ -1,0 +1,158 @@
+"""Grouped products whose groups are sharded, as a mixture of experts' are.
+
+The rows follow their groups, so a rank's share of them depends on data (see RaggedLevel). The host
+reads the offsets once, and the rest of the program runs at the sizes that it finds: nothing is
+padded, and there is no capacity to exceed. Rows that are picked from, or put into, another rank's
+shard travel by one all-to-all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from shardfuse.ir import ops
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Extent, Sizes, evaluate, evaluate_all
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.laid_out import LaidOut
+from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
+from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.tiling import MeshLevel, RaggedLevel, Tiling, in_blocks, is_ragged, mesh_axes
+from shardfuse.ir.transforms.rewrite import Site, deferring, reordered, rewrite
+
+
+def number_groupings(fusion: Fusion) -> Fusion:
+    """Products that cut as many rows by the same offsets get the same number."""
+    numbers: dict[tuple[Val, Extent], int] = {}
+
+    def rule(site: Site) -> None:
+        expr, attrs = site.expr, site.expr.attrs
+        if expr.op is ops.GROUPED_MM:
+            key = (expr.inputs[2], _rows(expr))
+            attrs = replace(attrs, grouping=numbers.setdefault(key, len(numbers) + 1))
+        site.fusion.append(expr.op, site.inputs, site.outputs, attrs, expr.source)
+
+    has_groups = any(expr.op is ops.GROUPED_MM for expr in fusion.exprs())
+    return rewrite(fusion, rule, fusion.container.fork())[0] if has_groups else fusion
+
+
+def _rows(product: Expr) -> Extent:
+    left, right, _ = operands(product)
+    return left.extents[0] if right.ndim == 3 else right.extents[left.ndim - 2]
+
+
+def with_plain_outputs(fusion: Fusion) -> Fusion:
+    """Takes and returns a propagated Fusion. A caller gets ragged rows in even blocks."""
+    ragged = {x for x in fusion.returned() if any(map(is_ragged, layout_of(x).axes))}
+    if not ragged:
+        return fusion
+    plain = Fusion.over(fusion.container, fusion.inputs(), fusion.exprs(), [], fusion)
+    for tensor in fusion.outputs():
+        if tensor in ragged and tensor.producer is not None:
+            layout = layout_of(tensor)
+            axes = tuple(in_blocks(cuts) if is_ragged(cuts) else cuts for cuts in layout.axes)
+            tensor = LaidOut(plain, tensor.producer.source).moved(tensor, Layout(layout.mesh, axes))
+        plain.add_output(tensor)
+    return plain
+
+
+def count_rows(fusion: Fusion) -> Fusion:
+    """Takes and returns a decomposed Fusion. What has ragged rows then follows their counting."""
+    exprs = fusion.exprs()
+    products = {e.attrs.grouping: e for e in reversed(exprs) if e.op is ops.GROUPED_MM}
+    users: dict[RaggedLevel, list[Expr]] = {}
+    for expr in exprs if products else ():
+        cuts = (level for x in _involved(expr) for levels in layout_of(x).axes for level in levels)
+        for level in dict.fromkeys(level for level in cuts if isinstance(level, RaggedLevel)):
+            users.setdefault(level, []).append(expr)
+    if not users:
+        return fusion
+    fusion = Fusion.over(fusion.container, fusion.inputs(), exprs, fusion.outputs(), fusion)
+    after: dict[Expr, list[Expr]] = {}
+    for level, using in users.items():
+        product = products[level.grouping]
+        ends, build = operands(product)[2], LaidOut(fusion, product.source)
+        ranks = {rank for e in using for x in _involved(e) for rank in layout_of(x).mesh.ranks}
+        everyone = DeviceMesh(sorted(ranks))
+        ends = build.moved(ends, Layout.replicated(everyone, 1))
+        cut = (MESH_AXES.index(level.axis), level.ways, evaluate(level.block, {}))
+        attrs = Attrs(cut, count=_rows(product), grouping=level.grouping)
+        layout = Layout.replicated(everyone, 0)
+        fusion.add_output(build.record(ops.COUNT_ROWS, [ends], layout, DataType.Int, (), attrs))
+        for expr in using:
+            after.setdefault(expr, []).append(fusion.recorded[-1])
+    added = fusion.recorded[len(exprs) :]
+    return reordered(fusion, deferring([*added, *exprs], after))
+
+
+def _involved(expr: Expr) -> list[TensorView]:
+    return [*operands(expr), *results(expr)]
+
+
+def row_counts(counting: Attrs, ends: Sequence[int], sizes: Sizes) -> dict[str, int]:
+    """`ends` starts with a 0. The rows past the last group are the last rank's."""
+    axis, ways, block = counting.axes
+    level = RaggedLevel(MESH_AXES[axis], ways, block, counting.grouping)
+    firsts = (level.of_groups.kept(len(ends) - 1, {level.axis: n})[0] for n in range(ways))
+    bounds = [*(ends[first] for first in evaluate_all(firsts, {})), evaluate(counting.count, sizes)]
+    return {str(count): bounds[n + 1] - bounds[n] for n, count in enumerate(level.row_counts)}
+
+
+def even_row_counts(countings: Sequence[Expr], sizes: Sizes) -> dict[str, int]:
+    """What a plan shows, and what is bound until the first call has counted."""
+    found: dict[str, int] = {}
+    for expr in countings:
+        rows, groups = evaluate_all((expr.attrs.count, *operands(expr)[0].extents), sizes)
+        found |= row_counts(
+            expr.attrs, [rows * n // max(groups, 1) for n in range(groups + 1)], sizes
+        )
+    return found
+
+
+def routing(
+    expr: Expr, layouts: Mapping[TensorView, Layout]
+) -> tuple[list[tuple[TensorView, Layout]], Layout] | None:
+    """For a gather or a scatter of whole rows, to or from ragged ones: the operands of its routed
+    form, each with a layout, and the layout of the result."""
+    if expr.op not in ops.ROUTED or expr.attrs.axes != (0,):
+        return None
+    (indices, rows, *start), (result,) = operands(expr), results(expr)
+    held, wanted = layouts[rows], layouts[result]
+    if not result.ndim or not rows.data_type.is_floating or rows.data_type.is_float8:
+        return None
+    if held.mesh != wanted.mesh or not any(is_ragged(x.axes[0]) for x in (held, wanted)):
+        return None
+    listed = _along_rows(indices) if start else indices
+    if listed is None or not listed.ndim or not held.axes[0] or not (start or wanted.axes[0]):
+        return None
+    source, target = (
+        _in_one_run(held.axes[0]),
+        _in_one_run(wanted.axes[0] or in_blocks(held.axes[0])),
+    )
+    taken = {*mesh_axes(source), *mesh_axes(target)}
+    rest = [levels if taken.isdisjoint(mesh_axes(levels)) else () for levels in held.axes[1:]]
+    layout = Layout(held.mesh, (target, *[()] * (listed.ndim - 1), *rest))
+    placed = [(rows, Layout(held.mesh, (source, *rest)))]
+    placed.append((listed, Layout.replicated(held.mesh, listed.ndim)))
+    return [*placed, *((tensor, layout) for tensor in start)], layout
+
+
+def _in_one_run(levels: Tiling) -> Tiling:
+    return levels if all(isinstance(level, MeshLevel) for level in levels) else in_blocks(levels)
+
+
+def _along_rows(indices: TensorView) -> TensorView | None:
+    """The list that a scatter's indices repeat along every other axis, if they do."""
+    rows = indices.extents[0]
+    while indices.ndim > 1:
+        view = indices.producer
+        if view is None or view.op not in (ops.EXPAND, ops.BROADCAST, ops.RESHAPE):
+            return None
+        indices = operands(view)[0]
+        if indices.extents[:1] != (rows,):
+            return None
+    return indices

@@ -1,0 +1,1 @@
+"""Shows what a plan will do, and what a call did."""

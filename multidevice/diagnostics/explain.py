@@ -1,0 +1,186 @@
+"""What `explain` returns: all that a call will do on this rank, and why."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from shardfuse.codegen.cpu import schedule_cpu
+from shardfuse.codegen.cuda.schedule import Gpu, schedule_cuda
+from shardfuse.codegen.lowering.nest import Load, LoopNest, Store
+from shardfuse.ir.extent import Sizes, evaluate, product
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import results
+from shardfuse.ir.ops import OpKind
+from shardfuse.multidevice.diagnostics.report import Entry, html_report
+from shardfuse.multidevice.host.host_ir import HostProgram, Post
+from shardfuse.multidevice.host.staging import is_direct
+from shardfuse.runtime.kernels.kernel import Kernel
+from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
+
+Row = tuple[str, str, str, str]
+
+
+@dataclass(frozen=True)
+class CollectiveReport:
+    kind: str
+    mesh_axes: tuple[str, ...]
+    nbytes: int
+    cause: str
+    # Whether torch copies the data into or out of the order that the collective needs.
+    is_staged: bool
+    # Whether this rank computes while it is in flight.
+    is_overlapped: bool = False
+
+    def _row(self) -> Row:
+        over = f" over {', '.join(self.mesh_axes)}" if self.mesh_axes else ""
+        staged = " (staged by torch copies)" if self.is_staged else ""
+        overlapped = " (overlapped)" if self.is_overlapped else ""
+        return "collective", self.kind + over, _bytes(self.nbytes), self.cause + staged + overlapped
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    scheduler: str
+    bytes_moved: int
+    ops: tuple[str, ...]
+    cpu_source: str = field(repr=False)
+    cuda_source: str = field(repr=False)
+
+    def _sources(self) -> tuple[str, str]:
+        return self.cuda_source, self.cpu_source
+
+    def _row(self) -> Row:
+        return "kernel", self.scheduler, _bytes(self.bytes_moved), " ".join(dict.fromkeys(self.ops))
+
+
+@dataclass(frozen=True)
+class LibraryCallReport:
+    op: str
+    source: str
+
+    def _row(self) -> Row:
+        return "library", self.op, "", f"at {self.source}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    rank: int
+    steps: tuple[CollectiveReport | KernelReport | LibraryCallReport, ...]
+    _fusion: Fusion = field(repr=False, compare=False)
+    _program: HostProgram = field(repr=False, compare=False)
+
+    @property
+    def collectives(self) -> list[CollectiveReport]:
+        return [step for step in self.steps if isinstance(step, CollectiveReport)]
+
+    @property
+    def kernels(self) -> list[KernelReport]:
+        return [step for step in self.steps if isinstance(step, KernelReport)]
+
+    @property
+    def library_calls(self) -> list[LibraryCallReport]:
+        return [step for step in self.steps if isinstance(step, LibraryCallReport)]
+
+    @property
+    def cuda_source(self) -> str:
+        return "\n".join(dict.fromkeys(kernel.cuda_source for kernel in self.kernels))
+
+    def html(self, path: str | PathLike[str] | None = None) -> str:
+        """Returns a report as one self-contained page, and writes it to `path` if one is given."""
+        steps = [
+            Entry(*step._row(), step._sources() if isinstance(step, KernelReport) else None)
+            for step in self.steps
+        ]
+        page = html_report(self._heading(), steps, self._program, self._fusion)
+        if path is not None:
+            Path(path).write_text(page, encoding="utf-8", errors="replace")
+        return page
+
+    def _heading(self) -> str:
+        moved = _bytes(sum(collective.nbytes for collective in self.collectives))
+        return (
+            f"Plan for rank {self.rank}: {len(self.kernels)} kernels, "
+            f"{len(self.library_calls)} library calls, "
+            f"{len(self.collectives)} collectives ({moved})"
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def __str__(self) -> str:
+        rows = [step._row() for step in self.steps]
+        what, size = (max((len(row[n]) for row in rows), default=0) for n in (1, 2))
+        lines = (f"  {a:<10}  {b:<{what}}  {c:>{size}}  {d}" for a, b, c, d in rows)
+        return "\n".join([self._heading(), *lines])
+
+
+def describe(fusion: Fusion, program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
+    steps: list[CollectiveReport | KernelReport | LibraryCallReport] = []
+    for step in program.steps:
+        if isinstance(step, Launch):
+            steps.append(_describe_kernel(step.kernel, sizes, gpu))
+        elif isinstance(step, LibraryCall):
+            steps.append(LibraryCallReport(step.name, step.expr.source))
+        elif isinstance(step, Post):
+            steps.append(_describe_collective(step, sizes))
+    return Plan(rank, tuple(steps), fusion, program)
+
+
+def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:
+    touched = dict.fromkeys((access.pointer.buffer for access in accesses), 0)
+    for access in accesses:
+        varies = nest.variables[access.position]
+        steps = product(
+            loop.size for loop in (*nest.rows, *nest.reduced) if loop.variable in varies
+        )
+        touched[access.pointer.buffer] += evaluate(steps, sizes)
+    return sum(
+        min(count, evaluate(product(buffer.extents), sizes)) * buffer.data_type.itemsize
+        for buffer, count in touched.items()
+    )
+
+
+def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
+    nest = kernel.nest
+    computing = [expr for expr in kernel.exprs if expr.op.kind is not OpKind.VIEW]
+    return KernelReport(
+        nest.scheduler,
+        bytes_touched(nest, [*nest.loads, *nest.stores], sizes),
+        tuple(expr.op.name for expr in computing or kernel.exprs),
+        kernel.cpu_source(schedule_cpu(nest, sizes).variant).text,
+        kernel.cuda_source(schedule_cuda(nest, sizes, gpu).variant).text,
+    )
+
+
+def _describe_collective(post: Post, sizes: Sizes) -> CollectiveReport:
+    communication, shapes = post.communication, post.local_shapes(sizes)
+    return CollectiveReport(
+        str(communication.kind),
+        communication.mesh_axes,
+        max(math.prod(shape) for shape in shapes if shape is not None)
+        * results(communication.expr)[0].data_type.itemsize,
+        communication.cause,
+        communication.is_routed or _is_staged(post, sizes),
+        post.is_overlapped,
+    )
+
+
+def _is_staged(post: Post, sizes: Sizes) -> bool:
+    source, transfer = post.source, post.communication.transfer(sizes)
+    if source is not None and not source.placement.is_row_major(source.tensor.extents):
+        return True
+    sides = zip((transfer.sent, transfer.received), post.local_shapes(sizes), strict=True)
+    return not all(is_direct(pieces, shape) for pieces, shape in sides if shape is not None)
+
+
+def _bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"

@@ -1,0 +1,1 @@
+"""Finds or makes the plan for a call, and runs it."""

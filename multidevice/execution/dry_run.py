@@ -1,0 +1,126 @@
+"""One rank of a job of any size, alone and with no data: calls are planned, and nothing runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardfuse.dump import Dumper
+from shardfuse.errors import CommunicationError
+from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.launch.communicator import Communicator
+from shardfuse.launch.control.channel import ControlChannel
+from shardfuse.launch.control.flight_recorder import Describe
+from shardfuse.launch.job import Job
+from shardfuse.limits import MAX_MESH_SIZE
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.host.emit import EmittedProgram
+from shardfuse.multidevice.host.host_ir import HostProgram
+from shardfuse.options import Options, read_options
+from shardfuse.runtime.kernels.kernel import Run
+from shardfuse.runtime.scheduling.steps import View
+from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+META = torch.device("meta")
+
+
+@contextmanager
+def dry_run(rank: int, size: int, show: Callable[[Plan], None]) -> Iterator[None]:
+    """Inside, tensors have shapes and no memory, and each new plan goes to `show`."""
+    with DryRun(Job("dry run", rank, size, 0, 1), show).as_instance(), _NoData():
+        yield
+
+
+class DryRun(Communicator):
+    is_simulated = True
+
+    def __init__(self, job: Job, show: Callable[[Plan], None]) -> None:
+        super().__init__(job, dist.HashStore(), read_options())
+        self._show = show
+        self._shown: WeakSet[EmittedProgram] = WeakSet()
+        self.control = _Echo(job, self._store, self._options.timeout)
+
+    def show_once(self, program: EmittedProgram, describe: Callable[[], Plan]) -> None:
+        if program not in self._shown:
+            self._shown.add(program)
+            self._show(describe())
+
+    def alone(self) -> Communicator:
+        return DryRun(Job("dry run"), self._show)
+
+    def device(self) -> torch.device:
+        return META
+
+    def dumper(self, options: Options) -> Dumper:
+        own = range(self.rank(), self.rank() + 1)
+        return super().dumper(replace(options, dump_ranks=(own,)))
+
+    def process_group(self) -> dist.ProcessGroup:
+        raise CommunicationError(
+            "`shardfuse explain` starts no other ranks, so there is no torch process group; "
+            "leave DTensors and checkpoints out of the script that you explain"
+        )
+
+
+def on_meta(values: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(META), values)
+
+
+def shapes_only(program: HostProgram, sizes: Sizes) -> Run:
+    """Returns what the program would, without data."""
+    tensors = [output.tensor if isinstance(output, View) else output for output in program.outputs]
+    made = [(evaluate_all(t.extents, sizes), TORCH_DTYPES[t.data_type]) for t in tensors]
+    return lambda *inputs: [torch.empty(shape, dtype=dtype, device=META) for shape, dtype in made]
+
+
+class _Echo(ControlChannel):
+    """Every other rank agrees."""
+
+    def exchange(self, message: str, purpose: str | Describe) -> list[str]:
+        self.rounds += 1
+        return [message] * self._job.size
+
+    def gather(self, data: bytes, purpose: str) -> list[bytes]:
+        return []
+
+
+class _NoData(TorchFunctionMode):
+    """Keeps tensors on the meta device, even where a script names another one.
+
+    Short lists of numbers are the exception, as meshes are made of them.
+    """
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        arguments: Sequence[Any] = (),
+        named: Mapping[str, Any] | None = None,
+    ) -> Any:
+        named = dict(named or {})
+        if torch._C._len_torch_dispatch_stack():  # a capture, whose tensors are fake already
+            return function(*arguments, **named)
+        given = [x for x in tree_leaves((arguments, named)) if isinstance(x, torch.Tensor)]
+        if any(x.is_meta for x in given):
+            if function in (torch.Tensor.cpu, torch.Tensor.cuda):
+                return arguments[0]
+            if function is torch.Tensor.to:
+                arguments = [META if isinstance(x, str | torch.device) else x for x in arguments]
+            if not all(x.is_meta for x in given):
+                arguments, named = on_meta((arguments, named))
+        if named.get("device") is not None or function in _device_constructors():
+            named["device"] = META
+        result = function(*arguments, **named)
+        is_list = function in (torch.arange, torch.tensor, torch.as_tensor) and not given
+        if is_list and type(result) is torch.Tensor and result.numel() <= MAX_MESH_SIZE:
+            return function(*arguments, **{**named, "device": "cpu"})
+        return result

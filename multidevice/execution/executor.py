@@ -1,0 +1,410 @@
+"""Runs a Fusion on this rank. One device is a mesh of one, and takes the same path."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from shardfuse.dump import Dumper
+from shardfuse.errors import InputError
+from shardfuse.ir.formats.printer import print_fusion
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.layout import layout_of
+from shardfuse.launch.communicator import Communicator
+from shardfuse.launch.control.flight_recorder import CallRecord, FlightRecorder
+from shardfuse.multidevice.diagnostics.dumps import fusion_arguments, launch_parameters
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.diagnostics.profiler import OBSERVERS, Stopwatch, is_torch_profiling
+from shardfuse.multidevice.execution.agreement import Agreements
+from shardfuse.multidevice.execution.arguments import (
+    Arguments,
+    KnownSizes,
+    is_static_input,
+    refuse_fakes,
+)
+from shardfuse.multidevice.execution.dry_run import DryRun, on_meta, shapes_only
+from shardfuse.multidevice.execution.graphs import Graphs
+from shardfuse.multidevice.execution.planner import Planned, Planner
+from shardfuse.multidevice.execution.sharding import Sharding
+from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.host.call_seed import CallSeed
+from shardfuse.multidevice.host.emit import Binding, EmittedProgram
+from shardfuse.multidevice.plan_options import AUTO, PlanOptions
+from shardfuse.multidevice.propagation.unit_dimensions import widened_output_layouts
+from shardfuse.multidevice.scheduling.overlap import rates_of
+from shardfuse.options import Options, read_options
+from shardfuse.runtime.cpu.backend import cpu_backend
+from shardfuse.runtime.cuda.backend import cuda_backend
+from shardfuse.runtime.guards import Memo, guard_for
+from shardfuse.runtime.kernels.kernel import Backend, Run
+from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
+
+# Sets of global sizes that stay bound. The oldest goes first, so that all ranks forget alike.
+MAX_BOUND_SIZES = 256
+# Ways of laying out the inputs that stay bound, for each of those.
+MAX_BOUND_STRIDES = 16
+
+_is_autocasting = torch._C._is_any_autocast_enabled
+_UNSHARED = CallRecord(0, str)
+
+Switches = tuple[str, ...]
+Key = tuple[Hashable, ...] | None
+ChooseBackend = Callable[[torch.device, Options], Backend]
+
+
+def default_backend(device: torch.device, options: Options) -> Backend:
+    if device.type == "cuda":
+        return cuda_backend(device, options.cache_dir)
+    if device.type == "cpu":
+        return cpu_backend(options.compiler, options.cache_dir)
+    raise InputError(f"the inputs are on {device}, which cannot run kernels; use the CPU or a GPU")
+
+
+@dataclass(eq=False)
+class BoundCall:
+    """A program, ready for inputs of one set of sizes and strides."""
+
+    run: Run
+    plan: GlobalPlan
+    program: EmittedProgram
+    binding: Binding
+    call: CallRecord
+    timed: tuple[Stopwatch, Run] | None = None
+
+
+@dataclass(frozen=True)
+class _Agreed:
+    """What all ranks have settled for one set of global sizes, and this rank's calls of them."""
+
+    planned: Planned
+    call: CallRecord
+    keys: list[Key] = field(default_factory=list)
+
+
+class Executor:
+    """Given a SegmentedFusion, it runs those groups, and neither propagates nor decomposes."""
+
+    def __init__(
+        self,
+        source: Fusion | SegmentedFusion,
+        communicator: Communicator | None = None,
+        choose_backend: ChooseBackend = default_backend,
+        segmenter_options: SegmentCandidateFinderOptions | None = None,
+        plan_options: PlanOptions | None = None,
+    ) -> None:
+        self._asked = plan_options or PlanOptions()
+        self._planner = planner = Planner(source, segmenter_options)
+        own = Communicator.instance if planner.meshes else Communicator.of_one
+        self._communicator = communicator = communicator or own()
+        self._dry_run = communicator if isinstance(communicator, DryRun) else None
+        self._choose_backend = choose_backend
+        self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
+        self._has_peers = self._is_shared and self._dry_run is None
+        self._note = (communicator.recorder if self._is_shared else FlightRecorder()).calls.append
+        self._agreements = Agreements(communicator, planner.origin)
+        inputs = list(enumerate(planner.fusion.inputs()))
+        self._static = [n for n, value in inputs if is_static_input(value)]
+        self._varying = [
+            (n, x.name in planner.size_symbols) for n, x in inputs if not is_static_input(x)
+        ]
+        # A frozenset keeps its hash.
+        self._static_signature = Memo(lambda given: frozenset(enumerate(map(_signature, given))))
+        self.latest: BoundCall | None = None
+        self._latest_how: Hashable = None
+        self._is_like_latest: Callable[..., bool] = lambda *inputs: False
+        self._bound: dict[Key, BoundCall] = {}
+        self._agreed: dict[Hashable, _Agreed] = {}
+        self._graphs = Graphs(planner.updated)
+        self._seeds: dict[torch.device, CallSeed] = {}
+
+    def run(
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None = None,
+        switches: Switches = (),
+        known: KnownSizes = (),
+    ) -> list[torch.Tensor]:
+        """`switches` names cuda_graph, or rules to turn off, for this call."""
+        bound, compile_seconds = self.latest, 0.0
+        how = (device, switches, known, len(inputs))
+        if bound is None or how != self._latest_how or not self._is_like_latest(*inputs):
+            bound, compile_seconds = self._look_up(inputs, device, switches, known)
+        self._note(bound.call)
+        if OBSERVERS.get() or is_torch_profiling():
+            return self._observed(bound, inputs, compile_seconds)
+        return bound.run(*inputs)
+
+    def repeater(self) -> Callable[[Sequence[object]], list[torch.Tensor] | None]:
+        """Runs the latest call again, on inputs that the caller knows to be like that one's.
+
+        It returns None where `run` has more to do.
+        """
+        bound, note, observers = self.latest, self._note, OBSERVERS.get
+        assert bound is not None
+        run, call = bound.run, bound.call
+
+        def again(inputs: Sequence[object]) -> list[torch.Tensor] | None:
+            if self.latest is not bound or observers() or is_torch_profiling():
+                return None
+            note(call)
+            return run(*inputs)
+
+        return again
+
+    def is_bound(self, inputs: Sequence[object]) -> bool:
+        """Whether such inputs have been run, with any switches."""
+        wanted = self._key(inputs, None, (), ())
+        return wanted is not None and any(key and key[1:] == wanted[1:] for key in self._bound)
+
+    def explain(self, inputs: Sequence[object], known: KnownSizes = ()) -> Plan:
+        """Plans without compiling, running, or waiting for another rank."""
+        arguments, planned, program = self._planned(inputs, known)
+        return self._planner.describe(planned, program, arguments, self._communicator.rank())
+
+    def print_scheduled(self, inputs: Sequence[object]) -> str:
+        _, planned, emitted = self._planned(inputs, ())
+        return f"{print_fusion(planned.plan.segmented.fusion)}\n\n{emitted.program}"
+
+    def print_host_program(self) -> str:
+        """That of the latest call, or else the one for typical sizes."""
+        if self.latest is not None:
+            return str(self.latest.program.program)
+        return str(self._planner.preview(self._communicator.rank())[0].program)
+
+    def segment(self, inputs: Sequence[object]) -> SegmentedFusion:
+        arguments, options, dump = self._begin(inputs, (), ())
+        return self._planner.segment(
+            arguments.sizes, self._plan_options(arguments.device, options), options, dump
+        )
+
+    def output_shardings(self) -> list[Sharding]:
+        """Those of the latest call; none if there was none yet, or the Fusion has no mesh."""
+        if self.latest is None or not self._planner.meshes:
+            return []
+        layouts = [layout_of(tensor) for tensor in self.latest.plan.propagated.returned()]
+        if not any(1 in mesh.shape for mesh in self._planner.meshes):
+            return list(map(Sharding, layouts))
+        widened = widened_output_layouts(self._planner.fusion, self.latest.binding.sizes)
+        return list(map(Sharding, layouts, widened))
+
+    def _look_up(
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None,
+        switches: Switches,
+        known: KnownSizes,
+    ) -> tuple[BoundCall, float]:
+        """Also returns the seconds that it took to make the call ready."""
+        key, started = self._key(inputs, device, switches, known), time.perf_counter()
+        found = self._bound.get(key)
+        bound = found or self._prepare(inputs, device, switches, known, key)
+        # A call that comes twice running is likely to come again.
+        is_repeated = bound is self.latest and all(isinstance(x, torch.Tensor) for x in inputs)
+        self.latest, self._latest_how = bound, None
+        if is_repeated and inputs:
+            self._latest_how = (device, switches, known, len(inputs))
+            self._is_like_latest = guard_for(inputs)
+        return bound, 0.0 if found else time.perf_counter() - started
+
+    def _key(
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None,
+        switches: Switches,
+        known: KnownSizes,
+    ) -> Key:
+        try:
+            how = (device, switches, known, _is_autocasting())
+            static = self._static_signature([inputs[n] for n in self._static])
+            varying = (_signature(inputs[n], is_size) for n, is_size in self._varying)
+            return (how, static, *varying, len(inputs))
+        except (RuntimeError, IndexError):  # an input that _prepare will name
+            return None
+
+    def _begin(
+        self, inputs: Sequence[object], switches: Switches, known: KnownSizes
+    ) -> tuple[Arguments, Options, Dumper]:
+        switches += ("cuda_graph",) * self._asked.cuda_graph
+        communicator, options = self._communicator, read_options().switched(switches)
+        if self._dry_run is not None:
+            inputs = on_meta(inputs)
+        arguments = self._planner.read(inputs, communicator.rank(), communicator.size(), known)
+        return arguments, options, communicator.dumper(options)
+
+    def _plan_options(self, device: torch.device | None, options: Options) -> PlanOptions:
+        overlap = AUTO if options.overlap and self._asked.overlap == 1 else self._asked.overlap
+        if overlap != AUTO or not self._is_shared:
+            return replace(self._asked, overlap=overlap)
+        job = self._communicator
+        is_gpu = (
+            job.device() if device is None or device.type == "meta" else device
+        ).type == "cuda"
+        is_one_host = job.is_simulated or job.local_size() == job.size()
+        rates = rates_of(is_gpu, is_one_host, options.link_gbits)
+        return replace(self._asked, overlap=AUTO, rates=rates)
+
+    def _planned(
+        self, inputs: Sequence[object], known: KnownSizes
+    ) -> tuple[Arguments, Planned, EmittedProgram]:
+        arguments, options, dump = self._begin(inputs, (), known)
+        plan_options = self._plan_options(arguments.device, options)
+        rank = self._communicator.rank()
+        planned = self._planner.plan(arguments.sizes, plan_options, dump)
+        return arguments, planned, self._planner.program(planned, arguments, rank, options, dump)
+
+    def _prepare(
+        self,
+        inputs: Sequence[object],
+        device: torch.device | None,
+        switches: Switches,
+        known: KnownSizes,
+        key: Key,
+    ) -> BoundCall:
+        planner = self._planner
+        try:
+            arguments, options, dump = self._begin(inputs, switches, known)
+            dump("fusion_args", partial(fusion_arguments, planner.fusion, inputs, arguments.sizes))
+            refuse_fakes(inputs)
+            device = self._device(arguments.device, device)
+            mode = f"the call runs on {device.type}, with cuda_graph={options.cuda_graph}"
+            plan_options = self._plan_options(device, options)
+            mode += f" and overlap={plan_options.overlap}"
+            sizes = (mode, *sorted(arguments.sizes.items()))
+            agreed = self._agreed.get(sizes)
+            planned = (
+                agreed.planned if agreed else planner.plan(arguments.sizes, plan_options, dump)
+            )
+            program, binding, run = self._bind(planned, arguments, device, options, dump)
+        except Exception as error:
+            if self._has_peers:
+                self._agreements.announce_failure(error)
+            raise
+        if agreed is None:
+            call = _UNSHARED
+            if self._has_peers:
+                is_on_cpu = device.type == "cpu"
+                call = self._agreements.agree(planned.plan, mode, arguments.facts, is_on_cpu)
+            if len(self._agreed) == MAX_BOUND_SIZES:
+                for forgotten in self._agreed.pop(next(iter(self._agreed))).keys:
+                    del self._bound[forgotten]
+            agreed = self._agreed[sizes] = _Agreed(planned, call)
+            planner.keep(planned)
+        if len(agreed.keys) == MAX_BOUND_STRIDES:
+            del self._bound[agreed.keys.pop(0)]
+        agreed.keys.append(key)
+        if binding.is_graphed:
+            run = self._graphs.around(run, planned.plan, program, binding)
+        is_tracked = torch._C._any_requires_grad(*inputs)
+        if is_tracked or device.type != "cpu" or _is_autocasting() or binding.seed is not None:
+            run = self._finished(run, binding)
+        self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call)
+        return self._bound[key]
+
+    def _bind(
+        self,
+        planned: Planned,
+        arguments: Arguments,
+        device: torch.device,
+        options: Options,
+        dump: Dumper,
+    ) -> tuple[EmittedProgram, Binding, Run]:
+        communicator = self._communicator
+        backend, rank = self._choose_backend(device, options), communicator.rank()
+        program = self._planner.program(planned, arguments, rank, options, dump)
+        transport = partial(communicator.transport, device)
+        if (draws := self._planner.seeds) and device not in self._seeds and not self._dry_run:
+            is_for_host = any(expr.attrs.count for expr in draws)
+            self._seeds[device] = CallSeed(communicator, device, self._has_peers, is_for_host)
+        seed = self._seeds.get(device)
+        sizes = planned.local_sizes(arguments, backend.processors)
+        is_graphed = options.cuda_graph and backend.capture is not None
+        binding = Binding(sizes, backend, transport, communicator.recorder, dump, seed, is_graphed)
+        dump("launch_param", partial(launch_parameters, program.program, sizes, device))
+        if self._dry_run is None:
+            with _made_current(device):
+                return program, binding, program.bind(binding)
+        describe = partial(self._planner.describe, planned, program, arguments, rank)
+        self._dry_run.show_once(program, describe)
+        return program, binding, shapes_only(program.program, sizes)
+
+    def _observed(
+        self, bound: BoundCall, inputs: Sequence[object], compile_seconds: float
+    ) -> list[torch.Tensor]:
+        """Binds the program again with a clock on each step, so that other calls pay nothing."""
+        device = bound.binding.backend.device
+        if bound.timed is None:
+            stopwatch = Stopwatch(device, bound.binding.sizes, self._planner.origin)
+            run = bound.run
+            if self._dry_run is None:
+                with _made_current(device):
+                    run = bound.program.bind(replace(bound.binding, wrap=stopwatch.timed))
+                run = self._finished(run, bound.binding)
+            bound.timed = stopwatch, run
+        stopwatch, run = bound.timed
+        # torch's profiler sees inside a CUDA graph; a clock between the steps cannot.
+        is_replayed = bound.binding.is_graphed and not OBSERVERS.get()
+        return stopwatch.call(bound.run if is_replayed else run, inputs, compile_seconds)
+
+    def _finished(self, run: Run, binding: Binding) -> Run:
+        seeded = run if binding.seed is None else _seeded(run, binding.seed)
+        return _isolated(seeded, binding.backend.device)
+
+    def _device(self, found: torch.device | None, asked: torch.device | None) -> torch.device:
+        if self._dry_run is not None:
+            return torch.device("cpu")
+        if asked is not None and asked.type == "cuda" and asked.index is None:
+            asked = torch.device("cuda", torch.cuda.current_device())
+        if (
+            found is not None
+            and asked is not None
+            and (found.type, found.index or 0) != (asked.type, asked.index or 0)
+        ):
+            raise InputError(
+                f"the inputs are on {found}, but device={asked}; move them there, or drop device="
+            )
+        return found or asked or self._communicator.device()
+
+
+def _signature(argument: object, is_size: bool = False) -> Hashable:
+    if isinstance(argument, torch.Tensor):
+        return (
+            argument.shape,
+            argument.stride(),
+            argument.dtype,
+            argument.device,
+            type(argument),
+            argument.is_neg(),
+            argument.is_conj(),
+            argument.requires_grad,
+        )
+    return type(argument), argument if is_size and isinstance(argument, Hashable) else None
+
+
+def _seeded(run: Run, seed: CallSeed) -> Run:
+    def seeded(*inputs: object) -> list[torch.Tensor]:
+        seed.renew()
+        return run(*inputs)
+
+    return seeded
+
+
+def _made_current(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _isolated(run: Run, device: torch.device) -> Run:
+    """Keeps the caller's autograd, autocast and current GPU from changing what a program does."""
+
+    def isolated(*inputs: object) -> list[torch.Tensor]:
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                return isolated(*inputs)
+        with torch.no_grad(), _made_current(device):
+            return run(*inputs)
+
+    return isolated

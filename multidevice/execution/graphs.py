@@ -1,0 +1,197 @@
+"""Chooses what part of each call is replayed as CUDA graphs.
+
+Sizes that come again get one graph for the whole call. Where some change in every call, as a KV
+cache's length does, or a step needs the host, each run of the other steps is a graph of its own:
+
+    [norm, products, rotation]  cat, attention  [product]  all-reduce  [norm, MLP]  all-reduce
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+import torch
+
+from shardfuse.ir import ops
+from shardfuse.ir.extent import Sizes, symbols_of
+from shardfuse.ir.graph.tensor_view import TensorView, operands
+from shardfuse.ir.graph.values import Expr
+from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.host.emit import Binding, EmittedProgram, function_source
+from shardfuse.multidevice.host.host_ir import CountRows, Free, Step
+from shardfuse.runtime.cuda.graph import GraphedProgram, callers_own
+from shardfuse.runtime.kernels.kernel import Run
+from shardfuse.runtime.library.calls import reads_on_host
+from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall
+from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+# Whole graphs, and ways of cutting a program, that are kept. Each holds its own memory.
+MAX_GRAPHS = 8
+_FEWEST_LAUNCHES = 2
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """`code` is of a function that takes the program's inputs, then the graphs."""
+
+    code: CodeType
+    graphs: list[GraphedProgram]
+
+
+class Graphs:
+    """Those of one Fusion. What decides on a whole graph is the same on every rank."""
+
+    def __init__(self, updated: Sequence[int]) -> None:
+        self._updated = updated
+        self._wholes: dict[Hashable, GraphedProgram] = {}
+        self._pieces: dict[Hashable, _Pieces] = {}
+        self._previous: Sizes = {}
+
+    def around(self, run: Run, plan: GlobalPlan, program: EmittedProgram, at: Binding) -> Run:
+        """`run` is what `program` has just been bound to."""
+        capture, device, sizes = at.backend.capture, at.backend.device, at.sizes
+        assert capture is not None
+        namespace: dict[str, Any] = run.__globals__
+        symbols_read = program.symbols_read()
+        may_be_whole = not _any_needs_host(plan, device)
+
+        def whole() -> GraphedProgram:
+            return GraphedProgram(run, device, capture, self._updated)
+
+        def in_pieces(changed: frozenset[str], inputs: Sequence[object]) -> list[torch.Tensor]:
+            def cut() -> _Pieces:
+                replayable = _replayable_steps(program.program.steps, device, changed, symbols_read)
+                return _cut(program, replayable, dict(namespace), at)
+
+            kept = frozenset(size for size in sizes.items() if size[0] not in changed)
+            pieces = _recent(self._pieces, (program, device, kept), cut)
+            made: list[torch.Tensor] = FunctionType(pieces.code, namespace)(*inputs, *pieces.graphs)
+            return made
+
+        def graphed(*inputs: object) -> list[torch.Tensor]:
+            previous, self._previous = self._previous, sizes
+            if run in self._wholes:
+                return list(map(callers_own, _recent(self._wholes, run, whole)(*inputs)))
+            if may_be_whole:
+                _recent(self._wholes, run, whole).note(inputs)
+            changed = frozenset(name for name, n in sizes.items() if previous.get(name, n) != n)
+            if may_be_whole and not changed:
+                return run(*inputs)
+            return list(map(callers_own, in_pieces(changed, inputs)))
+
+        return graphed
+
+
+@lru_cache(maxsize=MAX_GRAPHS)
+def _any_needs_host(plan: GlobalPlan, device: torch.device) -> bool:
+    return any(_needs_host(expr, device) for expr in plan.segmented.fusion.exprs())
+
+
+def _needs_host(expr: Expr, device: torch.device) -> bool:
+    """A graph cannot hold it: it may read a tensor on the host, or draw by a seed from there."""
+    given = operands(expr)
+    if expr.op is ops.SEED:
+        return expr.attrs.count != 0
+    if expr.op is ops.TORCH or (expr.attrs.dropout and not given[-1].ndim):
+        return True
+    is_library = expr.op.kind is ops.OpKind.LIBRARY and bool(given)
+    return is_library and reads_on_host(
+        expr.op, TORCH_DTYPES[given[0].data_type], device, expr.attrs.widens
+    )
+
+
+def _recent(kept: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
+    kept[key] = found = kept.pop(key) if key in kept else make()
+    if len(kept) > MAX_GRAPHS:
+        del kept[next(iter(kept))]
+    return found
+
+
+def _replayable_steps(
+    steps: Sequence[Step],
+    device: torch.device,
+    changed: frozenset[str],
+    symbols_read: Callable[[int], set[str]],
+) -> list[bool]:
+    """For each, whether it does the same in the next call. Collectives stay outside, as ranks may
+    cut their programs differently, and NCCL wants all or none of them to capture one."""
+    replayable, has_row_counts = [], False
+    for place, step in enumerate(steps):
+        has_row_counts |= isinstance(step, CountRows)
+        if has_row_counts or not isinstance(step, Alloc | Launch | LibraryCall):
+            replayable.append(isinstance(step, Free))
+            continue
+        shaped_by = (name for x in step.buffers for n in x.extents for name in symbols_of(n))
+        takes_scalars = isinstance(step, Launch) and bool(step.kernel.nest.parameters)
+        is_hosts = takes_scalars or (
+            isinstance(step, LibraryCall) and _needs_host(step.expr, device)
+        )
+        replayable.append(not is_hosts and changed.isdisjoint([*shaped_by, *symbols_read(place)]))
+    for place in reversed(range(len(steps) - 1)):  # memory goes with the kernel that fills it
+        replayable[place] = replayable[place] and (
+            replayable[place + 1] or not isinstance(steps[place], Alloc)
+        )
+    return replayable
+
+
+def _cut(
+    program: EmittedProgram, replayable: Sequence[bool], namespace: dict[str, Any], at: Binding
+) -> _Pieces:
+    assert at.backend.capture is not None
+    body: list[str] = []
+    graphs: dict[str, GraphedProgram] = {}
+    for is_replayable, group in itertools.groupby(range(len(replayable)), replayable.__getitem__):
+        places = list(group)
+        steps = [program.program.steps[place] for place in places]
+        if (
+            not is_replayable
+            or sum(isinstance(s, Launch | LibraryCall) for s in steps) < _FEWEST_LAUNCHES
+        ):
+            body += [program.statements[place] for place in places]
+            continue
+        given, made, freed = _crossing(steps)
+        inside = [
+            program.statements[place] if not isinstance(step, Free) else _deleting(step, freed)
+            for place, step in zip(places, steps, strict=True)
+        ]
+        name = f"piece{len(graphs)}"
+        exec(function_source(name, given, [*inside, f"return [{', '.join(made)}]"]), namespace)
+        written = {x.name for step in steps if isinstance(step, Launch) for x in step.written}
+        updated = [place for place, buffer in enumerate(given) if buffer in written]
+        graphs[name] = GraphedProgram(
+            namespace[name], at.backend.device, at.backend.capture, updated
+        )
+        body.append(f"[{', '.join(made)}] = {name}({', '.join(given)})")
+        body += [f"del {buffer}" for buffer in freed]
+    exec(program.source_of("run_in_pieces", body, list(graphs)), namespace)
+    return _Pieces(namespace["run_in_pieces"].__code__, list(graphs.values()))
+
+
+def _crossing(steps: Sequence[Step]) -> tuple[list[str], list[str], list[str]]:
+    """The buffers that these steps are given, those that they leave, and earlier ones they free."""
+    given: dict[str, None] = {}
+    made: dict[str, None] = {}
+    freed = []
+    for step in steps:
+        names = [buffer.name for buffer in step.buffers]
+        if isinstance(step, Free):
+            freed += [name for name in names if made.pop(name, True)]
+            continue
+        if isinstance(step, Alloc | LibraryCall):
+            made |= dict.fromkeys(x.name for x in _new_buffers(step))
+        given |= dict.fromkeys(name for name in names if name not in made)
+    return list(given), list(made), freed
+
+
+def _new_buffers(step: Alloc | LibraryCall) -> list[TensorView]:
+    return [step.buffer] if isinstance(step, Alloc) else step.written
+
+
+def _deleting(step: Free, outside: Sequence[str]) -> str:
+    return f"del [{', '.join(x.name for x in step.buffers if x.name not in outside)}]"

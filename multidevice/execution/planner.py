@@ -1,0 +1,193 @@
+"""A Fusion's plans on one rank.
+
+A global plan serves all sizes within its guards, and has a host program for each pattern of input
+strides and each choice of the segmenter's rules.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from shardfuse.dump import NO_DUMPS, Dumper
+from shardfuse.ir.extent import Sizes
+from shardfuse.ir.formats.printer import print_fusion
+from shardfuse.ir.formats.serialization import digest
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.layout import check_sharding
+from shardfuse.ir.ops import ASSIGN, SEED
+from shardfuse.ir.transforms.concretize import concretize
+from shardfuse.ir.transforms.root_domain import with_plain_views
+from shardfuse.limits import MAX_OPS, MAX_TENSOR_RANK, check_limit, check_mesh_size
+from shardfuse.multidevice.decomposition.experts import even_row_counts
+from shardfuse.multidevice.diagnostics.dumps import python_definition
+from shardfuse.multidevice.diagnostics.explain import Plan, describe
+from shardfuse.multidevice.execution.arguments import (
+    ArgumentReader,
+    Arguments,
+    KnownSizes,
+    size_symbols,
+    typical_arguments,
+)
+from shardfuse.multidevice.execution.sharding import check_ranks
+from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.host.emit import EmittedProgram
+from shardfuse.multidevice.host.projection import project
+from shardfuse.multidevice.plan_options import PlanOptions
+from shardfuse.options import Options, read_options
+from shardfuse.progress import progress
+from shardfuse.runtime.cpu.backend import CpuBackend
+from shardfuse.runtime.cuda.backend import gpu_of
+from shardfuse.runtime.scheduling.prepare import PROCESSORS
+from shardfuse.runtime.scheduling.schedule import Schedulers
+from shardfuse.segmenter import (
+    SegmentCandidateFinder,
+    SegmentCandidateFinderOptions,
+    SegmentedFusion,
+)
+
+# The oldest goes first, so that all ranks forget alike.
+MAX_PLANS = 32
+
+
+@dataclass(eq=False)
+class Planned:
+    plan: GlobalPlan
+    plan_options: PlanOptions
+    programs: dict[Hashable, EmittedProgram] = field(default_factory=dict)
+
+    def local_sizes(self, arguments: Arguments, processors: int) -> dict[str, int]:
+        """A value for every symbol of a host program."""
+        row_counts = even_row_counts(self.plan.countings, arguments.sizes)
+        return (
+            arguments.sizes | arguments.stride_values | row_counts | {str(PROCESSORS): processors}
+        )
+
+
+class Planner:
+    def __init__(
+        self,
+        source: Fusion | SegmentedFusion,
+        segmenter_options: SegmentCandidateFinderOptions | None,
+    ) -> None:
+        self._source = source
+        self._segmenter_options = segmenter_options or SegmentCandidateFinderOptions()
+        _check_limits(given := source if isinstance(source, Fusion) else source.fusion)
+        self.fusion = with_plain_views(given)
+        # The user's line by which reports name this fusion.
+        self.origin = next((expr.source for expr in reversed(given.exprs())), "no op")
+        self.meshes = {
+            t.mesh: t.name for t in reversed(self.fusion.tensors()) if t.mesh is not None
+        }
+        self.size_symbols = size_symbols(self.fusion)
+        targets = {expr.inputs[1] for expr in self.fusion.exprs() if expr.op is ASSIGN}
+        self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
+        self.seeds = [expr for expr in self.fusion.exprs() if expr.op is SEED]
+        self._kept: deque[Planned] = deque(maxlen=MAX_PLANS)
+        self._reader: ArgumentReader | None = None
+
+    def read(
+        self, inputs: Sequence[object], rank: int, job_size: int, known: KnownSizes
+    ) -> Arguments:
+        if self._reader is None:
+            for mesh, name in self.meshes.items():
+                check_ranks(mesh, job_size, name)
+            self._check_shardings()
+            self._reader = ArgumentReader(self.fusion, rank)
+        return self._reader.read(inputs, known)
+
+    def preview(self, rank: int | None = None) -> tuple[EmittedProgram, Plan]:
+        """With no inputs and no job, for a rank: by default, the first one of the first mesh."""
+        self._check_shardings()
+        if rank is None:
+            rank = next((t.mesh.ranks[0] for t in self.fusion.tensors() if t.mesh is not None), 0)
+        arguments = typical_arguments(self.fusion)
+        planned = self.plan(arguments.sizes, PlanOptions(), NO_DUMPS)
+        emitted = self.program(planned, arguments, rank, read_options(), NO_DUMPS)
+        return emitted, self.describe(planned, emitted, arguments, rank)
+
+    def plan(self, sizes: Sizes, plan_options: PlanOptions, dump: Dumper) -> Planned:
+        """A new plan is forgotten unless it is `keep`-ed."""
+        for planned in self._kept:
+            if planned.plan_options == plan_options and planned.plan.serves(sizes):
+                return planned
+        dump("python_definition", partial(python_definition, self._source))
+        dump("fusion_ir_original", partial(print_fusion, self.fusion))
+        if isinstance(self._source, Fusion):
+            with progress("planning"):
+                plan = GlobalPlan.make(self.fusion, sizes, plan_options, dump)
+        else:
+            plan = GlobalPlan.following(self._source)
+            dump("fusion_ir", partial(print_fusion, plan.propagated))
+        dump("segmented_fusion", plan.segmented.__str__)
+        return Planned(plan, plan_options)
+
+    def keep(self, planned: Planned) -> None:
+        """Only for a plan that all ranks have, or they would come to plan at different sizes."""
+        if planned not in self._kept:
+            self._kept.append(planned)
+
+    def program(
+        self, planned: Planned, arguments: Arguments, rank: int, options: Options, dump: Dumper
+    ) -> EmittedProgram:
+        key = (arguments.strides, options.rules_off)
+        if key not in planned.programs:
+            segmented, rules = planned.plan.segmented, self._rules(options)
+            with progress("planning kernels"), dump.lines("segmenter_logging") as log:
+                program = project(segmented, rank, arguments.strides, rules, log, dump)
+                planned.programs[key] = emitted = EmittedProgram(program)
+            dump("host_ir", program.__str__)
+            dump("host_ir_lowering", lambda: emitted.source)
+            if not dump.names.isdisjoint(("cpu_kernel", "cuda_kernel")):
+                plan = self.describe(planned, emitted, arguments, rank)
+                sources = dict.fromkeys(kernel.cpu_source for kernel in plan.kernels)
+                dump("cpu_kernel", lambda: "\n".join(sources))
+                dump("cuda_kernel", lambda: plan.cuda_source)
+        return planned.programs[key]
+
+    @staticmethod
+    def describe(
+        planned: Planned, emitted: EmittedProgram, arguments: Arguments, rank: int
+    ) -> Plan:
+        device = arguments.device or torch.device("cpu")
+        gpu = gpu_of(device)
+        processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
+        sizes = planned.local_sizes(arguments, processors)
+        return describe(planned.plan.segmented.fusion, emitted.program, rank, sizes, gpu)
+
+    def segment(
+        self, sizes: Sizes, plan_options: PlanOptions, options: Options, dump: Dumper
+    ) -> SegmentedFusion:
+        """Into compute and communication; or, with no mesh, into kernels for row-major inputs."""
+        if not isinstance(self._source, Fusion):
+            return self._source
+        if self.meshes:
+            segmented = self.plan(sizes, plan_options, dump).plan.segmented
+        else:
+            concrete, _ = concretize(self.fusion, sizes)
+            with dump.lines("segmenter_logging") as log:
+                segmented = SegmentCandidateFinder.segment(
+                    concrete, None, self._rules(options), can_merge=Schedulers({}), log=log
+                )
+        segmented.origin = digest(self._source)
+        return segmented
+
+    def _check_shardings(self) -> None:
+        for tensor in self.fusion.tensors():
+            self.fusion.require(check_sharding(tensor))
+
+    def _rules(self, options: Options) -> SegmentCandidateFinderOptions:
+        chosen = self._segmenter_options
+        return replace(chosen, rules_off=options.rules_off.union(chosen.rules_off))
+
+
+def _check_limits(fusion: Fusion) -> None:
+    check_limit("the fusion", len(fusion.recorded), MAX_OPS, "ops", "cut it into several")
+    for tensor in fusion.tensors():
+        check_limit(tensor.name, tensor.ndim, MAX_TENSOR_RANK, "dimensions", "merge some of them")
+        if tensor.mesh is not None:
+            check_mesh_size(tensor.mesh.size)

@@ -1,0 +1,371 @@
+"""Prints a host program as a plain Python function, so that a warm call only launches.
+
+All that depends on sizes is a global of that function, worked out once for each set of sizes.
+"""
+
+from __future__ import annotations
+
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardfuse.codegen.lowering.nest import Pointer
+from shardfuse.dump import Dumper
+from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all, product
+from shardfuse.ir.graph.tensor_view import TensorView, results
+from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.ops import SEED
+from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTransport
+from shardfuse.launch.transport import Kind, Transport
+from shardfuse.multidevice.decomposition.experts import row_counts
+from shardfuse.multidevice.host.call_seed import CallSeed
+from shardfuse.multidevice.host.exchange import Exchange
+from shardfuse.multidevice.host.host_ir import CountRows, Free, HostProgram, Post, Step, Wait
+from shardfuse.multidevice.host.routed_exchange import RoutedExchange
+from shardfuse.multidevice.resharding.communication import Communication
+from shardfuse.runtime.cuda.uploads import uploaded
+from shardfuse.runtime.kernels.kernel import Backend, Run, Strided
+from shardfuse.runtime.library.calls import LIBRARY
+from shardfuse.runtime.library.grouped_products import group_ends
+from shardfuse.runtime.library.seeds import derived, seed_tensor
+from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
+from shardfuse.runtime.torch_types import TORCH_DTYPES
+
+# Wraps what runs a step, to measure it.
+Wrap = Callable[[Launch | LibraryCall | Post, Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Binding:
+    sizes: Sizes
+    backend: Backend
+    transport: Callable[[bool], Transport]  # given whether it must be a private one
+    recorder: FlightRecorder
+    dump: Dumper
+    seed: CallSeed | None  # renewed before each call
+    # A user may destroy a borrowed backend, which would wait for a graph that captured it.
+    is_graphed: bool = False
+    wrap: Wrap = lambda step, function: function
+
+    def shape(self, tensor: TensorView) -> tuple[int, ...]:
+        return evaluate_all(tensor.extents, self.sizes)
+
+    def differs_only_in_sizes(self, other: Binding) -> bool:
+        def fixed(at: Binding) -> tuple[object, ...]:
+            return at.backend, at.recorder, at.wrap, at.seed, at.is_graphed
+
+        return not self.dump.names and not other.dump.names and fixed(self) == fixed(other)
+
+
+class _WatchedSizes(dict[str, int]):
+    """Notes the symbols that are looked up."""
+
+    read: set[str]
+
+    def __getitem__(self, name: str) -> int:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+
+@dataclass(frozen=True)
+class _Globals:
+    binding: Binding
+    values: dict[str, Any]
+    reads: dict[str, set[str]]  # the symbols that each was made from
+
+
+class EmittedProgram:
+    """The source holds only names that shardfuse made, never a user's text."""
+
+    def __init__(self, program: HostProgram) -> None:
+        self.program = program
+        self._globals: dict[str, Callable[[Binding], object]] = {}
+        self._latest: _Globals | None = None
+        self._new: list[str] = []  # the globals of the step being printed
+        made = (
+            view for step in program.steps if isinstance(step, LibraryCall) for view in step.outputs
+        )
+        self._row_major = {
+            *(s.buffer.name for s in program.steps if isinstance(s, Alloc) and s.strides is None),
+            *(b.name for s in program.steps if isinstance(s, Post) for b in s.written),
+            *(v.buffer.name for v in made if v.placement.is_row_major(v.tensor.extents)),
+        }
+        self._shaped_as = _reduced_in_place(program.steps)
+        self._opening = list(filter(None, map(self._conversion, program.inputs)))
+        self.statements: list[str] = []
+        self._made_for: list[list[str]] = []  # each step's globals
+        for step in program.steps:
+            self._new = []
+            self.statements.append(self._statement(step))
+            self._made_for.append(self._new)
+        self._new = []
+        # So that autograd notices, if it has saved one of these.
+        self._closing = [f"mark_changed({name})" for name in program.updated]
+        outputs = (
+            self._view(output)
+            if isinstance(output, View)
+            else f"{self._global('zeros', partial(_zeros, output))}()"
+            for output in program.outputs
+        )
+        self._closing.append(f"return [{', '.join(outputs)}]")
+        self.source = self.source_of("run", self.statements)
+        self._code = compile(self.source, "<shardfuse host program>", "exec")
+
+    def source_of(self, name: str, statements: Sequence[str], others: Sequence[str] = ()) -> str:
+        """A function from the program's inputs, and these other parameters, to its outputs."""
+        inputs = [*(value.name for value in self.program.inputs), *others]
+        return function_source(name, inputs, [*self._opening, *statements, *self._closing])
+
+    def symbols_read(self) -> Callable[[int], set[str]]:
+        """For a step's place: the sizes that it depended on, when the program was last bound."""
+        assert self._latest is not None
+        reads = self._latest.reads
+        return lambda place: {symbol for name in self._made_for[place] for symbol in reads[name]}
+
+    def bind(self, binding: Binding) -> Run:
+        """Compiles the kernels that these sizes need. It moves no data."""
+        if self._latest is None:  # all at once, so that they compile side by side
+            calls = {s.expr.op: s for s in self.program.steps if isinstance(s, LibraryCall)}
+            with ThreadPoolExecutor() as pool:
+                routines = [pool.submit(_library_call, call, binding) for call in calls.values()]
+                binding.backend.bind(self.program.kernels, binding.sizes)
+            for routine in routines:
+                routine.result()
+        self._latest = current = self._globals_at(binding, self._latest)
+
+        def resize(row_counts: Sizes) -> None:
+            nonlocal current
+            sizes = {**current.binding.sizes, **row_counts}
+            current = self._globals_at(replace(binding, sizes=sizes), current)
+            namespace.update(current.values)
+
+        namespace: dict[str, Any] = current.values | {"resize": resize}
+        namespace["__name__"] = __name__  # so that its frame is not taken for the user's
+        namespace["mark_changed"] = torch.autograd.graph.increment_version
+        exec(self._code, namespace)
+        run: Run = namespace["run"]
+        return run
+
+    def _globals_at(self, binding: Binding, before: _Globals | None) -> _Globals:
+        """Makes again only what a changed size bears on. A decoded token changes very little."""
+        kept: dict[str, Any] = {}
+        reads: dict[str, set[str]] = {}
+        if before is not None and before.binding.differs_only_in_sizes(binding):
+            old, made, reads = before.binding.sizes, before.values, before.reads
+            changed = {name for name, n in old.items() if binding.sizes.get(name) != n}
+            kept = {name: made[name] for name in made if changed.isdisjoint(reads[name])}
+        sizes, reads = _WatchedSizes(binding.sizes), dict(reads)
+        watched = replace(binding, sizes=sizes)
+        for name, make in self._globals.items():
+            if name not in kept:
+                reads[name] = sizes.read = set()
+                kept[name] = make(watched)
+        return _Globals(binding, kept, reads)
+
+    def _global(self, prefix: str, make: Callable[[Binding], object]) -> str:
+        name = f"{prefix}{len(self._globals)}"
+        self._globals[name] = make
+        self._new.append(name)
+        return name
+
+    def _conversion(self, value: Val) -> str | None:
+        """Brings an input that the host holds into the form that kernels take."""
+        name = value.name
+        if not isinstance(value, TensorView):
+            dtype = value.data_type
+            kind = "complex" if dtype.is_complex else "float" if dtype.is_floating else "int"
+            return f"{name} = {kind}({name})"
+        if value.is_host_scalar:
+            return f"{name} = {self._global('upload', _uploader)}({name})"
+        return None
+
+    def _empty(self, tensor: TensorView, strides: Shape | None = None) -> str:
+        return f"{self._global('empty', partial(_allocator, tensor, strides))}()"
+
+    def _statement(self, step: Step) -> str:
+        match step:
+            case Alloc(buffer, reuse, strides):
+                made = (
+                    reuse.name
+                    if reuse
+                    else self._empty(self._shaped_as.get(buffer, buffer), strides)
+                )
+                return f"{buffer.name} = {made}"
+            case Launch(kernel):
+                launch = self._global("launch", lambda at: at.wrap(step, _launcher(step, at)))
+                arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
+                arguments += [parameter.scalar.name for parameter in kernel.nest.parameters]
+                return f"{launch}({', '.join(arguments)})"
+            case LibraryCall(expr, inputs, outputs):
+                call = self._global(expr.op.name, lambda at: at.wrap(step, _library_call(step, at)))
+                targets = "".join(f"{view.buffer.name}, " for view in outputs)
+                return f"{targets}= {call}({', '.join(map(self._view, inputs))})"
+            case Post(communication, source):
+                post = self._global(communication.kind, lambda at: at.wrap(step, _poster(step, at)))
+                read = self._view if communication.is_routed else self._elements
+                given = (str(view and read(view)) for view in (source, *step.others))
+                return f"wait{communication.expr.number} = {post}({', '.join(given)})"
+            case CountRows(expr, offsets):
+                count = self._global("count", partial(_counter, expr))
+                return f"resize({count}({self._view(offsets)}))"
+            case Wait(post):
+                name = f"wait{post.communication.expr.number}"
+                return f"{post.target.name if post.target else '_'} = {name}(); del {name}"
+            case Free(buffers):
+                return f"del {', '.join(buffer.name for buffer in buffers)}"
+
+    def _address(self, pointer: Pointer) -> str:
+        address = f"{pointer.buffer.name}.data_ptr()"
+        if pointer.offset == 0:
+            return address
+        distance = pointer.offset * pointer.buffer.data_type.itemsize
+        return f"{address} + {self._global('offset', lambda at: evaluate(distance, at.sizes))}"
+
+    def _elements(self, view: View) -> str:
+        """For a reader that takes any shape."""
+        is_all = product(view.tensor.extents) == product(view.buffer.extents)
+        if (
+            is_all
+            and view.buffer.name in self._row_major
+            and view.placement.is_row_major(view.tensor.extents)
+        ):
+            return view.buffer.name
+        return self._view(view)
+
+    def _view(self, view: View) -> str:
+        tensor, buffer = view.tensor, view.buffer
+        is_same = buffer.name in self._row_major and tensor.extents == buffer.extents
+        if view.is_whole or (is_same and view.placement.is_row_major(tensor.extents)):
+            return buffer.name
+        return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
+
+
+def function_source(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
+
+
+def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
+    """Buffers that only kernels and one all-reduce see, each with the all-reduce's result.
+
+    Such a buffer is made in the result's shape, as a view would take as long as a small kernel.
+    """
+    seen = Counter(
+        x for s in steps if isinstance(s, LibraryCall | Post | CountRows) for x in s.buffers
+    )
+    return {
+        step.source.buffer: step.target
+        for step in steps
+        if isinstance(step, Post) and step.communication.kind is Kind.all_reduce
+        if step.source and step.target and step.source.is_whole and step.may_overwrite
+        if seen[step.source.buffer] == 1
+    }
+
+
+def _uploader(at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
+    return partial(uploaded, device=at.backend.device)
+
+
+def _launcher(step: Launch, at: Binding) -> Callable[..., None]:
+    return at.backend.bind([step.kernel], at.sizes)[0]
+
+
+def _allocator(
+    tensor: TensorView, strides: Shape | None, at: Binding
+) -> Callable[[], torch.Tensor]:
+    shape = at.shape(tensor)
+    empty = at.backend.allocator(shape, TORCH_DTYPES[tensor.data_type])
+    if strides is None:
+        return empty
+    steps = evaluate_all(strides, at.sizes)
+    return lambda: empty().as_strided(shape, steps)
+
+
+def _zeros(tensor: TensorView, at: Binding) -> Callable[[], torch.Tensor]:
+    """For another mesh's result. It has the shape of a shard, and takes no memory."""
+    shape, zero = at.shape(tensor), at.backend.allocator((), TORCH_DTYPES[tensor.data_type])
+    return lambda: zero().zero_().expand(shape)
+
+
+def _counter(expr: Expr, at: Binding) -> Callable[[torch.Tensor], Sizes]:
+    counting = expr.attrs.resized(lambda size: evaluate(size, at.sizes))
+    return lambda offsets: row_counts(
+        counting, group_ends(offsets, evaluate(counting.count, {})), {}
+    )
+
+
+def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
+    shape, offset = at.shape(view.tensor), evaluate(view.placement.offset, at.sizes)
+    if 0 in shape:
+        return lambda buffer: buffer.new_empty(shape)
+    strides = evaluate_all(view.placement.strides, at.sizes)
+    return lambda buffer: buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
+
+
+def _library_call(step: LibraryCall, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
+    if step.expr.op is SEED:
+        seed, number = at.seed, evaluate(step.expr.attrs.count, {})
+        assert seed is not None
+        if number:
+            return lambda: [seed_tensor(derived(seed.number, number), at.backend.device)]
+        return lambda: [seed.tensor.clone()]
+    function = LIBRARY[step.expr.op]
+    attrs = step.expr.attrs.resized(lambda size: evaluate(size, at.sizes))
+    given, made = ([_strided(view, at) for view in side] for side in (step.inputs, step.outputs))
+    if routine := at.backend.routine(step.expr.op, attrs, given, made):
+        return routine
+
+    def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return list(map(_as_planned, function(inputs, attrs, len(made)), made))
+
+    return call
+
+
+def _strided(view: View, at: Binding) -> Strided:
+    strides = evaluate_all(view.placement.strides, at.sizes)
+    return Strided(at.shape(view.tensor), strides, TORCH_DTYPES[view.tensor.data_type])
+
+
+def _as_planned(tensor: torch.Tensor, planned: Strided) -> torch.Tensor:
+    """A library chooses its result's order and precision, and later kernels count on the plan's."""
+    shape, strides, dtype = planned
+    is_in_order = (actual := tensor.stride()) == strides or all(
+        n == 1 or a == b for n, a, b in zip(shape, actual, strides, strict=True)
+    )
+    if is_in_order and tensor.dtype is dtype:
+        return tensor
+    return tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)
+
+
+def _waiting_in(communication: Communication) -> str:
+    team = reprlib.repr(list(communication.team))
+    return f"in {communication.kind} with ranks {team}, for {communication.cause}"
+
+
+def _poster(step: Post, at: Binding) -> Callable[..., object]:
+    communication, transport = step.communication, at.transport(at.is_graphed)
+    watched = WatchedTransport(transport, at.recorder, partial(_waiting_in, communication))
+    result = results(communication.expr)[0]
+    exchange: Exchange | RoutedExchange
+    if communication.is_routed:
+        exchange, traffic = RoutedExchange(communication, at.sizes, watched, step.is_overlapped), ""
+    else:
+        transfer = communication.transfer(at.sizes, step.is_overlapped)
+        shapes, dtype = step.local_shapes(at.sizes), TORCH_DTYPES[result.data_type]
+        exchange = Exchange(transfer, shapes, dtype, at.backend, watched, step.may_overwrite)
+        sent, received = (sum(x.slots) * dtype.itemsize for x in (transfer.sent, transfer.received))
+        traffic = f", {sent} bytes in, {received} bytes out"
+    if "communication" not in at.dump.names:
+        return exchange.post
+    line = f"{step}\n  backend={transport.name}{traffic}\n  {communication.cause}"
+
+    def post_aloud(*given: Any) -> object:
+        at.dump("communication", lambda: line)
+        return exchange.post(*given)
+
+    return post_aloud

@@ -1,0 +1,112 @@
+"""One rank's host program, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.ir.formats.printer import indented
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.multidevice.resharding.communication import Communication
+from shardfuse.runtime.kernels.kernel import Kernel
+from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
+
+
+@dataclass(frozen=True)
+class Post:
+    """Starts a collective. A rank has no `source` or no `target` if it is outside that mesh."""
+
+    communication: Communication
+    source: View | None
+    target: TensorView | None
+    others: tuple[View, ...] = ()  # the rest of a routed op's operands
+    may_overwrite: bool = False
+    is_overlapped: bool = False  # the rank computes before it waits
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [view.buffer for view in (self.source, *self.others) if view is not None]
+
+    @property
+    def written(self) -> list[TensorView]:
+        return [] if self.target is None else [self.target]
+
+    def local_shapes(self, sizes: Sizes) -> tuple[Sequence[int] | None, Sequence[int] | None]:
+        """Of the source, less the unit axes of partial results, and of the target."""
+        parts = len(self.communication.expr.attrs.axes)
+        return (
+            None
+            if self.source is None
+            else evaluate_all(self.source.tensor.extents[parts:], sizes),
+            None if self.target is None else evaluate_all(self.target.extents, sizes),
+        )
+
+    def __str__(self) -> str:
+        communication = self.communication
+        root = "" if communication.root is None else f"root={communication.root}, "
+        return (
+            f"Communication {communication.expr.number} (type={communication.kind}, "
+            f"team=({' '.join(map(str, communication.team))}), {root}input={self.source}, "
+            f"output={self.target and self.target.name})"
+        )
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Until here the collective may read its operands, and its result is not there."""
+
+    post: Post
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [*self.post.buffers, *self.post.written]
+
+    def __str__(self) -> str:
+        return f"Wait Communication {self.post.communication.expr.number}"
+
+
+@dataclass(frozen=True)
+class Free:
+    buffers: list[TensorView]
+
+    def __str__(self) -> str:
+        return f"Free({', '.join(buffer.name for buffer in self.buffers)})"
+
+
+@dataclass(frozen=True)
+class CountRows:
+    """Reads a grouping's offsets. The later steps run at the sizes that they give."""
+
+    expr: Expr
+    offsets: View
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [self.offsets.buffer]
+
+    def __str__(self) -> str:
+        return f"CountRows(grouping={self.expr.attrs.grouping}, offsets={self.offsets})"
+
+
+Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    inputs: tuple[Val, ...]
+    steps: tuple[Step, ...]
+    # A bare TensorView is an output of a mesh that this rank is not in.
+    outputs: tuple[View | TensorView, ...]
+    updated: tuple[str, ...]  # the inputs that it writes
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.kernel for step in self.steps if isinstance(step, Launch)]
+
+    def __str__(self) -> str:
+        inputs = ", ".join(value.name for value in self.inputs)
+        outputs = (o if isinstance(o, View) else f"zeros({list(o.extents)})" for o in self.outputs)
+        heading = f"%HostIrContainer {{ ({inputs}) -> ({', '.join(map(str, outputs))}) :"
+        return "\n".join([heading, *indented(self.steps), "} // %HostIrContainer"])

@@ -1,0 +1,98 @@
+"""Posts each collective early, waits for it late, and frees each buffer after its last use.
+
+Posts never pass one another, so every rank keeps the one global order. Wherever the waits then
+are, a rank only waits for what all its team will post before they wait for anything later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.launch.transport import Kind
+from shardfuse.multidevice.host.host_ir import CountRows, Free, Post, Step, Wait
+from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall
+
+Work = Alloc | Launch | LibraryCall | Post | CountRows
+
+# A round is the posts between two library calls. A collective in flight holds memory, such as a
+# whole gradient, so it is waited for before this many more rounds have begun.
+ROUNDS_IN_FLIGHT = 3
+
+
+def with_waits_and_frees(steps: Sequence[Work], kept: set[TensorView]) -> tuple[Step, ...]:
+    return _with_frees(list(_with_waits(_posted_early(steps))), kept)
+
+
+def _posted_early(steps: Sequence[Work]) -> list[Work]:
+    """What this rank computed leaves after the last step that uses it. Others have their place."""
+    ordered: list[Work] = []
+    computed: set[TensorView] = set()
+    for step in steps:
+        place = len(ordered)
+        if isinstance(step, Alloc | LibraryCall):
+            computed.update(step.written)
+        elif isinstance(step, Post) and not computed.isdisjoint(step.buffers):
+            while not step.communication.is_streamed and _may_pass(step, ordered[place - 1]):
+                place -= 1
+        ordered.insert(place, step)
+    return ordered
+
+
+def _may_pass(post: Post, earlier: Work) -> bool:
+    is_fixed = isinstance(earlier, Post | CountRows)
+    return not is_fixed and set(post.buffers).isdisjoint(earlier.buffers)
+
+
+def _with_waits(steps: Sequence[Work]) -> Iterator[Step]:
+    in_flight: dict[int, tuple[Post, int]] = {}  # by place, with its round
+    rounds, has_called = 0, False
+    for place, step in enumerate(steps):
+        if isinstance(step, Post):
+            rounds, has_called = rounds + has_called, False
+        written = step.written if isinstance(step, Alloc | Launch) else []
+        for start, (post, posted) in list(in_flight.items()):
+            is_needed = post.target in step.buffers or any(x in written for x in post.buffers)
+            # A stage lets go of one microbatch before it takes in another.
+            makes_room = post.target is None and isinstance(step, Post) and step.source is None
+            is_needed |= isinstance(step, Post) and _is_next_chunk(step, post)
+            if is_needed or rounds - posted >= (1 if makes_room else ROUNDS_IN_FLIGHT):
+                yield Wait(in_flight.pop(start)[0])
+        yield step
+        has_called |= isinstance(step, LibraryCall)
+        if isinstance(step, Post):
+            in_flight[place] = step, rounds
+    yield from (Wait(post) for post, _ in in_flight.values())
+
+
+def _is_next_chunk(post: Post, earlier: Post) -> bool:
+    """The earlier chunk of a gather is needed first, and should not have to share the link."""
+    ours, theirs = post.communication, earlier.communication
+    is_gather = ours.kind is theirs.kind is Kind.all_gather and ours.team == theirs.team
+    is_streamed = ours.is_streamed and theirs.is_streamed
+    return is_gather and is_streamed and ours.target.streams != theirs.target.streams
+
+
+def _with_frees(steps: Sequence[Step], kept: set[TensorView]) -> tuple[Step, ...]:
+    """A collective that is a buffer's last reader may work in it."""
+    last_uses = {buffer: place for place, step in enumerate(steps) for buffer in step.buffers}
+    backwards: list[Step] = []
+    computed, computed_at_wait = 0, {}
+    # For each buffer, the steps from here on that use it.
+    uses: dict[TensorView, int] = dict.fromkeys(last_uses, 0)
+    for place, step in reversed(list(enumerate(steps))):
+        buffers = list(dict.fromkeys(step.buffers))
+        if ending := [x for x in buffers if last_uses[x] == place and x not in kept]:
+            backwards.append(Free(ending))
+        computed += isinstance(step, Launch | LibraryCall)
+        if isinstance(step, Wait):
+            computed_at_wait[id(step.post)] = computed
+        elif isinstance(step, Post):
+            is_last = all(uses[x] == 1 and x not in kept for x in buffers)  # 1 is its own wait
+            is_overlapped = computed > computed_at_wait[id(step)]
+            step = replace(step, may_overwrite=is_last, is_overlapped=is_overlapped)
+        for buffer in buffers:
+            uses[buffer] += 1
+        backwards.append(step)
+    return tuple(reversed(backwards))

@@ -1,0 +1,57 @@
+"""Copies the steps of a stream into one shard."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+
+import torch
+
+from shardfuse.ir.extent import Extent, evaluate, symbol, symbols_of
+from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.tensor_view import operands, results
+from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.tiling import cuts_of
+from shardfuse.multidevice.resharding.regions import Region
+from shardfuse.runtime.cpu.memory import cpu_allocator
+
+
+class Join:
+    """A ForeignCall. Its layouts have only the axis that is joined."""
+
+    labels: Sequence[Sequence[Hashable]] = ()
+
+    def __init__(self, axis: int, length: Extent, layouts: Sequence[Layout], rank: int) -> None:
+        self._axis, self._length, self._layouts, self._rank = axis, length, layouts, rank
+        blocks = (level.block for layout in layouts for level in cuts_of(layout.axes[0]))
+        self._names = sorted(symbols_of(length).union(*map(symbols_of, blocks)))
+        self._runs = lru_cache(maxsize=16)(self._runs_at)
+
+    @staticmethod
+    def attrs_for(expr: Expr, rank: int) -> Attrs:
+        (axis,), (result,) = expr.attrs.axes, results(expr)
+        layouts = map(layout_of, (result, *operands(expr)))
+        along = [Layout(layout.mesh, (layout.axes[axis],)) for layout in layouts]
+        join = Join(axis, result.extents[axis], along, rank)
+        return Attrs(axes=(axis,), offsets=tuple(map(symbol, join._names)), call=join)
+
+    def __repr__(self) -> str:
+        return "join_chunks"
+
+    def __call__(self, chunks: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+        axis, first = self._axis, chunks[0]
+        shape = (*first.shape[:axis], sum(x.shape[axis] for x in chunks), *first.shape[axis + 1 :])
+        whole = cpu_allocator(shape, first.dtype)() if first.is_cpu else first.new_empty(shape)
+        for chunk, runs in zip(chunks, self._runs(tuple(sizes)), strict=True):
+            for piece, run in zip(
+                chunk.split_with_sizes(list(map(len, runs)), axis), runs, strict=True
+            ):
+                whole.narrow(axis, run.start, len(run)).copy_(piece)
+        return [whole]
+
+    def _runs_at(self, values: tuple[int, ...]) -> list[Sequence[range]]:
+        sizes = dict(zip(self._names, values, strict=True))
+        shape = [evaluate(self._length, sizes)]
+        whole, *chunks = (Region.held(x, shape, self._rank, sizes) for x in self._layouts)
+        return [chunk.part_of(whole).axes[0] or [range(0)] for chunk in chunks]

@@ -1,0 +1,79 @@
+"""Projects the global order of groups onto one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from shardfuse.codegen.lowering.indexing import Placement
+from shardfuse.dump import NO_DUMPS, Dumper
+from shardfuse.ir.extent import Shape, substitute
+from shardfuse.ir.formats.printer import print_math
+from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
+from shardfuse.ir.ops import ASSIGN, COUNT_ROWS
+from shardfuse.multidevice.host.host_ir import CountRows, HostProgram, Post
+from shardfuse.multidevice.host.in_flight import Work, with_waits_and_frees
+from shardfuse.multidevice.host.localize import Localizer
+from shardfuse.multidevice.resharding.communication import Communication
+from shardfuse.runtime.scheduling.schedule import schedule
+from shardfuse.runtime.scheduling.steps import View
+from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
+from shardfuse.segmenter.groups import COMMUNICATION
+from shardfuse.segmenter.search import Log
+
+
+def project(
+    segmented: SegmentedFusion,
+    rank: int,
+    strides: Sequence[Shape | None],
+    options: SegmentCandidateFinderOptions,
+    log: Log | None,
+    dump: Dumper = NO_DUMPS,
+) -> HostProgram:
+    """`strides` has an entry for each tensor input: None where it is row-major."""
+    whole = segmented.fusion
+    localizer = Localizer(whole, rank)
+    inputs = [localizer.shard(v) if isinstance(v, TensorView) else v for v in whole.inputs()]
+    # By name, the shards that this rank has so far.
+    views: dict[str, View] = {}
+    for tensor, shard, given in zip(tensors(whole.inputs()), tensors(inputs), strides, strict=True):
+        if localizer.holds(tensor):
+            dense = Placement.dense(shard)
+            placement = (
+                dense if given is None else Placement(shard, _with_sizes(given, shard.extents))
+            )
+            views[shard.name] = View(shard, placement)
+    steps: list[Work] = []
+    for group in segmented.groups:
+        if not any(map(localizer.holds, (*group.inputs, *group.outputs))):
+            continue
+        if (expr := group.exprs[0]).op is COUNT_ROWS:
+            steps.append(CountRows(expr, views[expr.inputs[0].name]))
+            continue
+        if group.scheduler != COMMUNICATION:
+            local = localizer.localize(group)
+            dump("fusion_ir_presched", partial(print_math, local))
+            placements = {x.name: views[x.name].placement for x in tensors(local.inputs())}
+            local_steps, results = schedule(local, placements, options, log)
+            views |= {view.tensor.name: view for view in results}
+            steps += local_steps
+            continue
+        communication = Communication.of(expr, rank)
+        if rank in communication.team:
+            (source, *others), (result,) = operands(expr), group.outputs
+            target = localizer.shard(result) if localizer.holds(result) else None
+            read = tuple(views[tensor.name] for tensor in others)
+            steps.append(Post(communication, views.get(source.name), target, read))
+            if target is not None:
+                views[target.name] = View(target, Placement.dense(target))
+    outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in whole.returned()]
+    kept = {*tensors(inputs), *(output.buffer for output in outputs if isinstance(output, View))}
+    updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
+    return HostProgram(
+        tuple(inputs), with_waits_and_frees(steps, kept), tuple(outputs), tuple(updated)
+    )
+
+
+def _with_sizes(strides: Shape, shape: Shape) -> Shape:
+    sizes = {f"size{axis}": size for axis, size in enumerate(shape)}
+    return tuple(substitute(stride, sizes) for stride in strides)

@@ -1,0 +1,1 @@
+"""How a tensor moves from one layout to another."""

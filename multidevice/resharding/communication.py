@@ -1,0 +1,171 @@
+"""A resharding Expr, as the collective that one rank takes part in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardfuse.ir import ops
+from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.tensor_view import operands, results
+from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.mesh import ParallelType
+from shardfuse.ir.tiling import mesh_axes, varying_axes
+from shardfuse.launch.transport import Collective, Kind
+from shardfuse.multidevice.resharding.regions import Region
+from shardfuse.multidevice.resharding.reshard import movement, reduction_kind
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A buffer: regions of a local tensor, in order, each at the start of a slot of given size."""
+
+    regions: Sequence[Region | None] = ()
+    slots: Sequence[int] = ()
+
+    @staticmethod
+    def tight(regions: Sequence[Region | None]) -> Pieces:
+        return Pieces(regions, [0 if region is None else region.count for region in regions])
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """At known sizes. In-place collectives have what the rank starts with as `sent`."""
+
+    collective: Collective
+    sent: Pieces
+    received: Pieces
+    is_empty: bool  # on every rank of the team
+
+
+@dataclass(frozen=True)
+class Communication:
+    expr: Expr
+    kind: Kind
+    source: Layout  # without the axes of partial results
+    target: Layout
+    spanned: tuple[ParallelType, ...]
+    rank: int
+
+    @staticmethod
+    def of(expr: Expr, rank: int) -> Communication:
+        source, target = layout_of(operands(expr)[0]), layout_of(results(expr)[0])
+        if expr.op is ops.SET:
+            kind, spanned = movement(source, target)
+        elif expr.op in ops.ROUTED.values():
+            cutting = mesh_axes((*source.axes[0], *target.axes[0]))
+            kind, spanned = Kind.all_to_all, [axis for axis in source.mesh.axes if axis in cutting]
+        else:
+            parts = len(expr.attrs.axes)
+            spanned = Layout(source.mesh, source.axes[:parts]).mesh_axes
+            source = Layout(source.mesh, source.axes[parts:])
+            kind = reduction_kind(source, target)
+        return Communication(expr, kind, source, target, tuple(spanned), rank)
+
+    @cached_property
+    def root(self) -> int | None:
+        senders, receivers = self.source.mesh, self.target.mesh
+        if self.kind in (Kind.gather, Kind.reduce):
+            return receivers.ranks[0]
+        if self.kind in (Kind.broadcast, Kind.scatter):
+            return next((rank for rank in senders.ranks if rank in receivers), senders.ranks[0])
+        return None
+
+    @cached_property
+    def team(self) -> tuple[int, ...]:
+        """The ranks in this rank's collective. It may be none of them.
+
+        They ascend, as each order would be a communicator of its own, with its GPU memory.
+        """
+        senders, receivers = self.source.mesh, self.target.mesh
+        if self.spanned:
+            members = senders.team(self.rank, self.spanned) if self.rank in senders else ()
+        elif self.root is not None and self.kind is not Kind.gather:
+            members = (*receivers.ranks, self.root)
+        else:
+            members = (*senders.ranks, *receivers.ranks)
+        return tuple(sorted(set(members)))
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.source.streams or self.target.streams)
+
+    @property
+    def is_routed(self) -> bool:
+        return self.expr.op in ops.ROUTED.values()
+
+    @property
+    def mesh_axes(self) -> tuple[str, ...]:
+        return tuple(map(self.source.mesh.axis_name, self.spanned))
+
+    @property
+    def cause(self) -> str:
+        source, target = str(self.source), str(self.target)
+        if self.expr.op.kind is ops.OpKind.REDUCTION:
+            source += f" partial over {', '.join(self.mesh_axes)}"
+        if self.source.mesh != self.target.mesh:
+            source, target = f"{source} on {self.source.mesh}", f"{target} on {self.target.mesh}"
+        return f"{self.expr.op} {source} -> {target} at {self.expr.source}"
+
+    def transfer(self, sizes: Sizes, is_overlapped: bool = False) -> Transfer:
+        shape = evaluate_all(results(self.expr)[0].extents, sizes)
+        team, kind, is_root = self.team, self.kind, self.rank == self.root
+        held, wanted = (
+            {rank: Region.held(layout, shape, rank, sizes) for rank in team if rank in layout.mesh}
+            for layout in (self.source, self.target)
+        )
+
+        def outgoing(peer: int) -> Region | None:
+            both = self.rank in held and peer in wanted
+            return wanted[peer].part_of(held[self.rank]) if both else None
+
+        def incoming(peer: int) -> Region | None:
+            both = peer in held and self.rank in wanted
+            return held[peer].part_of(wanted[self.rank]) if both else None
+
+        reduction = None if self.expr.op is ops.SET else self.expr.op.name
+        if kind in (Kind.all_to_all, Kind.send_recv):
+            sent = Pieces.tight([outgoing(p) if self.serves(self.rank, p) else None for p in team])
+            received = Pieces.tight(
+                [incoming(p) if self.serves(p, self.rank) else None for p in team]
+            )
+            counts = tuple(sent.slots), tuple(received.slots)
+            counted = Collective(kind, team, None, None, *counts, is_overlapped)
+            return Transfer(counted, sent, received, is_empty=0 in shape)
+
+        # Uneven shards are padded to the largest, as NCCL and Gloo need.
+        scatters = kind in (Kind.reduce_scatter, Kind.scatter)
+        slot = max(region.count for region in (wanted if scatters else held).values())
+        all_held, all_wanted = (
+            Pieces(
+                [side[self.rank].part_of(side[self.rank]) if self.rank in side else None], [slot]
+            )
+            for side in (held, wanted)
+        )
+        sent, received = all_held, all_wanted
+        if scatters:
+            sends = kind is Kind.reduce_scatter or is_root
+            sent = Pieces(list(map(outgoing, team)), [slot] * len(team)) if sends else Pieces()
+        elif kind in (Kind.all_gather, Kind.gather):
+            receives = kind is Kind.all_gather or is_root
+            received = (
+                Pieces(list(map(incoming, team)), [slot] * len(team)) if receives else Pieces()
+            )
+        collective = Collective(kind, team, self.root, reduction, is_overlapped=is_overlapped)
+        return Transfer(collective, sent, received, slot == 0)
+
+    def serves(self, sender: int, receiver: int) -> bool:
+        """Of the ranks that hold the same shard, exactly one serves each receiver.
+
+        It is the one in line with the receiver, so a rank serves itself when it can.
+        """
+        mesh = self.source.mesh
+        if sender not in mesh or receiver not in self.target.mesh:
+            return False
+        if receiver not in mesh:
+            receiver = mesh.ranks[self.target.mesh.ranks.index(receiver) % mesh.size]
+        here, there = mesh.coordinates(sender), mesh.coordinates(receiver)
+        sharded = [axis for levels in self.source.axes for axis in varying_axes(levels)]
+        return all(here[axis] == there[axis] for axis in mesh.axes if axis not in sharded)

@@ -1,0 +1,1 @@
+"""Cuts, joins and orders collectives so that they cost less time or memory."""

@@ -1,0 +1,182 @@
+"""Rounds a float32 sum over ranks before it is gathered, where it is only wanted as halves.
+
+    all-reduce -> add bias -> cast    becomes    reduce-scatter -> add bias -> cast -> all-gather
+
+That moves three quarters of the bytes, in two collectives. A ring gathers its sum already.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from shardfuse.ir import ops
+from shardfuse.ir.assignment import is_resharding
+from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.extent import Extent, Sizes, evaluate, floor_div, product
+from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.laid_out import LaidOut
+from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.tiling import canonical, has_window, is_ragged, stream_levels, ways
+from shardfuse.ir.transforms.rewrite import Site, rewrite
+
+# Up to this, as in decoding, a second collective takes longer to start than it saves.
+LARGEST_WHOLE_BYTES = 1 << 20
+# Uneven shards are padded, which with this many rows each adds at most an eighth.
+_FEWEST_UNEVEN_ROWS = 8
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """From a collective to the cast that rounds its result."""
+
+    exprs: Sequence[Expr]
+    scattered: Layout
+
+
+def gather_as_halves(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, set[str], list[Requirement]]:
+    """Takes a decomposed Fusion. Also returns the gathered tensors' names, and the sizes within
+    which the choice is a good one."""
+    live, outputs = set(exprs := fusion.exprs()), set(fusion.outputs())
+    chains: dict[Expr, _Chain] = {}
+    guards: list[Requirement] = []
+    for expr in filter(_leaves_whole_sums, exprs):
+        path = _path_to_halves(expr, live, outputs)
+        if path and path[-1] not in chains and (scattered := _scattered(expr, sizes, guards)):
+            chains |= dict.fromkeys(path, _Chain(path, scattered))
+    guards = list(dict.fromkeys(guards))
+    if not chains:
+        return fusion, set(), guards
+    shards: dict[Val, TensorView] = {}
+
+    def rule(site: Site) -> None:
+        if (chain := chains.get(site.expr)) is None:
+            return site.keep()
+        (result,) = tensors(site.outputs)
+        if site.expr is chain.exprs[0]:
+            shards[result] = _scatter(site, chain.scattered)
+            return
+        build = LaidOut(site.fusion, site.expr.source)
+        inputs = [shards.get(x) or _cut(build, x, chain.scattered, result) for x in site.inputs]
+        shards[result] = build.record(
+            site.expr.op, inputs, chain.scattered, result.data_type, result.extents
+        )
+        if site.expr is chain.exprs[-1]:
+            site.define(result, ops.SET, shards.pop(result))
+
+    order = _staggered(exprs, chains)
+    ordered = Fusion.over(fusion.container, fusion.inputs(), order, fusion.outputs(), fusion)
+    gathered = {chain.exprs[-1].outputs[0].name for chain in chains.values()}
+    return rewrite(ordered, rule, fusion.container.fork())[0], gathered, guards
+
+
+def _leaves_whole_sums(expr: Expr) -> bool:
+    """Whether it is an all-reduce of float32, or the gather that ends a ring of one."""
+    if expr.op not in (ops.SUM, ops.SET) or expr.outputs[0].data_type is not DataType.Float:
+        return False
+    if not is_resharding(expr):
+        return False
+    source, target = layout_of(operands(expr)[0]), layout_of(results(expr)[0])
+    if expr.op is ops.SUM:
+        return Layout(source.mesh, source.axes[len(expr.attrs.axes) :]) == target
+    return any(level.ring for level in source.streams) and target.contains(source)
+
+
+def _path_to_halves(start: Expr, live: Collection[Expr], outputs: Collection[Val]) -> list[Expr]:
+    """Empty unless nothing else reads the values on the way."""
+    path, (whole,) = [start], results(start)
+    while (value := path[-1].outputs[0]).data_type is DataType.Float:
+        uses = [use for use in value.consumers if use in live]
+        if value in outputs or len(uses) != 1 or uses[0].op not in (ops.SET, ops.ADD, ops.CAST):
+            return []
+        (made,) = results(uses[0])
+        if (made.extents, layout_of(made)) != (whole.extents, layout_of(whole)):
+            return []
+        path += uses
+    return path if value.data_type.is_half else []
+
+
+def _scattered(collective: Expr, sizes: Sizes, guards: list[Requirement]) -> Layout | None:
+    """Along the outermost axis that cuts well, which spares a copy. None if that would not pay."""
+    source, (total,) = layout_of(operands(collective)[0]), results(collective)
+    if collective.op is ops.SET:
+        return source
+    layout, team = layout_of(total), sum(source.axes[: len(collective.attrs.axes)], ())
+    pieces = [
+        ways(held) * math.prod(level.ways for level in stream_levels(held)) for held in layout.axes
+    ]
+
+    def exceeds(size: Extent, limit: int) -> bool:
+        is_over = evaluate(size, sizes) > limit
+        low, high = (limit + 1, size) if is_over else (size, limit)
+        guards.append(Requirement(low, high, equal=False))
+        return is_over
+
+    nbytes = product(total.extents) * total.data_type.itemsize
+    if not exceeds(nbytes, LARGEST_WHOLE_BYTES * math.prod(pieces)):
+        return None
+    for axis, (held, length) in enumerate(zip(layout.axes, total.extents, strict=True)):
+        if has_window(held) or is_ragged(held):
+            continue
+        count = pieces[axis] * ways(team)
+        if not exceeds(length, _FEWEST_UNEVEN_ROWS * count - 1):
+            if evaluate(length, sizes) % count:
+                continue
+            guards.append(Requirement(floor_div(length, count) * count, length, equal=True))
+        levels = canonical((*held, *team), length)
+        if levels[: len(held)] == held:
+            return layout.with_axis(axis, levels)
+    return None
+
+
+def _scatter(site: Site, layout: Layout) -> TensorView:
+    (source,), (total,) = tensors(site.inputs), tensors(site.outputs)
+    if site.expr.op is ops.SET:
+        return source
+    set_layout(total, layout, layout_of(source).axes[: len(site.expr.attrs.axes)])
+    site.keep()
+    return total
+
+
+def _cut(build: LaidOut, addend: Val, layout: Layout, total: TensorView) -> Val:
+    """A rank's share of what is added to the sum. An axis that broadcasts stays whole."""
+    if not isinstance(addend, TensorView):
+        return addend
+    first = total.ndim - addend.ndim
+    axes = zip(addend.extents, total.extents[first:], layout.axes[first:], strict=True)
+    cuts = tuple(() if size == 1 != whole else levels for size, whole, levels in axes)
+    return build.moved(addend, Layout(layout.mesh, cuts))
+
+
+def _staggered(exprs: Sequence[Expr], chains: dict[Expr, _Chain]) -> list[Expr]:
+    """A sum is gathered when it is needed, or else just before the next one starts.
+
+    So chunks, and gradients, make both trips while later ones are computed:
+
+        mm0  scatter0  mm1  gather0  scatter1  mm2  gather1  scatter2  gather2
+    """
+    ordered: dict[Expr, None] = {}
+    put_off: dict[Expr, None] = {}
+
+    def place(wanted: Iterable[Expr]) -> None:
+        missing = [expr for expr in wanted if expr not in ordered]
+        for later in missing:
+            earlier = dict.fromkeys(value.producer for value in later.inputs)
+            missing += [e for e in earlier if e and e not in ordered and e not in missing]
+        ordered.update(dict.fromkeys(sorted(missing, key=lambda expr: expr.number)))
+
+    for expr in exprs:
+        follows = expr.op.passes_values_on and expr.inputs[0].producer in put_off
+        if expr in chains and expr is chains[expr].exprs[0]:
+            place(put_off)
+            place([expr])
+            put_off = dict.fromkeys(chains[expr].exprs[1:])
+        elif expr in put_off or (follows and not is_resharding(expr)):
+            put_off[expr] = None
+        else:
+            place([expr])
+    place(put_off)
+    return list(ordered)

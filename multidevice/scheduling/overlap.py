@@ -1,0 +1,207 @@
+"""Chooses what is cut into chunks: where a stream axis says so, and where overlap would pay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardfuse.ir import ops
+from shardfuse.ir.assignment import Assignment, is_resharding
+from shardfuse.ir.extent import Extent, Sizes, evaluate, evaluate_all, product
+from shardfuse.ir.graph.domain import Swizzle1D
+from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.launch.transport import Kind
+from shardfuse.limits import MAX_CHUNKS
+from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions, Rates
+from shardfuse.multidevice.resharding.communication import Communication
+from shardfuse.multidevice.scheduling.streams import as_ring, cut, follow
+from shardfuse.multidevice.scheduling.unroll import unroll
+
+_PRODUCTS = (ops.LINEAR, ops.MATMUL)
+_COUNTS = (2, 4, 8)
+# Of a product's and its collective's time. The rates are too rough to trust a smaller saving.
+_LEAST_SAVING = 0.1
+# A choice holds until the work has grown or shrunk this many times.
+_LEEWAY = 4
+
+
+def rates_of(is_gpu: bool, is_one_host: bool, link_gbits: float | None = None) -> Rates | None:
+    """None where nothing can be hidden: CPU ranks on one host move data with their own cores."""
+    if is_gpu:
+        return Rates(
+            4e13, 4e14, 1.5e12, (link_gbits or (1200 if is_one_host else 200)) / 8e-9, 4e-5
+        )
+    if is_one_host and link_gbits is None:
+        return None
+    return Rates(1.5e11, 1.5e11, 1.5e10, (link_gbits or 10) / 8e-9, 2e-4)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A user's stream axis. Passes keep a tensor's name, and not its transforms."""
+
+    tensor: str
+    axis: int
+    count: int
+    is_ring: bool
+
+
+def stream_marks(fusion: Fusion, sizes: Sizes) -> list[Mark]:
+    marks = []
+    for tensor in fusion.tensors():
+        domain = tensor.domain()
+        swizzled = [step.result for step in domain.transforms if isinstance(step, Swizzle1D)]
+        for loop in (axis for axis in domain.loop if axis.parallel_type is ParallelType.stream):
+            marked, logical = tensor, domain.logical_ancestors(loop)[0]
+            if not logical.reduced:
+                axis = tensor.axes.index(logical)
+            elif (found := _reduced_axis(tensor, tensor.reduction_axes.index(logical))) is not None:
+                marked, axis = found
+            else:
+                continue
+            count = min(evaluate(loop.size, sizes), MAX_CHUNKS)
+            marks.append(Mark(marked.name, axis, count, loop in swizzled))
+    return marks
+
+
+def _reduced_axis(result: TensorView, number: int) -> tuple[TensorView, int] | None:
+    """An operand, and its axis that is this reduction axis of the result."""
+    if (expr := result.producer) is None or expr.op.combine is None:
+        return None
+    factors = Assignment.unsharded(expr, DeviceMesh([0])).factors
+    reduced = [factor for factor in factors if factor.reduced][number : number + 1]
+    places = (pair for f in reduced for pair in zip(operands(expr), f.axes, strict=False))
+    return next(((tensor, axes[0]) for tensor, axes in places if axes), None)
+
+
+def unroll_marks(fusion: Fusion, marks: Sequence[Mark]) -> Fusion:
+    """Takes and returns a decomposed Fusion. Marks of one count and form are one stream."""
+    for form in dict.fromkeys((mark.count, mark.is_ring) for mark in marks):
+        named = {tensor.name: tensor for tensor in fusion.tensors()}
+        seeds: dict[TensorView, Layout] = {}
+        for mark in (mark for mark in marks if (mark.count, mark.is_ring) == form):
+            tensor = named.get(mark.tensor)
+            if tensor and (chunks := cut(layout_of(tensor), tensor.extents, mark.axis, mark.count)):
+                seeds.setdefault(tensor, chunks)
+        stream = follow(fusion, seeds)
+        fusion = unroll(fusion, as_ring(fusion, stream) if form[1] else stream)
+    return fusion
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """A collective, and the matrix products that read what it gathers or make what it sums."""
+
+    collective: Communication
+    products: list[Expr]
+
+    @property
+    def work(self) -> Extent:
+        return product(results(self.collective.expr)[0].extents)
+
+    def saving(self, count: int, rates: Rates, sizes: Sizes) -> float:
+        """Seconds. All but one chunk of the shorter side is hidden."""
+
+        def local(tensor: TensorView) -> Sequence[int]:
+            layout = layout_of(tensor)
+            return evaluate_all(layout.local_shape(tensor.extents, layout.mesh.ranks[0]), sizes)
+
+        def nbytes(tensor: TensorView) -> int:
+            return math.prod(local(tensor)) * tensor.data_type.itemsize
+
+        collective, expr = self.collective, self.collective.expr
+        whole, team = max(map(nbytes, (*operands(expr), *results(expr)))), len(collective.team)
+        trips = 2 if collective.kind is Kind.all_reduce else 1
+        moving = trips * whole * (1 - 1 / team) / rates.link
+        sides = [(results(e)[0], *operands(e)[:2]) for e in self.products]
+        rate = rates.flops if sides[0][1].data_type.itemsize > 2 else rates.half_flops
+        computing = sum(2 * math.prod(local(y)) * local(x)[-1] for y, x, _ in sides) / rate
+        # Each chunk reads the weights again, and the results are joined by a copy.
+        reread = (count - 1) * sum(nbytes(weight) for *_, weight in sides) + 2 * whole
+        cost = (count - 1) * rates.chunk_seconds + reread / rates.memory
+        saved = min(moving, computing) * (1 - 1 / count) - cost
+        return saved if saved > _LEAST_SAVING * (moving + computing) else 0
+
+    def seed(self, count: int, sizes: Sizes) -> tuple[TensorView, Layout] | None:
+        """On the sharded side, along the axis that is gathered or scattered, or else the rows."""
+        collective, expr = self.collective, self.collective.expr
+        tensor = (operands if collective.kind is Kind.all_gather else results)(expr)[0]
+        layout = layout_of(tensor)
+        shape = evaluate_all(layout.local_shape(tensor.extents, layout.mesh.ranks[0]), sizes)
+        pairs = enumerate(zip(collective.source.axes, collective.target.axes, strict=True))
+        axes = [axis for axis, (before, after) in pairs if before != after]
+        axes += [axis for axis, size in enumerate(shape) if size >= count]
+        chunks = cut(layout, tensor.extents, axes[0], count) if axes else None
+        return (tensor, chunks) if chunks else None
+
+
+def overlap(
+    fusion: Fusion, plan_options: PlanOptions, sizes: Sizes
+) -> tuple[Fusion, list[Requirement]]:
+    """Takes a decomposed Fusion. Also returns the sizes within which the choice is a good one."""
+    wanted, rates = plan_options.overlap, plan_options.rates
+    if wanted == 1 or (wanted == AUTO and rates is None):
+        return fusion, []
+    pairs, guards = list(_pairs(fusion)), []
+    count = wanted if isinstance(wanted, int) else 2
+    if wanted == AUTO and rates is not None:
+        for work in dict.fromkeys(pair.work for pair in pairs if not isinstance(pair.work, int)):
+            now = evaluate(work, sizes)
+            guards += [Requirement(now // _LEEWAY, work, False)]
+            guards += [Requirement(work, now * _LEEWAY, False)]
+        count = max(_COUNTS, key=lambda n: sum(pair.saving(n, rates, sizes) for pair in pairs))
+        pairs = [pair for pair in pairs if pair.saving(count, rates, sizes)]
+    chosen = {expr for pair in pairs for expr in (pair.collective.expr, *pair.products)}
+
+    def may_pass(expr: Expr) -> bool:
+        return expr in chosen or not (expr.op.kind is ops.OpKind.LIBRARY or is_resharding(expr))
+
+    seeds = dict(filter(None, (pair.seed(count, sizes) for pair in pairs)))
+    stream = follow(fusion, seeds, may_pass)
+    return unroll(fusion, as_ring(fusion, stream, may_pass) if wanted == RING else stream), guards
+
+
+def _pairs(fusion: Fusion) -> Iterator[_Pair]:
+    live = set(exprs := fusion.exprs())
+    for expr in filter(is_resharding, exprs):
+        layout = layout_of(operands(expr)[0])
+        collective = Communication.of(expr, layout.mesh.ranks[0])
+        if collective.kind is Kind.all_gather:
+            products = _reading(results(expr)[0], live)
+        elif collective.kind in (Kind.all_reduce, Kind.reduce_scatter):
+            products = _making(operands(expr)[0])
+        else:
+            continue
+        if products:
+            yield _Pair(collective, products)
+
+
+def _passes_values_on(expr: Expr) -> bool:
+    return expr.op.passes_values_on and not is_resharding(expr)
+
+
+def _reading(tensor: TensorView, live: set[Expr]) -> list[Expr]:
+    """The products whose rows these are."""
+    found, pending = [], [tensor]
+    for value in pending:
+        for use in filter(live.__contains__, value.consumers):
+            if _passes_values_on(use):
+                pending += results(use)
+            elif use.op in _PRODUCTS and use.inputs[0] is value:
+                found.append(use)
+    return found
+
+
+def _making(tensor: TensorView) -> list[Expr]:
+    found, pending = [], [tensor]
+    for value in pending:
+        if (expr := value.producer) is not None and expr.op in _PRODUCTS:
+            found.append(expr)
+        elif expr is not None and (_passes_values_on(expr) or expr.op is ops.ADD):
+            pending += (x for x in operands(expr) if x not in pending)
+    return found

@@ -1,0 +1,273 @@
+"""Works out which Exprs of a decomposed Fusion a stream axis passes through, and how.
+
+A stream cuts an axis as a mesh does, so it propagates by the same factor rules. Until it is
+unrolled, its level's step is OPEN. A collective passes it on if both of its sides can be cut into
+the same elements, which for an all-gather of blocks means a piece of every rank's block:
+
+    [x > step]   --all-gather-->   [each block > step]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from shardfuse.ir import ops
+from shardfuse.ir.assignment import Assignment, is_resharding, joins_parts
+from shardfuse.ir.extent import Extent, Shape, exact_quotient
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.mesh import ParallelType
+from shardfuse.ir.tiling import (
+    Level,
+    LocalLevel,
+    MeshLevel,
+    StreamLevel,
+    Tiling,
+    canonical,
+    cuts_of,
+    has_window,
+    is_ragged,
+    mesh_levels,
+    stream_levels,
+)
+
+OPEN = -1
+
+# For each operand and then each result, the layout of its chunks, or None if it stays whole.
+ChunkStrategy = tuple[Layout | None, ...]
+Seeds = Mapping[TensorView, Layout]
+
+
+def open_level(chunks: Layout) -> tuple[int, StreamLevel]:
+    """With its axis."""
+    found = ((n, level) for n, cuts in enumerate(chunks.axes) for level in stream_levels(cuts))
+    return next((axis, level) for axis, level in found if level.step == OPEN)
+
+
+def at_step(chunks: Layout, step: int) -> Layout:
+    axis, level = open_level(chunks)
+    levels = (replace(level, step=step) if other == level else other for other in chunks.axes[axis])
+    return chunks.with_axis(axis, tuple(levels))
+
+
+def cut(layout: Layout, shape: Shape, axis: int, count: int) -> Layout | None:
+    """Each rank's shard in `count` chunks along an axis."""
+    held = layout.axes[axis]
+    if count < 2 or shape[axis] in (0, 1) or has_window(held) or is_ragged(held):
+        return None
+    levels = (*held, StreamLevel(ParallelType.stream, count, step=OPEN))
+    return layout.with_axis(axis, canonical(levels, shape[axis]))
+
+
+@dataclass
+class Stream:
+    strategies: dict[Expr, ChunkStrategy] = field(default_factory=dict)
+    # Chunkings that would have passed a collective or a slice, with the length of their axis.
+    missed: list[tuple[Extent, Tiling]] = field(default_factory=list)
+
+    @property
+    def collectives(self) -> list[Expr]:
+        return list(filter(is_resharding, self.strategies))
+
+
+def follow(fusion: Fusion, seeds: Seeds, may_pass: Callable[[Expr], bool] | None = None) -> Stream:
+    """How chunks are cut changes no result, so the seeds' may give way to some that go further."""
+    first = _follow(fusion, seeds, may_pass)
+    if (others := {x: _adapted(x, seeds[x], first.missed) for x in seeds}) == seeds:
+        return first
+    second = _follow(fusion, others, may_pass)
+    return max(first, second, key=lambda stream: (len(stream.collectives), len(stream.strategies)))
+
+
+def as_ring(
+    fusion: Fusion, stream: Stream, may_pass: Callable[[Expr], bool] | None = None
+) -> Stream:
+    """With rings in the place of its all-gathers and sums, if any of them can be one."""
+    found = (_ring_seed(expr, stream.strategies[expr]) for expr in stream.collectives)
+    seeds = dict(filter(None, found))
+    return _follow(fusion, seeds, may_pass) if seeds else stream
+
+
+def _follow(fusion: Fusion, seeds: Seeds, may_pass: Callable[[Expr], bool] | None) -> Stream:
+    stream, outputs = Stream(), set(fusion.outputs())
+    exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
+
+    def take(expr: Expr, candidates: Sequence[tuple[int, Layout]]) -> None:
+        keeps_order = expr.op is ops.ORDERED_COPY and expr.outputs[0] in outputs
+        if (
+            not candidates
+            or expr.op is ops.ASSIGN
+            or keeps_order
+            or (may_pass and not may_pass(expr))
+        ):
+            return
+        strategies = (_through(expr, *candidate, stream.missed) for candidate in candidates)
+        if strategy := next(filter(None, strategies), None):
+            stream.strategies[expr] = strategy
+
+    made: dict[TensorView, Layout] = {}
+    for expr in exprs:
+        given, involved = operands(expr), _involved(expr)
+        candidates = [(slot, made[x]) for slot, x in enumerate(given) if x in made]
+        take(expr, candidates + [(slot, seeds[x]) for slot, x in enumerate(involved) if x in seeds])
+        produced = zip(results(expr), stream.strategies.get(expr, ())[len(given) :], strict=False)
+        made |= {tensor: chunks for tensor, chunks in produced if chunks is not None}
+
+    # What is only ever read in one chunking is made in it.
+    requested_layouts: dict[TensorView, set[Layout | None]] = {tensor: {None} for tensor in outputs}
+    for expr in reversed(exprs):
+        if expr not in stream.strategies:
+            read = [
+                (n, requested_layouts[y])
+                for n, y in enumerate(results(expr))
+                if y in requested_layouts
+            ]
+            if all(len(wanted) == 1 and None not in wanted for _, wanted in read):
+                first = len(operands(expr))
+                take(expr, [(first + n, chunks) for n, (chunks,) in read if chunks is not None])
+        for slot, tensor in enumerate(operands(expr)):
+            strategy = stream.strategies.get(expr)
+            requested_layouts.setdefault(tensor, set()).add(strategy[slot] if strategy else None)
+    return stream
+
+
+def _involved(expr: Expr) -> list[TensorView]:
+    return [*operands(expr), *results(expr)]
+
+
+def _through(
+    expr: Expr, slot: int, chunks: Layout, missed: list[tuple[Extent, Tiling]]
+) -> ChunkStrategy | None:
+    if expr.op is ops.SET or (joins_parts(expr) and is_resharding(expr)):
+        return _through_move(expr, slot, chunks, missed)
+    if expr.op is ops.SCATTER_ADD and slot < 2 and open_level(chunks)[:1] == expr.attrs.axes:
+        return chunks, chunks, None, None  # each step adds its updates to the last one's result
+    parts = [0] * len(operands(expr)) + [expr.attrs.partial_axes] * len(results(expr))
+    candidate = Layout(chunks.mesh, chunks.axes[parts[slot] :])
+    assignment = Assignment.unsharded(expr, chunks.mesh).following(slot, candidate)
+    strategy: list[Layout | None] = []
+    for place, tensor in enumerate(_involved(expr)):
+        wanted = assignment.layout(place)
+        if all(level.step != OPEN for level in wanted.streams):
+            strategy.append(None)
+            continue
+        own, axis = layout_of(tensor), open_level(wanted)[0]
+        levels, axis = wanted.axes[axis], axis + parts[place]
+        if has_window(levels) or levels[: len(own.axes[axis])] != own.axes[axis]:
+            return None
+        strategy.append(own.with_axis(axis, levels))
+    return tuple(strategy) if strategy[slot] == chunks else None
+
+
+def _through_move(
+    expr: Expr, slot: int, chunks: Layout, missed: list[tuple[Extent, Tiling]]
+) -> ChunkStrategy | None:
+    """A `set`, or a collective that joins partial results."""
+    sides, shape = list(map(layout_of, _involved(expr))), results(expr)[0].extents
+    parts, (position, level) = len(expr.attrs.axes), open_level(chunks)
+    if (axis := position - (parts if slot == 0 else 0)) < 0:
+        return None
+    there = axis + (parts if slot == 1 else 0)
+    ours, theirs = sides[slot].axes[position], sides[1 - slot].axes[there]
+    if level.ring is not None and sides[0].mesh != sides[1].mesh:
+        return None
+    if level.ring is not None and is_resharding(expr):
+        strategy = (chunks, None) if slot == 0 else (None, chunks)
+        if _ring_seed(expr, strategy) == (_involved(expr)[slot], chunks):
+            return strategy
+        if level.ring in _changing_axes(*sides):
+            return None
+    levels = _same_elements(chunks.axes[position], ours, theirs, shape[axis])
+    if levels is None:
+        natural = (*theirs, replace(level, block=1))
+        if better := _same_elements(natural, theirs, ours, shape[axis]):
+            missed.append((shape[axis], better))
+        return None
+    other = sides[1 - slot].with_axis(there, levels)
+    return (chunks, other) if slot == 0 else (other, chunks)
+
+
+def _changing_axes(source: Layout, target: Layout) -> set[ParallelType]:
+    def places(layout: Layout) -> set[tuple[int, Tiling, MeshLevel]]:
+        """What a level keeps depends on all those above it."""
+        axes = enumerate(reversed(layout.axes))
+        return {
+            (n, cuts[: cuts.index(level)], level) for n, cuts in axes for level in mesh_levels(cuts)
+        }
+
+    return {level.axis for *_, level in places(source) ^ places(target)}
+
+
+def _same_elements(chunks: Tiling, ours: Tiling, theirs: Tiling, length: Extent) -> Tiling | None:
+    """`chunks` goes on from `ours`. The result goes on from `theirs`, and over all ranks each of
+    its steps has the same elements."""
+    tail = chunks[len(ours) :]
+    if ours == theirs:
+        return chunks
+    erased = [_on_every_rank(levels, length) for levels in (ours, theirs)]
+    if erased[0] is None or erased[1] is None:
+        return None
+    everywhere = canonical((*erased[0], *tail), length)
+    for start in reversed(range(len(everywhere))):
+        if canonical((*erased[1], *everywhere[start:]), length) == everywhere:
+            levels = canonical((*theirs, *everywhere[start:]), length)
+            return levels if levels[: len(theirs)] == theirs else None
+    return None
+
+
+def _on_every_rank(levels: Tiling, length: Extent) -> Tiling | None:
+    """The same cuts, with every rank keeping all pieces. None where levels cannot say that."""
+    if (
+        has_window(levels)
+        or is_ragged(levels)
+        or any(level.ring for level in stream_levels(levels))
+    ):
+        return None
+    local: list[Level] = []
+    all_equal = True
+    for level in cuts_of(levels):
+        piece, is_sharding = level.piece(length), type(level) is MeshLevel
+        if is_sharding and not all_equal:
+            return None
+        local.append(LocalLevel(piece) if is_sharding else level)
+        all_equal, length = all_equal and exact_quotient(length, piece) is not None, piece
+    return tuple(local)
+
+
+def _adapted(tensor: TensorView, seed: Layout, missed: Sequence[tuple[Extent, Tiling]]) -> Layout:
+    axis, _ = open_level(seed)
+    held = layout_of(tensor).axes[axis]
+    for length, levels in missed:
+        tail = levels[len(held) :]
+        is_local = not mesh_levels(tail) and len(stream_levels(tail)) == 1
+        if length == tensor.extents[axis] and levels[: len(held)] == held and is_local:
+            return seed.with_axis(axis, levels)
+    return seed
+
+
+def _ring_seed(expr: Expr, strategy: ChunkStrategy) -> tuple[TensorView, Layout] | None:
+    """The side of a gather or a sum that is whole along the ring's mesh axis, in a ring's steps."""
+    (source,), (result,) = operands(expr), results(expr)
+    before, after = layout_of(source), layout_of(result)
+    parts = len(expr.attrs.axes)
+    if before.mesh != after.mesh or expr.op not in (ops.SET, ops.SUM) or parts > 1:
+        return None
+    tensor, whole, sharded = (source, before, after) if parts else (result, after, before)
+    changed = [n for n, cuts in enumerate(sharded.axes) if cuts != whole.axes[n + parts]]
+    if parts and not changed and strategy[0] is not None:  # an all-reduce scatters along the chunks
+        axis = open_level(strategy[0])[0] - parts
+        levels = canonical((*sharded.axes[axis], *before.axes[0]), result.extents[axis])
+    elif len(changed) == 1:
+        axis, levels = changed[0], sharded.axes[changed[0]]
+    else:
+        return None
+    *above, last = levels or (None,)
+    if type(last) is not MeshLevel or tuple(above) != whole.axes[axis + parts]:
+        return None
+    if has_window(levels) or is_ragged(levels) or (parts and last.axis not in before.mesh_axes[:1]):
+        return None
+    ring = StreamLevel(ParallelType.stream, last.ways, last.block, OPEN, last.axis)
+    return tensor, whole.with_axis(axis + parts, (*whole.axes[axis + parts], ring))

@@ -1,0 +1,1 @@
+"""Generated kernels, and the caches that keep them."""

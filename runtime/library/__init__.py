@@ -1,0 +1,1 @@
+"""The ops that run as calls to torch's libraries."""

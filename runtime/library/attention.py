@@ -1,0 +1,180 @@
+"""Attention on one device: operands of any rank, and any causal diagonal, as kernels' tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from shardfuse.ir import ops
+from shardfuse.ir.extent import evaluate, evaluate_all
+from shardfuse.ir.ops.attention_roles import HEADS, LAST_AXES, SAVED, operand_roles
+from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.runtime.library import attention_kernels as kernels
+from shardfuse.runtime.library.attention_tile import Tile, finite, widened
+from shardfuse.runtime.library.seeds import derived, on_host
+
+Tensors = Sequence[torch.Tensor]
+
+
+def scale_of(attrs: Attrs, depth: int) -> float:
+    return max(depth, 1) ** -0.5 if attrs.scale is None else attrs.scale
+
+
+def diagonal_of(attrs: Attrs) -> int:
+    """Under a causal mask, query n sees the keys up to n plus this."""
+    return evaluate(attrs.count, {})
+
+
+def attention(inputs: Tensors, attrs: Attrs, wanted: int, is_block: bool = False) -> Tensors:
+    query, _, value, *_ = inputs
+    made = _Operands(inputs, attrs, False, is_block).forward(wanted > 1)
+    shapes = (*query.shape[:-1], value.shape[-1]), query.shape[:-1]
+    return list(map(torch.reshape, made[:wanted], shapes))
+
+
+def attention_backward(
+    inputs: Tensors, attrs: Attrs, wanted: int, is_block: bool = False
+) -> Tensors:
+    made = _Operands(inputs, attrs, True, is_block).backward()
+    return [gradient.reshape(x.shape) for gradient, x in zip(made[:wanted], inputs, strict=False)]
+
+
+class _Operands:
+    """By role, each with one axis for the batch and one for the heads."""
+
+    def __init__(self, inputs: Tensors, attrs: Attrs, is_backward: bool, is_block: bool) -> None:
+        roles = operand_roles(len(inputs), is_backward, bool(attrs.dropout))
+        given = dict(zip(roles, inputs, strict=True))
+        self._attrs, self._seed = attrs, 0
+        if attrs.dropout and not given["seed"].ndim:
+            self._seed = on_host(given.pop("seed"))
+        if is_block and not kernels.is_on_gpu(
+            inputs[0]
+        ):  # or each block's results would be rounded
+            given = {role: widened(x) if x.is_floating_point() else x for role, x in given.items()}
+        if "mask" in given:
+            given["mask"] = _additive(given["mask"], given["query"].dtype)
+        self._given = _flattened(given, may_fold=not attrs.causal and not attrs.dropout)
+
+    def forward(self, needs_sums: bool) -> Tensors:
+        query, value, tiles = self._given["query"], self._given["value"], list(self._tiles())
+        if len(tiles) == 1 and tiles[0][2].query is query:
+            return _forward(tiles[0][2], needs_sums)
+        output = widened(query.new_zeros(*query.shape[:-1], value.shape[-1]))
+        sums = output.new_full(query.shape[:-1], -math.inf)
+        for rows, _, tile in tiles:
+            own, own_sums = _forward(tile, needs_sums=True)
+            total = torch.logaddexp(sums[:, :, rows], own_sums)
+            old, new = ((x - finite(total)).exp()[..., None] for x in (sums[:, :, rows], own_sums))
+            output[:, :, rows], sums[:, :, rows] = output[:, :, rows] * old + own * new, total
+        return output, sums
+
+    def backward(self) -> Tensors:
+        given, heads, totals = self._given, [self._given[role] for role in HEADS], None
+        output, sums = map(given.__getitem__, SAVED) if "output" in given else self.forward(True)
+        of_queries = given["gradient"], output, finite(sums)
+        for rows, keys, tile in self._tiles():
+            parts = (_part(x, 2, rows) for x in of_queries)
+            shares = kernels.kernel_for(tile, is_training=True).backward(tile, *parts)
+            if tile.query is heads[0] and tile.key is heads[1]:
+                return shares
+            totals = totals or [widened(x.new_zeros(x.shape)) for x in heads]
+            for total, span, share in zip(totals, (rows, keys, keys), shares, strict=True):
+                total[:, :, span] += share
+        return totals or list(map(torch.zeros_like, heads))
+
+    def _tiles(self) -> Iterator[tuple[slice, slice, Tile]]:
+        attrs, given = self._attrs, self._given
+        query, key, value = (given[role] for role in HEADS)
+        if not query.shape[:-1].numel():
+            return
+        first_key, first_query = evaluate_all(attrs.offsets, {}) or (0, 0)
+        scale, bias = scale_of(attrs, query.shape[-1]), given.get("mask")
+        diagonal = diagonal_of(attrs) if attrs.causal else key.shape[2]
+        for rows, keys, is_causal in _rectangles(query.shape[2], key.shape[2], diagonal):
+            heads = _part(query, 2, rows), _part(key, 2, keys), _part(value, 2, keys)
+            own_bias = None if bias is None else _part(_part(bias, 2, rows), 3, keys)
+            start, seed = first_key + keys.start, given.get("seed")
+            own = derived(self._seed, first_query + rows.start, start)
+            draws = attrs.dropout, own if seed is None else _part(seed, 2, rows), start
+            yield rows, keys, Tile(*heads, own_bias, is_causal, scale, *draws)
+
+
+def _forward(tile: Tile, needs_sums: bool) -> Tensors:
+    """A query that sees no key has a log-sum-exp of -inf, where torch's kernels give 0."""
+    output, *sums = kernels.kernel_for(tile, is_training=needs_sums).forward(tile, needs_sums)
+    if tile.bias is None or not needs_sums:
+        return [output, *sums]
+    sees_any, first_seen = (tile.bias != -math.inf).max(-1)
+    if tile.is_causal:
+        sees_any = sees_any & (first_seen <= torch.arange(output.shape[2], device=output.device))
+    return [output, sums[0].masked_fill(~sees_any, -math.inf)]
+
+
+def _rectangles(queries: int, keys: int, diagonal: int) -> Iterator[tuple[slice, slice, bool]]:
+    """What query n sees, the keys up to n + diagonal, as whole rectangles and one causal square.
+
+    a a s . .
+    a a s s .
+    a a s s s
+    a a b b b
+    """
+    top = max(-diagonal, 0)
+    left = keys if diagonal >= max(keys - 1, 0) else max(diagonal, 0)
+    side = min(queries - top, keys - left)
+    for first, last, first_key, last_key, is_causal in (
+        (top, queries, 0, left, False),
+        (top, top + side, left, left + side, True),
+        (top + side, queries, left, left + side, False),
+    ):
+        if first < last and first_key < last_key:
+            yield slice(first, last), slice(first_key, last_key), is_causal
+
+
+def _part(tensor: torch.Tensor, axis: int, span: slice) -> torch.Tensor:
+    """An axis of size 1 broadcasts."""
+    length = span.stop - span.start
+    return tensor if tensor.shape[axis] in (1, length) else tensor.narrow(axis, span.start, length)
+
+
+def _flattened(given: dict[str, torch.Tensor], may_fold: bool) -> dict[str, torch.Tensor]:
+    """Grouped heads come as two axes, of which the keys lack the second."""
+    query, key = given["query"], given["key"]
+    is_grouped, rank = query.shape[:-2] != key.shape[:-2], query.ndim - 2
+    # With one query a head, a group's heads serve as the queries, and each key is read once.
+    folds = is_grouped and may_fold and query.shape[-2] == 1
+    batch = query.shape[: max(rank - 1 - is_grouped, 0)]
+    heads = query.shape[len(batch) : rank - folds]
+
+    def flattened(role: str, tensor: torch.Tensor) -> torch.Tensor:
+        if folds:
+            tensor = tensor.flatten(rank - 1, rank)
+        own = tensor.shape[: len(batch)], tensor.shape[len(batch) : rank - folds]
+        last = tensor.shape[-len(LAST_AXES[role]) :]
+        if role == "mask":  # a run of axes broadcasts as a whole, or not at all
+            own = tuple(  # type: ignore[assignment]
+                full if part.numel() != 1 else part
+                for part, full in zip(own, (batch, heads), strict=True)
+            )
+            tensor = tensor.expand(*own[0], *own[1], *last)
+        tensor = tensor.reshape(own[0].numel(), own[1].numel(), *last)
+        return tensor if tensor.stride(-1) == 1 or role not in HEADS else tensor.contiguous()
+
+    return {role: flattened(role, tensor) for role, tensor in given.items()}
+
+
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if mask.dtype is not torch.bool:
+        return mask.to(dtype)
+    return mask.new_full(mask.shape, -math.inf, dtype=dtype).masked_fill_(mask, 0)
+
+
+ATTENTION_CALLS: dict[ops.Op, Callable[..., Tensors]] = {
+    ops.ATTENTION: attention,
+    ops.ATTENTION_BACKWARD: attention_backward,
+    ops.ATTENTION_BLOCK: partial(attention, is_block=True),
+    ops.ATTENTION_BLOCK_BACKWARD: partial(attention_backward, is_block=True),
+}

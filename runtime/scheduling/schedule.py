@@ -1,0 +1,94 @@
+"""Cuts a mesh-free Fusion into kernels, library calls and views."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from shardfuse.codegen.lowering.indexing import Placement, Placements
+from shardfuse.codegen.lowering.lower import NotOneKernel, lower, stored_tensors
+from shardfuse.codegen.lowering.nest import LoopNest
+from shardfuse.errors import CompileError
+from shardfuse.ir import ops
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.values import Expr
+from shardfuse.runtime.kernels.kernel import Kernel
+from shardfuse.runtime.scheduling.prepare import prepare
+from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
+from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
+from shardfuse.segmenter.options import Refusal
+from shardfuse.segmenter.search import Log
+
+LIBRARY, NOTHING_TO_RUN = "expr_eval", "no_op"
+
+
+class Schedulers:
+    """The segmenter's can-merge test. Inputs that `inputs` does not name are row-major."""
+
+    def __init__(self, inputs: Mapping[str, Placement]) -> None:
+        self.placements = Placements(inputs)
+        self._nests: dict[tuple[object, ...], LoopNest | Refusal] = {}
+
+    def __call__(self, exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str | Refusal:
+        if any(expr.op.kind is ops.OpKind.LIBRARY for expr in exprs):
+            return LIBRARY if len(exprs) == 1 else Refusal("a library call stays alone")
+        nest = self.nest(exprs, outputs)
+        return (
+            NOTHING_TO_RUN
+            if nest is None
+            else nest
+            if isinstance(nest, Refusal)
+            else nest.scheduler
+        )
+
+    def nest(
+        self, exprs: Sequence[Expr], outputs: Sequence[TensorView]
+    ) -> LoopNest | Refusal | None:
+        stored = [t for t in stored_tensors(exprs, outputs, self.placements) if 0 not in t.extents]
+        if not stored:
+            return None
+        if (key := (*exprs, *stored)) not in self._nests:
+            try:
+                self._nests[key] = lower(exprs, stored, self.placements)
+            except NotOneKernel as reason:
+                self._nests[key] = Refusal(str(reason))
+        return self._nests[key]
+
+
+def schedule(
+    fusion: Fusion,
+    inputs: Mapping[str, Placement],
+    options: SegmentCandidateFinderOptions,
+    log: Log | None,
+) -> tuple[list[Alloc | Launch | LibraryCall], list[View]]:
+    """Returns the steps, and where they leave each output."""
+    schedulers = Schedulers(inputs)
+    placements = schedulers.placements
+
+    def views(tensors: Sequence[TensorView]) -> list[View]:
+        return [View(tensor, placements[tensor]) for tensor in tensors]
+
+    options = replace(options, only_segment_resharding_exprs=False)  # that cut has been made
+    segmented = SegmentCandidateFinder.segment(
+        prepare(fusion), None, options, can_merge=schedulers, log=log
+    )
+    steps: list[Alloc | Launch | LibraryCall] = []
+    for group in segmented.groups:
+        if group.scheduler == LIBRARY:
+            (expr,) = group.exprs
+            wanted = results(expr)[: results(expr).index(group.outputs[-1]) + 1]
+            steps.append(LibraryCall(expr, tuple(views(operands(expr))), tuple(views(wanted))))
+            continue
+        for tensor in stored_tensors(group.exprs, group.outputs, placements):
+            assert tensor.producer is not None
+            if tensor.producer.op in ops.SCATTERS and 0 not in tensor.extents:
+                steps.append(Alloc(tensor, reuse=operands(tensor.producer)[2]))
+            elif tensor.producer.op is ops.ORDERED_COPY:
+                steps.append(Alloc(tensor, strides=placements[tensor].strides))
+            elif tensor.producer.op is not ops.ASSIGN:
+                steps.append(Alloc(tensor))
+        nest = schedulers.nest(group.exprs, group.outputs)
+        if isinstance(nest, Refusal):
+            raise CompileError(f"the ops at {group.exprs[-1].source} make no kernel: {nest.reason}")
+        if nest is not None:
+            steps.append(Launch(Kernel(nest, group.exprs)))
+    return steps, views(segmented.fusion.outputs())

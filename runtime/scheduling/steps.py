@@ -1,0 +1,104 @@
+"""The steps of a host program that stay on one device. Their tensors are local."""
+
+from dataclasses import dataclass
+
+from shardfuse.codegen.lowering.indexing import Placement
+from shardfuse.ir.extent import Shape
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Expr
+from shardfuse.runtime.kernels.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor, as strides over a buffer. Making one costs no pass over memory."""
+
+    tensor: TensorView
+    placement: Placement
+
+    @property
+    def buffer(self) -> TensorView:
+        return self.placement.buffer
+
+    @property
+    def is_whole(self) -> bool:
+        return self.tensor.name == self.buffer.name
+
+    def __str__(self) -> str:
+        if self.is_whole:
+            return self.tensor.name
+        return (
+            f"view({self.buffer.name}, shape={list(self.tensor.extents)}, "
+            f"strides={list(self.placement.strides)}, offset={self.placement.offset})"
+        )
+
+
+@dataclass(frozen=True)
+class Alloc:
+    """With `reuse`, the buffer takes over that one's memory and contents."""
+
+    buffer: TensorView
+    reuse: TensorView | None = None
+    strides: Shape | None = None  # dense, but in another order than row-major
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [self.buffer] if self.reuse is None else [self.buffer, self.reuse]
+
+    @property
+    def written(self) -> list[TensorView]:
+        return self.buffers
+
+    def __str__(self) -> str:
+        buffer = self.buffer
+        if self.reuse is not None:
+            return f"{buffer.name} = Reuse({self.reuse.name})"
+        strides = "" if self.strides is None else f", strides={list(self.strides)}"
+        return f"{buffer.name} = Allocate({buffer.data_type.label}{list(buffer.extents)}{strides})"
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return list(dict.fromkeys(pointer.buffer for pointer in self.kernel.nest.pointers))
+
+    @property
+    def written(self) -> list[TensorView]:
+        return [store.pointer.buffer for store in self.kernel.nest.stores]
+
+    def __str__(self) -> str:
+        written = self.written
+        inputs = ", ".join(buffer.name for buffer in self.buffers if buffer not in written)
+        return (
+            f"LaunchKernel(scheduler={self.kernel.nest.scheduler}, inputs=({inputs}), "
+            f"outputs=({', '.join(buffer.name for buffer in written)}))"
+        )
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A library call. It allocates its results, of which it computes the leading `outputs`."""
+
+    expr: Expr
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def name(self) -> str:
+        """For people to read. It may be a user's text, so it stays out of generated source."""
+        return str(getattr(self.expr.attrs, "call", None) or self.expr.op.name)
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [view.buffer for view in (*self.inputs, *self.outputs)]
+
+    @property
+    def written(self) -> list[TensorView]:
+        return [view.buffer for view in self.outputs]
+
+    def __str__(self) -> str:
+        arguments = ", ".join([*map(str, self.inputs), *self.expr.attrs.describe()])
+        return f"{', '.join(map(str, self.outputs))} = {self.name}({arguments})"

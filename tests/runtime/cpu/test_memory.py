@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from shardfuse import FusionDefinition
+from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, BlockPool
+
+
+def test_a_results_memory_is_used_again_only_when_its_last_view_has_gone():
+    x = torch.ones(SMALLEST_BLOCK)
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.mul(fd.from_pytorch(x), fd.define_scalar()))
+    for keep in (lambda y: y[5:], torch.Tensor.numpy, torch.Tensor.untyped_storage):
+        (first,) = fd.execute([x, 2.0])
+        address, kept = first.data_ptr(), keep(first)
+        del first
+        assert (other := fd.execute([x, 3.0])[0]).data_ptr() != address
+        del kept
+        assert fd.execute([x, 4.0])[0].data_ptr() == address and other.eq(3).all()
+
+
+def test_a_pool_holds_at_most_twice_its_peak():
+    pool = BlockPool()
+    for size in range(SMALLEST_BLOCK, 40 * SMALLEST_BLOCK, 100_003):
+        assert len(pool.take(size)) == size
+        assert pool.held_bytes <= 2 * 1.125 * size
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_torchs_large_products_come_from_the_pool_too(dtype):
+    """Small integers make every sum exact."""
+    shapes = ([300, 2, 1], [256, 1], [256])
+    rows, weight, bias = (torch.randint(-3, 4, shape).to(dtype) for shape in shapes)
+    inputs = [rows.transpose(0, 1), weight, bias]
+    with FusionDefinition() as fd:
+        x, w, b = map(fd.from_pytorch, inputs)
+        fd.add_output(fd.ops.linear(x, w, b))
+        fd.add_output(fd.ops.matmul(x, fd.ops.permute(w, [1, 0])))
+    for is_tracked in (False, True):
+        product = inputs[0] @ weight.requires_grad_(is_tracked).t()
+        for found, expected in zip(fd.execute(inputs), (product + bias, product), strict=True):
+            assert torch.equal(found, expected) and not found.untyped_storage().resizable()
