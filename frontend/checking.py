@@ -12,10 +12,11 @@ import torch
 
 from shardfuse.errors import ShardfuseError
 from shardfuse.ir import ops
-from shardfuse.ir.graph.fusion import NO_ATTRS, Fusion
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.graph.tensor_view import TensorView, results, tensors
 from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.ir.ops.attrs import NO_ATTRS
 from shardfuse.ir.transforms.rewrite import copy_value
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.transport import as_bytes
@@ -23,7 +24,7 @@ from shardfuse.multidevice.execution.arguments import KnownSizes
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.execution.sharding import Sharding
 from shardfuse.multidevice.resharding.regions import Region
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 

@@ -9,11 +9,11 @@ from functools import lru_cache
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Shape, floor_div
 from shardfuse.ir.graph.layout import Layout, layout_of
-from shardfuse.ir.graph.tensor_view import operands, results
+from shardfuse.ir.graph.tensor_view import involved, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
+from shardfuse.ir.ops.attrs import Attrs
 from shardfuse.ir.ops.factors import Factor
-from shardfuse.ir.ops.shapes import Attrs
 from shardfuse.ir.tiling import (
     MeshLevel,
     RaggedLevel,
@@ -45,7 +45,7 @@ class Assignment:
     def unsharded(expr: Expr, mesh: DeviceMesh) -> Assignment:
         shapes = (
             *(tensor.extents for tensor in operands(expr)),
-            *(tensor.extents[expr.attrs.partial_axes :] for tensor in results(expr)),
+            *(tensor.extents[expr.partial_axes :] for tensor in results(expr)),
         )
         factors = _factors(expr.op, shapes, expr.attrs)
         return Assignment(mesh, shapes, factors, ((),) * len(factors))
@@ -196,19 +196,19 @@ def _factors(op: ops.Op, shapes: tuple[Shape, ...], attrs: Attrs) -> tuple[Facto
 
 def joins_parts(expr: Expr) -> bool:
     """Whether it reduces axes that hold one partial result for each rank, and nothing else."""
-    if expr.op.kind is not ops.OpKind.REDUCTION or expr.attrs.partial_axes:
+    if expr.op.kind is not ops.OpKind.REDUCTION or expr.partial_axes:
         return False
-    return all(operands(expr)[0].axes[axis].parallel_type in MESH_AXES for axis in expr.attrs.axes)
+    return all(operands(expr)[0].axes[axis].parallel_type in MESH_AXES for axis in expr.axes)
 
 
 def is_resharding(expr: Expr) -> bool:
     """Whether the Expr, with its tensors laid out as they are, needs data from another rank."""
-    involved = [*operands(expr), *results(expr)]
-    if not involved or expr.op in ops.ON_SHARDS or any(tensor.mesh is None for tensor in involved):
+    given = involved(expr)
+    if not given or expr.op.is_on_shards or any(tensor.mesh is None for tensor in given):
         return False
-    if expr.op in ops.ROUTED.values():
+    if expr.op.is_routed:
         return True
-    layouts = [layout_of(tensor) for tensor in involved]
+    layouts = [layout_of(tensor) for tensor in given]
     if all(layout.mesh == layouts[0].mesh and not any(layout.axes) for layout in layouts):
         return False
     if expr.op is ops.SET:
@@ -216,9 +216,9 @@ def is_resharding(expr: Expr) -> bool:
     if any(layout.streams for layout in layouts):  # only a decomposed Fusion is unrolled
         return joins_parts(expr)
     mesh, result = layouts[-1].mesh, layouts[-1].axes
-    partial_over = Layout(mesh, result[: expr.attrs.partial_axes]).mesh_axes
+    partial_over = Layout(mesh, result[: expr.partial_axes]).mesh_axes
     if partial_over:
-        layouts[-1] = Layout(mesh, result[expr.attrs.partial_axes :])
+        layouts[-1] = Layout(mesh, result[expr.partial_axes :])
     assignment = Assignment.unsharded(expr, mesh)
     windowed = {
         n for layout in layouts for n, levels in enumerate(layout.axes) if has_window(levels)

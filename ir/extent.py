@@ -268,3 +268,22 @@ def _term_text(monomial: Monomial, coefficient: int) -> str:
     if atoms and abs(coefficient) == 1:
         return ("-" if coefficient < 0 else "") + " * ".join(atoms)
     return " * ".join([str(coefficient), *atoms])
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`left == right`, or `left <= right`, which can only be checked once sizes are known."""
+
+    left: Extent
+    right: Extent
+    equal: bool
+
+    def holds(self, sizes: Sizes) -> bool:
+        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
+        return left == right if self.equal else left <= right
+
+    def complaint(self, sizes: Sizes, subject: str) -> str:
+        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
+        if self.equal:
+            return f"{subject} must be equal, but are {left} and {right}"
+        return f"{subject} must be at least {left}, but is {right}"

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Concatenate, ParamSpec
 
 from shardfuse.dump import NO_DUMPS, Dumper
-from shardfuse.errors import ShardingError
-from shardfuse.ir.assignment import is_resharding, joins_parts
-from shardfuse.ir.extent import Sizes
+from shardfuse.errors import ShardingError, VerificationError
+from shardfuse.ir.extent import Requirement, Sizes
 from shardfuse.ir.formats.printer import print_fusion, print_math
-from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops import COUNT_ROWS, ROUTED, SET
+from shardfuse.ir.ops import COUNT_ROWS
 from shardfuse.ir.transforms.concretize import concretize
 from shardfuse.multidevice.decomposition.across_shards import summarize_shards
 from shardfuse.multidevice.decomposition.attention_dropout import pin_dropout
@@ -32,15 +33,24 @@ from shardfuse.multidevice.propagation.stages import propagate_over_stages
 from shardfuse.multidevice.scheduling.buckets import bucket_all_reduces
 from shardfuse.multidevice.scheduling.half_gathers import gather_as_halves
 from shardfuse.multidevice.scheduling.one_f_one_b import order_microbatches
-from shardfuse.multidevice.scheduling.overlap import overlap, stream_marks, unroll_marks
+from shardfuse.multidevice.scheduling.overlap import overlap, stream_marks, unroll_streams
 from shardfuse.multidevice.scheduling.phases import phases
 from shardfuse.multidevice.scheduling.prefetch import prefetch
+from shardfuse.multidevice.verify import (
+    mixed_exprs,
+    verify_decomposed,
+    verify_ir,
+    verify_propagated,
+    verify_segments,
+)
 from shardfuse.segmenter import (
     SegmentCandidateFinder,
     SegmentCandidateFinderOptions,
     SegmentedFusion,
 )
 from shardfuse.segmenter.groups import COMMUNICATION
+
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,41 +61,49 @@ class GlobalPlan:
 
     @staticmethod
     def make(
-        fusion: Fusion, sizes: Sizes, plan_options: PlanOptions, dump: Dumper = NO_DUMPS
+        fusion: Fusion,
+        sizes: Sizes,
+        options: PlanOptions,
+        dump: Dumper = NO_DUMPS,
+        verify: bool = False,
     ) -> GlobalPlan:
-        def after(name: str, result: Fusion) -> Fusion:
-            dump("pre_segmenter_logging", lambda: f"After {name}:\n{print_math(result)}")
-            return result
-
         concrete, guards = concretize(fusion, sizes)
         dump("fusion_ir_concretized", partial(print_fusion, concrete))
-        propagated = propagate_over_stages(number_groupings(widen_rfactored_products(concrete)))
-        propagated = after("propagate", with_plain_outputs(propagated))
+        passes = _Passes(concrete, dump, verify)
+        passes.run(verify_ir, widen_rfactored_products)
+        passes.run(verify_ir, number_groupings)
+        passes.run(verify_propagated, propagate_over_stages)
+        passes.run(verify_propagated, with_plain_outputs)
+        propagated = passes.fusion
         dump("transform_propagator", partial(propagated_layouts, concrete, propagated))
         dump("fusion_ir", partial(print_fusion, propagated))
         dump("fusion_ir_math", partial(print_math, propagated))
-        summarized = after("summarize_shards", summarize_shards(propagated, sizes))
-        summarized = share_key_heads(pin_dropout(summarized))
-        decomposed = after("decompose", decompose(summarized, sizes, plan_options.partial_dtype))
+
+        passes.run(verify_propagated, summarize_shards, sizes)
+        passes.run(verify_propagated, pin_dropout)
+        passes.run(verify_propagated, share_key_heads)
+        passes.run(verify_decomposed, decompose, sizes, options.partial_dtype)
+
         if marks := stream_marks(concrete, sizes):
-            unrolled = unroll_marks(decomposed, marks)
-            decomposed = after(
-                "unroll_streams", order_microbatches(unrolled, plan_options.microbatches > 1)
-            )
-        overlapped, overlap_guards = overlap(decomposed, plan_options, sizes)
-        decomposed = decomposed if overlapped is decomposed else after("overlap", overlapped)
-        decomposed, halves, half_guards = gather_as_halves(decomposed, sizes)
-        decomposed = after("bucket_all_reduces", bucket_all_reduces(decomposed, sizes))
-        decomposed, prefetched = prefetch(decomposed)
-        decomposed = count_rows(decomposed)
-        dump("fusion_ir_preseg", partial(print_fusion, decomposed))
-        assert not (mixed := _mixed_exprs(decomposed)), f"{mixed} need data from other ranks"
-        options = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
+            passes.run(verify_decomposed, unroll_streams, marks)
+            passes.run(verify_decomposed, order_microbatches, options.microbatches > 1)
+        # A pass adds guards for the sizes at which its choice pays, and names in `placed` the
+        # tensors that must be made where it has put them.
+        placed: set[str] = set()
+        passes.run(verify_decomposed, overlap, options, sizes, guards)
+        passes.run(verify_decomposed, gather_as_halves, sizes, guards, placed)
+        passes.run(verify_decomposed, bucket_all_reduces, sizes)
+        passes.run(verify_decomposed, prefetch, placed)
+        passes.run(verify_decomposed, count_rows)
+        dump("fusion_ir_preseg", partial(print_fusion, passes.fusion))
+
+        first_cut = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
         with dump.lines("segmenter_logging") as log:
             segmented = SegmentCandidateFinder.segment(
-                decomposed, options=options, log=log, phases=phases(decomposed, prefetched | halves)
+                passes.fusion, options=first_cut, log=log, phases=phases(passes.fusion, placed)
             )
-        return GlobalPlan(propagated, segmented, (*guards, *overlap_guards, *half_guards))
+        verify_segments(segmented)  # always, as a collective that is missed gives a wrong result
+        return GlobalPlan(propagated, segmented, tuple(dict.fromkeys(guards)))
 
     @staticmethod
     def following(given: SegmentedFusion) -> GlobalPlan:
@@ -93,11 +111,16 @@ class GlobalPlan:
         fusion = given.fusion
         if all(tensor.mesh is None for tensor in fusion.tensors()):
             fusion = propagate(fusion)
-        elif not all(tensor.mesh for tensor in fusion.tensors()) or _mixed_exprs(fusion):
+        elif not all(tensor.mesh for tensor in fusion.tensors()) or mixed_exprs(fusion):
             raise ShardingError("this segmentation's shardings are not worked out; use fd.segment")
         became = {old: [new] for old, new in zip(given.fusion.exprs(), fusion.exprs(), strict=True)}
         parts, names = [g.part.mapped(became) for g in given.groups], iter(given.groups)
         segmented = SegmentedFusion(fusion, parts, lambda *_: next(names).scheduler, given.origin)
+        try:
+            verify_segments(segmented)
+        except VerificationError as error:
+            remedy = "segment it with only_segment_resharding_exprs=True"
+            raise ShardingError(f"{error}; {remedy}") from None
         return GlobalPlan(fusion, segmented, ())
 
     def serves(self, sizes: Sizes) -> bool:
@@ -120,7 +143,26 @@ class GlobalPlan:
         return hashlib.sha256(repr(shared).encode()).hexdigest()
 
 
-def _mixed_exprs(fusion: Fusion) -> list[Expr]:
-    """Those that both compute and communicate. Decomposition leaves none."""
-    resharding = filter(is_resharding, fusion.exprs())
-    return [e for e in resharding if e.op not in (SET, *ROUTED.values()) and not joins_parts(e)]
+class _Passes:
+    """Runs passes in turn. Each returns a new Fusion, or the same one if it has nothing to do."""
+
+    def __init__(self, fusion: Fusion, dump: Dumper, verify: bool) -> None:
+        self.fusion = self._original = fusion
+        self._dump, self._verify = dump, verify
+
+    def run(
+        self,
+        verifier: Callable[[Fusion, Fusion], None],
+        step: Callable[Concatenate[Fusion, P], Fusion],
+        *arguments: P.args,
+        **named: P.kwargs,
+    ) -> None:
+        if (result := step(self.fusion, *arguments, **named)) is self.fusion:
+            return
+        self.fusion = result
+        self._dump("pre_segmenter_logging", lambda: f"After {step.__name__}:\n{print_math(result)}")
+        try:
+            if self._verify:
+                verifier(result, self._original)
+        except VerificationError as error:
+            raise VerificationError(f"after {step.__name__}: {error}") from None

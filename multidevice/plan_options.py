@@ -3,19 +3,9 @@
 from dataclasses import dataclass
 
 from shardfuse.ir.dtypes import DataType
+from shardfuse.multidevice.cost import Rates
 
 AUTO, RING = "auto", "ring"
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Nominal, never timed, as every rank must make the same choice."""
-
-    flops: float
-    half_flops: float
-    memory: float  # bytes a second
-    link: float
-    chunk_seconds: float  # to launch one more product and one more collective
 
 
 @dataclass(frozen=True)

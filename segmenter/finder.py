@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from shardfuse.errors import DefinitionError
 from shardfuse.ir import ops
-from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter import merging
-from shardfuse.segmenter.groups import COMMUNICATION, Part
+from shardfuse.segmenter.groups import COMPUTE, Part
 from shardfuse.segmenter.options import CanMerge, Refusal, SegmentCandidateFinderOptions
 from shardfuse.segmenter.recompute import recompute
 from shardfuse.segmenter.rewrites import narrow_edges, translate_welfords
@@ -30,10 +29,11 @@ class SegmentCandidateFinder:
         log: Log | None = None,
         phases: Mapping[Expr, int] | None = None,
     ) -> SegmentedFusion:
-        """With no `can_merge`, any merge that makes no cycle is allowed. None crosses `phases`.
+        """`only_segment_resharding_exprs` selects the first cut, which asks no scheduler. Else the
+        cut is into what `can_merge` accepts, or with none, by any merge that makes no cycle.
 
-        Groups are chosen from symbolic sizes and hold for all inputs, so `inputs` may be None.
-        The result's Fusion may be a rewritten copy; `fusion` is left as it was.
+        No merge crosses `phases`. Groups are chosen from symbolic sizes and hold for all inputs, so
+        `inputs` may be None. The result's Fusion may be a rewritten copy of `fusion`.
         """
         options = options or SegmentCandidateFinderOptions()
         test = None if options.only_segment_resharding_exprs else can_merge
@@ -41,10 +41,11 @@ class SegmentCandidateFinder:
         search.phases = phases or {}
         _merge(search)
         parts = [Part(tuple(exprs)) for exprs in search.graph.sorted_groups()]
-        if test is not None:
-            parts = recompute(search, parts)
+        if test is None:
+            return SegmentedFusion(fusion, parts, search.role_of, origin=fusion)
+        parts = recompute(search, parts)
         segmented = SegmentedFusion(search.fusion, parts, _scheduler_of(test), origin=fusion)
-        if test is not None and options.run_translate_welford:
+        if options.run_translate_welford:
             return _with_persistent_welfords_translated(segmented, test, log)
         return segmented
 
@@ -59,22 +60,20 @@ def _merge(search: Search) -> None:
         merging.combine_reductions(search)
     if options.run_herrmann_merge:
         merging.merge_by_levels(search)
-    while (options.run_final_merge and merging.merge_along_edges(search)) or merging.merge_siblings(
-        search
-    ):
-        pass
+    has_merged = True
+    while has_merged:
+        has_merged = options.run_final_merge and merging.merge_along_edges(search)
+        has_merged = has_merged or merging.merge_siblings(search)
 
 
-def _scheduler_of(test: CanMerge | None) -> NameScheduler:
+def _scheduler_of(test: CanMerge) -> NameScheduler:
     def name(exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str:
-        if is_resharding(exprs[0]):
-            return COMMUNICATION
-        if not (verdict := test is None or test(exprs, outputs)):
+        if not (verdict := test(exprs, outputs)):
             reason = f": {verdict.reason}" if isinstance(verdict, Refusal) else ""
             raise DefinitionError(
                 f"no scheduler takes {exprs[-1].op} at {exprs[-1].source}{reason}; split it up"
             )
-        return verdict if isinstance(verdict, str) else "compute"
+        return verdict if isinstance(verdict, str) else COMPUTE
 
     return name
 

@@ -9,7 +9,7 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Expr, scalar_ancestry
 
-COMMUNICATION = "communication"
+COMPUTE, COMMUNICATION = "compute", "communication"
 
 
 def inputs_of(exprs: Sequence[Expr]) -> tuple[TensorView, ...]:

@@ -32,10 +32,9 @@ def keep_casts_close(search: Search) -> None:
             wide = expr.inputs[0]
             if (producer := wide.producer) in node_of and producer is not None:
                 is_only_reader = all(use is expr or use not in node_of for use in wide.consumers)
-                if (producer.op is ops.CAST or is_only_reader) and node_of[producer] is not node_of[
-                    expr
-                ]:
-                    search.merge([node_of[producer], node_of[expr]], "keeping casts together")
+                first, last = node_of[producer], node_of[expr]
+                if (producer.op is ops.CAST or is_only_reader) and first is not last:
+                    search.merge([first, last], "keeping casts together")
 
 
 def combine_reductions(search: Search) -> None:
@@ -45,7 +44,7 @@ def combine_reductions(search: Search) -> None:
     for expr in search.exprs:
         if expr.op.kind is not ops.OpKind.REDUCTION:
             continue
-        signature = (operands(expr)[0].extents, expr.attrs.axes)
+        signature = (operands(expr)[0].extents, expr.axes)
         earlier, latest[signature] = latest.get(signature), expr
         if earlier is None or graph.node_of[earlier] is graph.node_of[expr]:
             continue

@@ -31,20 +31,14 @@ def recompute(search: Search, parts: Sequence[Part]) -> list[Part]:
     rewritten = []
     for part in parts:
         outputs = search.outputs_of(part.exprs)
-        is_kernel = not any(
-            pattern_of(e.op) is Pattern.OPAQUE or e in search.resharding for e in part.exprs
-        )
+        is_kernel = not any(pattern_of(e.op) is Pattern.OPAQUE for e in part.exprs)
         for tensor in inputs_of(part.exprs) if is_kernel else ():
             if tensor.producer not in home or _is_passed_on(tensor, part, outputs):
                 continue
             rule, chain = "repeating unary ops on an input", _unary_chain(tensor)
             if chain is None and RECOMPUTE not in search.options.rules_off:
                 rule, chain = RECOMPUTE, _cheap_chain(tensor, set(home[tensor.producer].exprs))
-            if (
-                not chain
-                or not updated.isdisjoint(inputs_of(chain))
-                or search.resharding.intersection(chain)
-            ):
+            if not chain or not updated.isdisjoint(inputs_of(chain)):
                 continue
             exprs = in_order({*part.exprs, *chain})
             fits = len(exprs) <= search.options.max_ops_per_group and search.can_merge(

@@ -6,8 +6,9 @@ from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import product
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.graph.tensor_view import TensorView, results, tensors
 from shardfuse.ir.graph.values import Expr, Scalar
+from shardfuse.ir.ops.attrs import ReductionAttrs
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 
@@ -34,41 +35,43 @@ def narrow_edges(fusion: Fusion) -> Fusion:
         op = site.expr.op
         if op is ops.CAST and site.inputs[0].name in narrowed:
             alias = ops.COPY if site.outputs[0].name in outputs else ops.SET
-            site.define(site.outputs[0], alias, narrowed[site.inputs[0].name])
+            site.build.define(site.outputs[0], alias, narrowed[site.inputs[0].name])
             return
         site.keep()
         for tensor in tensors(site.outputs):
             if dtype := chosen.get(tensor.name):
                 is_fence = op is ops.SEGMENT_SET
-                half = site.temporary(
-                    dtype, tensor.extents, ops.CAST, site.inputs[0] if is_fence else tensor
-                )
-                narrowed[tensor.name] = (
-                    site.temporary(dtype, half.extents, op, half) if is_fence else half
-                )
+                half = site.build.cast(tensors(site.inputs)[0] if is_fence else tensor, dtype)
+                narrowed[tensor.name] = site.build.pointwise(op, half) if is_fence else half
 
-    return rewrite(fusion, cast_early)[0]
+    return rewrite(fusion, cast_early, fusion.container)
 
 
 def translate_welfords(
     fusion: Fusion, chosen: Collection[Expr]
 ) -> tuple[Fusion, dict[Expr, list[Expr]]]:
-    """Two plain passes are cheaper and more exact, for a row that is at hand anyway."""
-    return rewrite(
-        fusion, lambda site: welford_in_two_passes(site) if site.expr in chosen else site.keep()
-    )
+    """Two plain passes are cheaper and more exact, for a row that is at hand anyway.
+
+    Also returns what each Expr became.
+    """
+    became = {}
+
+    def rule(site: Site) -> None:
+        start = len(site.fusion.recorded)
+        (welford_in_two_passes if site.expr in chosen else Site.keep)(site)
+        became[site.expr] = site.fusion.recorded[start:]
+
+    return rewrite(fusion, rule, fusion.container), became
 
 
 def welford_in_two_passes(site: Site) -> None:
     source, (mean, squares) = tensors(site.inputs)[0], tensors(site.outputs)
-    attrs, dtype, shape = site.expr.attrs, source.data_type, operands(site.expr)[0].extents
-    size = product(shape[axis] for axis in attrs.axes)
-    count = site.fusion.adopt(Scalar(site.fusion.container, dtype))
-    site.define(count, ops.CAST, Scalar.of_extent(site.fusion.container, size))
-    total = site.temporary(dtype, mean.logical_shape, ops.SUM, source, attrs=attrs)
-    site.define(mean, ops.DIV, total, count)
+    build, attrs, shape = site.build, site.expr.attrs_as(ReductionAttrs), source.extents
+    size = Scalar.of_extent(site.fusion.container, product(shape[axis] for axis in attrs.axes))
+    count = build.record(ops.CAST, size, dtype=source.data_type)
+    total = build.record(ops.SUM, source, attrs=attrs, shape=mean.logical_shape)
+    build.define(mean, ops.DIV, total, count)
     kept = tuple(1 if axis in attrs.axes else n for axis, n in enumerate(shape))
-    spread = site.temporary(dtype, kept, ops.BROADCAST, mean)
-    deviation = site.temporary(dtype, shape, ops.SUB, source, spread)
-    square = site.temporary(dtype, shape, ops.MUL, deviation, deviation)
-    site.define(squares, ops.SUM, square, attrs=attrs)
+    spread = build.record(ops.BROADCAST, mean, shape=kept)
+    deviation = build.record(ops.SUB, source, spread, shape=shape)
+    build.define(squares, ops.SUM, build.pointwise(ops.MUL, deviation, deviation), attrs=attrs)

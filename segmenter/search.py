@@ -9,6 +9,7 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.graph import GroupGraph, Node, in_order
+from shardfuse.segmenter.groups import COMMUNICATION, COMPUTE
 from shardfuse.segmenter.options import CanMerge, Refusal, SegmentCandidateFinderOptions
 from shardfuse.segmenter.rules import Link, Pattern, rule_for
 
@@ -31,7 +32,8 @@ class Search:
         self.log = log
         self.exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
         self.graph = GroupGraph(self.exprs)
-        self.resharding = set(filter(is_resharding, self.exprs))
+        is_first_cut = options.only_segment_resharding_exprs
+        self.resharding = {expr for expr in self.exprs if is_first_cut and is_resharding(expr)}
         self.phases: Mapping[Expr, int] = {}
         self._outputs = set(fusion.outputs())
         # A group never shrinks, so its size tells its versions apart.
@@ -46,6 +48,9 @@ class Search:
             if tensor in self._outputs
             or any(use in live and use not in inside for use in tensor.consumers)
         ]
+
+    def role_of(self, exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str:
+        return COMMUNICATION if exprs[0] in self.resharding else COMPUTE
 
     def merge_neighbours(self, producer: Node, consumer: Node, is_acyclic: bool = False) -> bool:
         """Merges along an edge, by the first of its rules that is on."""

@@ -35,3 +35,7 @@ class CompileError(ShardfuseError):
 
 class CommunicationError(ShardfuseError):
     """Ranks could not find each other, disagree, or waited too long."""
+
+
+class VerificationError(ShardfuseError):
+    """A pass has broken what must hold after it: a bug in shardfuse, and not in the program."""

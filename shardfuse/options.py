@@ -40,10 +40,11 @@ TRANSPORTS = ("nccl", "mpi", "gloo")
 # The segmenter's rules that users may turn off.
 OPTIONAL_RULES = ("stitch", "horizontal", "recompute")
 
-# Those, cuda_graph and overlap aside, these are nvFuser's internals, and change nothing here.
+# Those and the first three aside, these are nvFuser's internals, and change nothing here.
 ENABLES = (
     "cuda_graph",
     "overlap",
+    "verify",
     "host_ir_lowering",
     "insert_resharding_after",
     "host_ir_jit",
@@ -73,6 +74,7 @@ class Options:
     dump_dir: Path | None
     cuda_graph: bool
     overlap: bool
+    verify: bool
     rules_off: frozenset[str]
     transport: str | None
     link_gbits: float | None
@@ -103,6 +105,7 @@ def read_options(environ: Mapping[str, str] = os.environ) -> Options:
         dump_dir=_folder(environ.get("SHARDFUSE_DUMP_DIR")),
         cuda_graph="cuda_graph" in (enabled := listed("NVFUSER_ENABLE", ENABLES)),
         overlap="overlap" in enabled,
+        verify="verify" in enabled,
         rules_off=listed("NVFUSER_DISABLE", DISABLES).intersection(OPTIONAL_RULES),
         transport=next(iter(check_names("SHARDFUSE_TRANSPORT", transport, TRANSPORTS)), None),
         link_gbits=_positive(environ, "SHARDFUSE_LINK_GBITS", "a rate; give Gbit/s"),

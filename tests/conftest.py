@@ -21,6 +21,7 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["SHARDFUSE_CACHE_DIR"] = folder.name
     os.environ.setdefault("SHARDFUSE_TIMEOUT", "120")
+    os.environ["NVFUSER_ENABLE"] = f"verify,{os.environ.get('NVFUSER_ENABLE', '')}"
     torch.manual_seed(0)
 
 

@@ -13,7 +13,7 @@ from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.execution.sharding import shard_for_rank
 from shardfuse.multidevice.resharding.regions import Region
 from shardfuse.multidevice.simulator import simulate
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from tests.random_steps import Steps
 
 SIZES = (1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 13)

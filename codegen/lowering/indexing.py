@@ -26,7 +26,8 @@ from shardfuse.ir.extent import (
 )
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops.shapes import POSITION, reshape_groups
+from shardfuse.ir.ops.attrs import POSITION, FormulaAttrs, SliceAttrs
+from shardfuse.ir.ops.shapes import reshape_groups
 
 Index = tuple[Extent, ...]
 
@@ -64,11 +65,12 @@ class Indexer:
         source, result = operands(expr)[0].extents, results(expr)[0].extents
         match expr.op:
             case ops.PERMUTE:
-                return tuple(index[expr.attrs.axes.index(axis)] for axis in range(len(index)))
+                return tuple(index[expr.axes.index(axis)] for axis in range(len(index)))
             case ops.SLICE:
-                return tuple(i + start for i, start in zip(index, expr.attrs.offsets, strict=True))
+                starts = expr.attrs_as(SliceAttrs).starts
+                return tuple(i + start for i, start in zip(index, starts, strict=True))
             case ops.PICK:
-                return at_positions(expr.attrs.offsets, index)
+                return at_positions(expr.attrs_as(FormulaAttrs).formulas, index)
             case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE:
                 return self.reshaped(index, result, source)
         return unbroadcast(index, source)
@@ -167,8 +169,8 @@ class Placements:
         if (source := _shares_memory_with(tensor)) is not None:
             placement = self._known[source]
             return placement if expr.op is ops.ASSIGN else _strided_view(expr, placement)
-        if expr.op is ops.ORDERED_COPY and expr.attrs.axes:
-            return _in_order(tensor, expr.attrs.axes)
+        if expr.op is ops.ORDERED_COPY and expr.axes:
+            return _in_order(tensor, expr.axes)
         if expr.op is ops.ORDERED_COPY:
             return _in_order(tensor, self._memory_order(operands(expr)[-1]))
         if expr.op is ops.ATTENTION_BACKWARD or (

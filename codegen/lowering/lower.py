@@ -53,9 +53,9 @@ from shardfuse.ir.extent import (
     symbols_of,
     terms_of,
 )
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands
 from shardfuse.ir.graph.values import Expr, Scalar, Val, scalar_ancestry
-from shardfuse.ir.ops.shapes import POSITION
+from shardfuse.ir.ops.attrs import POSITION, FormulaAttrs, IndexAttrs
 
 # Slices and cats can ask for one tensor many times over.
 MAX_VALUES = 2000
@@ -115,10 +115,10 @@ def _iteration_space(
     """The shape to loop over, and which of its axes are reduced."""
     for expr in exprs:
         if expr.op.kind is ops.OpKind.REDUCTION:
-            return operands(expr)[0].extents, expr.attrs.axes
+            return operands(expr)[0].extents, expr.axes
         if expr.op is ops.SUM_IN_PARTS:
             shape = operands(expr)[0].extents
-            return shape, tuple(range(len(expr.attrs.axes), len(shape)))
+            return shape, tuple(range(len(expr.axes), len(shape)))
     first = stored[0].producer
     is_scatter = first is not None and first.op in ops.SCATTERS
     return (operands(first)[0] if first and is_scatter else stored[0]).extents, ()
@@ -203,11 +203,7 @@ class _Lowering:
 
     def _scatter(self, expr: Expr) -> Store:
         """The result's buffer already holds the tensor that is updated."""
-        (indices, updates, start), result, (axis,) = (
-            operands(expr),
-            results(expr)[0],
-            expr.attrs.axes,
-        )
+        (indices, updates, start, result), axis = involved(expr), expr.axis
         if self.domain.reduced or start.producer in self._inside:
             raise NotOneKernel(f"{result.name} must be filled before a plain loop updates it")
         index, _ = self._index_over(indices)
@@ -261,7 +257,7 @@ class _Lowering:
             case ops.SUM_IN_PARTS | ops.SCATTER | ops.SCATTER_ADD:
                 raise NotOneKernel(f"{tensor.name} is not complete until the kernel ends")
             case ops.IOTA:
-                terms = at_positions(expr.attrs.offsets or (POSITION,), index)
+                terms = at_positions(expr.attrs_as(FormulaAttrs).formulas or (POSITION,), index)
                 return self._index_as_data(sum(terms), tensor.data_type)
             case ops.ORDERED_COPY:
                 return self._element(expr.inputs[0], index, mask)
@@ -282,7 +278,7 @@ class _Lowering:
 
     def _reduce(self, expr: Expr, result: TensorView, index: Index) -> Value:
         domain, source = self.domain, operands(expr)[0]
-        element_shape = _take(source.extents, expr.attrs.axes)
+        element_shape = _take(source.extents, expr.axes)
         same_rows = product(result.extents) == product(domain.row_shape) and (
             index == self._indexer.reshaped(domain.row_index, domain.row_shape, result.extents)
         )
@@ -292,9 +288,7 @@ class _Lowering:
         reduced = iter(
             self._indexer.reshaped(domain.element_index, domain.element_shape, element_shape)
         )
-        full = tuple(
-            next(reduced if axis in expr.attrs.axes else kept) for axis in range(source.ndim)
-        )
+        full = tuple(next(reduced if axis in expr.axes else kept) for axis in range(source.ndim))
         element = self._cast(self._element(source, full, None), result.data_type.widened)
         dtype = element.dtype
         if expr.op is not ops.WELFORD:
@@ -308,7 +302,7 @@ class _Lowering:
         return self._cast(total, result.data_type)
 
     def _cat(self, expr: Expr, index: Index, mask: Value | None) -> Value:
-        (axis,) = expr.attrs.axes
+        axis = expr.axis
         start: Extent = 0
         chosen: Value | None = None
         for piece in operands(expr):
@@ -328,12 +322,12 @@ class _Lowering:
         return chosen
 
     def _gather(self, expr: Expr, index: Index, mask: Value | None) -> Value:
-        (indices, table), (axis,) = operands(expr), expr.attrs.axes
+        (indices, table), axis = operands(expr), expr.axis
         end = axis + (1 if expr.op is ops.GATHER else indices.ndim)
         given = self._element(indices, index if expr.op is ops.GATHER else index[axis:end], mask)
         place, found = self._place(expr, given, table.extents[axis], mask)
         value = self._element(table, (*index[:axis], place, *index[end:]), found)
-        if expr.attrs.offsets:  # the ranks' results are added up
+        if expr.attrs_as(IndexAttrs).held_before is not None:  # the ranks' results are added up
             value = self._cast(value, value.dtype.widened)
             zero = self._intern(Constant(value.dtype, (), _NOTHING.get(value.dtype.kind, 0)))
             value = self._apply(ops.WHERE, value.dtype, found, value, zero)
@@ -343,10 +337,10 @@ class _Lowering:
         self, expr: Expr, given: Value, size: Extent, mask: Value | None
     ) -> tuple[Extent, Value]:
         """Where a global index lies in the operand, which may be a shard, and whether it does."""
-        if not expr.attrs.offsets:
+        if (attrs := expr.attrs_as(IndexAttrs)).held_before is None:
             return self._lookup(given, size, mask)
-        index, found = self._lookup(given, expr.attrs.count, mask)
-        before, through = at_positions(expr.attrs.offsets * 2, (index, index + 1))
+        index, found = self._lookup(given, attrs.length, mask)
+        before, through = at_positions((attrs.held_before,) * 2, (index, index + 1))
         is_held = self._intern(InRange(DataType.Bool, (self._position(through - before - 1),), 1))
         return before, self._apply(ops.BITWISE_AND, DataType.Bool, found, is_held)
 

@@ -22,7 +22,7 @@ from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.arguments import ArgumentReader
 from shardfuse.multidevice.resharding.regions import Region
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 
 Execute = Callable[[], list[torch.Tensor]]
 

@@ -17,8 +17,8 @@ from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Scalar, Val
+from shardfuse.ir.ops.attrs import AttentionAttrs, ReductionAttrs
 from shardfuse.ir.ops.dropout_hash import SHIFT, SPREAD, STIR
-from shardfuse.ir.ops.shapes import Attrs
 
 
 class AttentionOps(MatrixOps):
@@ -124,10 +124,10 @@ class AttentionOps(MatrixOps):
         dropout_p: Operand | None,
         is_causal: Operand | None,
         scale: Operand | None,
-    ) -> tuple[TensorView, Attrs]:
+    ) -> tuple[TensorView, AttentionAttrs]:
         """torch takes a positive constant as the scale. Any other goes into the query."""
         chance, factor = float(self._number(dropout_p) or 0), self._number(scale)
-        attrs = Attrs(causal=bool(self._number(is_causal)), dropout=chance)
+        attrs = AttentionAttrs(causal=bool(self._number(is_causal)), dropout=chance)
         if scale is None:
             return query, attrs
         if factor is not None and factor > 0:
@@ -156,7 +156,7 @@ class AttentionOps(MatrixOps):
             is_later = self.gt(self._positions(scores, -1), self._positions(scores, -2))
             scores = self.where(self.logical_and(is_later, is_causal), -math.inf, scores)
         axes = (scores.ndim - 1,)
-        peak = self._record_tensor(ops.MAX, scores, attrs=Attrs(axes=axes))
+        peak = self._record_tensor(ops.MAX, scores, attrs=ReductionAttrs(axes))
         peak = self.where(self.eq(peak, -math.inf), 0, peak)
         weights = self.exp(self.sub(scores, self._kept(peak, axes)))
         total = self.sum(weights, axes)

@@ -8,13 +8,13 @@ from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Scalar
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import IndexAttrs
 
 
 class IndexOps(ReductionOps):
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         """The axes of `index` take the place of axis `dim`."""
-        attrs = Attrs(axes=(self._axis("index_select", dim, self._tensor(arg).ndim),))
+        attrs = IndexAttrs(self._axis("index_select", dim, self._tensor(arg).ndim))
         return self._record_tensor(
             ops.INDEX_SELECT, self._indices("index_select", index), arg, attrs=attrs
         )
@@ -63,7 +63,7 @@ class IndexOps(ReductionOps):
         axis = self._shared_axis("gather", dim, arg, index)
         source = self._trimmed(arg, index, keep=axis)
         return self._record_tensor(
-            ops.GATHER, self._indices("gather", index), source, attrs=Attrs(axes=(axis,))
+            ops.GATHER, self._indices("gather", index), source, attrs=IndexAttrs(axis)
         )
 
     def take_along_axis(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -80,7 +80,7 @@ class IndexOps(ReductionOps):
             expanded_like(self._indices("take_along_axis", index), arg),
             expanded_like(arg, index),
         )
-        return self._record_tensor(ops.GATHER, *inputs, attrs=Attrs(axes=(axis,)))
+        return self._record_tensor(ops.GATHER, *inputs, attrs=IndexAttrs(axis))
 
     def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
         """`arg`, with each element of `src` put where `index` says along `dim`."""
@@ -148,7 +148,7 @@ class IndexOps(ReductionOps):
         self, op: ops.Op, start: TensorView, index: TensorView, src: TensorView, axis: int
     ) -> TensorView:
         given = self._indices(op.name, index), self._trimmed(src, index), start
-        return self._record_tensor(op, *given, attrs=Attrs(axes=(axis,)))
+        return self._record_tensor(op, *given, attrs=IndexAttrs(axis))
 
     def _csr_rows(self, op: str, indptr: TensorView, entries: TensorView) -> TensorView:
         if self._indices(op, indptr).ndim != 1 or self._tensor(entries).ndim != 1:

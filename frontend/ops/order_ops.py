@@ -9,7 +9,7 @@ from shardfuse.frontend.ops.recorder import Operand, Size, user_line
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.graph.tensor_view import TensorView
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import AxisAttrs, TopKAttrs
 
 
 def _scan(reduction: ops.Op, step: str) -> Callable[..., TensorView]:
@@ -18,7 +18,7 @@ def _scan(reduction: ops.Op, step: str) -> Callable[..., TensorView]:
     ) -> TensorView:
         """Sums and products of integers and bools are Int, as in `sum`. Halves round once."""
         op, tensor = ops.SCANS[reduction], self._tensor(arg)
-        attrs, dtype = Attrs(axes=(self._axis(op.name, dim, tensor.ndim),)), tensor.data_type
+        attrs, dtype = AxisAttrs(self._axis(op.name, dim, tensor.ndim)), tensor.data_type
         if reduction in (ops.MAX, ops.MIN):
             tensor = self._comparable(tensor)
         else:
@@ -43,7 +43,7 @@ class OrderOps(IndexOps):
         tensor = self._comparable(arg)
         axis, (count,) = self._axis("topk", dim, tensor.ndim), self._shape("topk", [k])
         self._require_at_least("topk", f"axis {axis} of {arg.name}", [tensor.extents[axis]], count)
-        attrs = Attrs(axes=(axis,), count=count, descending=bool(largest))
+        attrs = TopKAttrs(axis, count, descending=bool(largest))
         dtypes = [tensor.data_type, DataType.Int]
         values, indices = self._fusion.record(ops.TOPK, [tensor], dtypes, user_line(), attrs)
         return self._tensor(self._cast(values, arg.data_type)), self._tensor(indices)

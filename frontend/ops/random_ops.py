@@ -14,7 +14,7 @@ from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.extent import Shape, row_major_strides
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Val
-from shardfuse.ir.ops.shapes import POSITION, Attrs
+from shardfuse.ir.ops.attrs import POSITION, FormulaAttrs
 
 
 class Stream(NamedTuple):
@@ -95,7 +95,7 @@ class RandomOps(OrderOps):
     def _flat_indices(self, shape: Shape, *sharded_like: TensorView) -> Val:
         if not shape:
             return self.full([], 0, DataType.Int)
-        attrs = Attrs(offsets=tuple(POSITION * stride for stride in row_major_strides(shape)))
+        attrs = FormulaAttrs(tuple(POSITION * stride for stride in row_major_strides(shape)))
         return self._record(ops.IOTA, sharded_like, DataType.Int, attrs, shape)
 
     def _unit(self, stream: Stream, indices: Val, dtype: DataType) -> Val:

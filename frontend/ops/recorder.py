@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 from shardfuse.errors import DefinitionError
 from shardfuse.ir import extent, ops
 from shardfuse.ir.dtypes import DataType, Kind, Number
-from shardfuse.ir.extent import Extent, Shape, Symbolic
-from shardfuse.ir.graph.fusion import NO_ATTRS, Fusion, Requirement
+from shardfuse.ir.extent import Extent, Requirement, Shape, Symbolic
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.statement_guard import StatementGuard
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar, Val
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs
 
 Operand = Val | Number
 Size = Scalar | int

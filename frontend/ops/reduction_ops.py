@@ -12,7 +12,7 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import product
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Scalar
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import ReductionAttrs
 
 Dims = Sequence[int] | int | None
 
@@ -60,7 +60,7 @@ class ReductionOps(ShapeOps):
         dtype = self._floating_type("softmax", arg)
         tensor, axes = self.cast(arg, dtype.widened), (self._axis("softmax", dim, arg.ndim),)
         # Unlike `max`, this may be of no elements.
-        peak = self._record_tensor(ops.MAX, tensor, attrs=Attrs(axes=axes))
+        peak = self._record_tensor(ops.MAX, tensor, attrs=ReductionAttrs(axes))
         weights = self.exp(self.sub(tensor, self._kept(peak, axes)))
         return self._tensor(self._cast(self.div(weights, self.sum(weights, axes, True)), dtype))
 
@@ -78,7 +78,7 @@ class ReductionOps(ShapeOps):
             mean = self._reduce(ops.SUM, tensor, axes or None)
             squares = self.sub(mean, mean)
         else:
-            dtypes, attrs = [tensor.data_type] * 2, Attrs(axes=axes)
+            dtypes, attrs = [tensor.data_type] * 2, ReductionAttrs(axes)
             mean, squares = map(
                 self._tensor, self._fusion.record(ops.WELFORD, [tensor], dtypes, user_line(), attrs)
             )
@@ -145,7 +145,7 @@ class ReductionOps(ShapeOps):
             op = _ON_BOOLS[op] if dtype is DataType.Bool else op
         if not axes:
             return self.set(tensor)
-        result = self._record_tensor(op, tensor, attrs=Attrs(axes=axes))
+        result = self._record_tensor(op, tensor, attrs=ReductionAttrs(axes))
         return self._kept(result, axes) if keepdim else result
 
     def _reduced_axes(self, op: str, tensor: TensorView, dims: Dims) -> tuple[int, ...]:

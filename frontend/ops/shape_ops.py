@@ -13,7 +13,7 @@ from shardfuse.ir.extent import Extent, Shape, floor_div, maximum, minimum, prod
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Scalar, Val
-from shardfuse.ir.ops.shapes import Attrs, with_size
+from shardfuse.ir.ops.attrs import AxesAttrs, AxisAttrs, SliceAttrs
 
 # A longer cat is made of several, as one kernel takes only so many pointers.
 _LONGEST_CAT = 32
@@ -110,7 +110,7 @@ class ShapeOps(PointwiseOps):
         if len(dims) != tensor.ndim:
             raise self._error("permute", f"{list(dims)} must name each axis of {tensor} once")
         axes = self._axes("permute", dims, tensor.ndim)
-        return self._record_tensor(ops.PERMUTE, tensor, attrs=Attrs(axes=axes))
+        return self._record_tensor(ops.PERMUTE, tensor, attrs=AxesAttrs(axes))
 
     def stride_order(self, arg: TensorView, stride_order: Sequence[int]) -> TensorView:
         """A dense copy, where axis `i` has the place `stride_order[i]` in memory; 0 is inmost."""
@@ -118,7 +118,7 @@ class ShapeOps(PointwiseOps):
         if len(stride_order) != tensor.ndim:
             raise self._error("stride_order", f"give one place for each axis of {tensor}")
         places = self._axes("stride_order", stride_order, tensor.ndim)
-        attrs = Attrs(axes=tuple(map(places.index, reversed(range(tensor.ndim)))))
+        attrs = AxesAttrs(tuple(map(places.index, reversed(range(tensor.ndim)))))
         return self._record_tensor(ops.ORDERED_COPY, tensor, attrs=attrs, shape=tensor.extents)
 
     def slice(
@@ -147,7 +147,7 @@ class ShapeOps(PointwiseOps):
             starts.append(start)
             shape.append(end - start)
         return self._record_tensor(
-            ops.SLICE, tensor, attrs=Attrs(offsets=tuple(starts)), shape=tuple(shape)
+            ops.SLICE, tensor, attrs=SliceAttrs(tuple(starts)), shape=tuple(shape)
         )
 
     def cat(
@@ -162,7 +162,7 @@ class ShapeOps(PointwiseOps):
         if len(pieces) > _LONGEST_CAT:
             starts = range(0, len(pieces), _LONGEST_CAT)
             return self.cat([self.cat(pieces[at : at + _LONGEST_CAT], dim) for at in starts], dim)
-        attrs = Attrs(axes=(self._axis("cat", dim, pieces[0].ndim),))
+        attrs = AxisAttrs(self._axis("cat", dim, pieces[0].ndim))
         return self._record_tensor(ops.CAT, *pieces, attrs=attrs)
 
     def pad(
@@ -179,9 +179,8 @@ class ShapeOps(PointwiseOps):
         ):
             start, kept = maximum(-before, 0), tensor.extents[axis] - maximum(-after, 0)
             self._require_at_least("pad", f"what is left of axis {axis}", [kept - start], 0)
-            if (shape := with_size(result.extents, axis, kept - start)) != result.extents:
-                offsets = with_size((0,) * tensor.ndim, axis, start)
-                result = build.record(ops.SLICE, result, shape=shape, offsets=offsets)
+            if kept - start != result.extents[axis]:
+                result = build.narrow(result, axis, start, kept - start)
             result = build.padded(result, axis, maximum(before, 0), maximum(after, 0), fill)
         return self.set(tensor) if result is tensor else result
 
@@ -245,7 +244,7 @@ class ShapeOps(PointwiseOps):
 
     def _unexpanded(self, tensor: TensorView, axes: Collection[int]) -> TensorView:
         for axis in axes:
-            tensor = Builder(self._fusion, user_line()).first(tensor, axis, 1)
+            tensor = Builder(self._fusion, user_line()).narrow(tensor, axis, 0, 1)
         return tensor
 
 
@@ -254,7 +253,7 @@ def _is_expanded(tensor: TensorView, axis: int) -> bool:
     while not tensor.axes[axis].expanded and (expr := tensor.producer) and operands(expr):
         (source, *others), axis = operands(expr), axis % tensor.ndim
         if expr.op is ops.PERMUTE:
-            axis = expr.attrs.axes[axis]
+            axis = expr.axes[axis]
         elif expr.op is ops.BROADCAST and tensor.extents[axis] != 1:
             place = sum(size != 1 for size in tensor.extents[:axis])
             axis = [n for n, size in enumerate(source.extents) if size != 1][place]

@@ -8,11 +8,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from dataclasses import fields
 from typing import Any
 
 from shardfuse.ir import extent, ops
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.extent import Atom, Extent, Symbolic
+from shardfuse.ir.extent import Atom, Extent, Requirement, Symbolic
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.domain import (
     IterDomain,
@@ -24,17 +25,25 @@ from shardfuse.ir.graph.domain import (
     Transform,
     new_axis,
 )
-from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar, Val
-from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
 from shardfuse.ir.ops.attention_roles import SAVED, operand_roles
-from shardfuse.ir.ops.shapes import POSITION, Attrs
+from shardfuse.ir.ops.attrs import POSITION, AttentionAttrs, Attrs, AxisAttrs, RowCountAttrs
+from shardfuse.ir.tiling import RaggedLevel
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 Json = Any
 
-_OPTIONAL_ATTRS = ("count", "descending", "grouping", "dropout", "widens", "call")
+# In a file, every op's attrs share one set of keys. These are always written, and the rest only
+# where they are set, as the digests that users have saved were made so.
+_BLANK_ATTRS = {"axes": [], "offsets": [], "causal": False, "scale": None, "partial_axes": 0}
+_KEYS = {
+    "axis": "axes",
+    **dict.fromkeys(("starts", "formulas", "rooms"), "offsets"),
+    **dict.fromkeys(("ndim", "number", "rows"), "count"),
+}
 
 
 def to_json(fusion: Fusion) -> Json:
@@ -74,8 +83,8 @@ def from_json(data: Json) -> Fusion:
         if not known.issuperset(inputs) or not known.isdisjoint(outputs):
             raise ValueError(f"the values of a {entry['op']} are not defined once and in order")
         known.update(outputs)
-        attrs = _attrs(entry["attrs"])
-        fusion.append(ops.BY_NAME[entry["op"]], inputs, outputs, attrs, str(entry["source"]))
+        op = ops.BY_NAME[entry["op"]]
+        fusion.append(op, inputs, outputs, _attrs(op.attrs, entry["attrs"]), str(entry["source"]))
     for tensor in tensors([values[number] for number in data["outputs"]]):
         fusion.add_output(tensor)
     for left, right, equal, subject in data["requirements"]:
@@ -86,7 +95,7 @@ def from_json(data: Json) -> Fusion:
 def digest(fusion: Fusion) -> str:
     """Equal for the same ops, types, shapes and shardings, wherever they were written."""
     if any(expr.op is ops.ATTENTION_BACKWARD for expr in fusion.exprs()):
-        fusion = rewrite(fusion, _without_saved_results, fusion.container.fork())[0]
+        fusion = rewrite(fusion, _without_saved_results)
     data = to_json(fusion)
     exprs = [{key: entry[key] for key in entry if key != "source"} for entry in data["exprs"]]
     structure = [data["values"], data["inputs"], data["outputs"], exprs]
@@ -97,30 +106,49 @@ def _without_saved_results(site: Site) -> None:
     """They only spare attention's backward some work, and stored digests were made without them."""
     if site.expr.op is not ops.ATTENTION_BACKWARD:
         return site.keep()
-    roles = operand_roles(len(site.inputs), True, bool(site.expr.attrs.dropout))
+    roles = operand_roles(len(site.inputs), True, bool(site.expr.attrs_as(AttentionAttrs).dropout))
     site.keep([x for x, role in zip(site.inputs, roles, strict=True) if role not in SAVED])
 
 
 def _attrs_json(attrs: Attrs) -> Json:
-    data = {**vars(attrs), "offsets": list(map(_extent_json, attrs.offsets))}
-    data["count"] = _extent_json(attrs.count)
-    # Saved digests must stay valid, so the optional ones are written only where they are set.
-    return {key: value for key, value in data.items() if value or key not in _OPTIONAL_ATTRS}
+    given = dict(vars(attrs))
+    if isinstance(attrs, AxisAttrs):
+        given["axis"] = (attrs.axis,)
+    if level := given.pop("level", None):
+        cut = MESH_AXES.index(level.axis), level.ways, level.block
+        given |= {"axes": cut, "grouping": level.grouping}
+
+    def entry(value: Any) -> Json:
+        if isinstance(value, tuple):
+            return list(map(_extent_json, value))
+        return _extent_json(value) if isinstance(value, Symbolic) else value
+
+    written = (name for name, value in given.items() if value or name in _BLANK_ATTRS)
+    return _BLANK_ATTRS | {_KEYS.get(name, name): entry(given[name]) for name in written}
 
 
-def _attrs(data: Json) -> Attrs:
-    return Attrs(
-        axes=tuple(map(_integer, data["axes"])),
-        offsets=tuple(map(_extent, data["offsets"])),
-        causal=bool(data["causal"]),
-        scale=None if data["scale"] is None else float(data["scale"]),
-        partial_axes=_integer(data["partial_axes"]),
-        count=_extent(data.get("count", 0)),
-        descending=bool(data.get("descending")),
-        grouping=_integer(data.get("grouping", 0)),
-        dropout=float(data.get("dropout", 0)),
-        widens=bool(data.get("widens")),
-    )
+def _attrs(kind: type[Attrs], data: Json) -> Attrs:
+    axes, grouping = tuple(map(_integer, data["axes"])), _integer(data.get("grouping", 0))
+    stored: dict[str, Any] = {
+        "axes": axes,
+        "offsets": tuple(map(_extent, data["offsets"])),
+        "scale": None if data["scale"] is None else float(data["scale"]),
+        "partial_axes": _integer(data["partial_axes"]),
+        "count": _extent(data.get("count", 0)),
+        "grouping": grouping,
+        "dropout": float(data.get("dropout", 0)),
+        **{key: bool(data.get(key)) for key in ("causal", "descending", "widens")},
+    }
+    keys = {field.name: _KEYS.get(field.name, field.name) for field in fields(kind)}
+    given = {name: stored[key] for name, key in keys.items() if key in stored}
+    if issubclass(kind, AxisAttrs):
+        (given["axis"],) = axes
+    if kind is RowCountAttrs:
+        along, ways, block = axes
+        given["level"] = RaggedLevel(MESH_AXES[along], ways, block, grouping)
+    if _attrs_json(attrs := kind(**given)) != data:
+        raise ValueError(f"{data} are not {kind.__name__}")
+    return attrs
 
 
 def _extent_json(size: Extent) -> Json:

@@ -1,4 +1,4 @@
-"""Records plain ops for a pass that spells one Expr out as several."""
+"""Records ops for a pass. Users' ops go through the front end's Recorder, which checks them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, cast
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Number
 from shardfuse.ir.extent import Extent, Shape
+from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
 from shardfuse.ir.graph.values import Val
-from shardfuse.ir.ops.shapes import Attrs, with_size
+from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs, AxesAttrs, AxisAttrs, ReductionAttrs, SliceAttrs
+from shardfuse.ir.ops.shapes import Domain, with_size
+from shardfuse.ir.tiling import Tiling
 
 if TYPE_CHECKING:
     from shardfuse.ir.graph.fusion import Fusion
@@ -24,40 +27,79 @@ def identity(reduction: ops.Op, dtype: DataType) -> Number:
 
 @dataclass(frozen=True)
 class Builder:
+    """A tensor that is given no layout is left for propagation."""
+
     fusion: Fusion
     source: str
+
+    def tensor(
+        self,
+        dtype: DataType,
+        domain: Domain,
+        layout: Layout | None = None,
+        reductions: Sequence[Tiling] = (),
+    ) -> TensorView:
+        made = self.fusion.new_tensor(dtype, domain)
+        if layout is not None:
+            set_layout(made, layout, reductions)
+        return made
 
     def record(
         self,
         op: ops.Op,
         *inputs: Val,
+        attrs: Attrs = NO_ATTRS,
         dtype: DataType | None = None,
-        shape: Shape | None = None,
-        axes: Sequence[int] = (),
-        offsets: Shape = (),
+        shape: Domain | None = None,
+        layout: Layout | None = None,
     ) -> TensorView:
-        """The result has the type of the last operand, unless `dtype` says otherwise."""
-        attrs, dtypes = Attrs(tuple(axes), offsets), [dtype or inputs[-1].data_type]
-        (result,) = self.fusion.record(op, inputs, dtypes, self.source, attrs, shape)
-        return cast("TensorView", result)
+        """By default, the result has the last operand's type, and the shape that the op gives."""
+        dtypes = [dtype or inputs[-1].data_type]
+        made = cast(
+            "TensorView", self.fusion.record(op, inputs, dtypes, self.source, attrs, shape)[0]
+        )
+        if layout is not None:
+            set_layout(made, layout)
+        return made
 
-    def define(self, result: Val, op: ops.Op, *inputs: Val, axes: Sequence[int] = ()) -> None:
-        self.fusion.append(op, inputs, [result], Attrs(tuple(axes)), self.source)
+    def define(self, result: Val, op: ops.Op, *inputs: Val, attrs: Attrs = NO_ATTRS) -> None:
+        self.fusion.append(op, inputs, [result], attrs, self.source)
 
     def constant(self, number: Number, dtype: DataType) -> Val:
         if dtype.is_inexact:
             number = complex(number) if dtype.is_complex else float(number.real)
         return self.fusion.constant(dtype, number)
 
+    def pointwise(
+        self, op: ops.Op, first: TensorView, *others: Val, dtype: DataType | None = None
+    ) -> TensorView:
+        """The result has the shape of `first`, and its layout if it has one."""
+        layout = None if first.mesh is None else layout_of(first)
+        return self.record(op, first, *others, dtype=dtype, shape=first.extents, layout=layout)
+
+    def cast(self, tensor: TensorView, dtype: DataType) -> TensorView:
+        is_so = tensor.data_type is dtype
+        return tensor if is_so else self.pointwise(ops.CAST, tensor, dtype=dtype)
+
+    def moved(self, tensor: TensorView, layout: Layout) -> TensorView:
+        return self.record(ops.SET, tensor, shape=tensor.extents, layout=layout)
+
+    def reduce(self, op: ops.Op, tensor: TensorView, axis: int) -> TensorView:
+        return self.record(op, tensor, attrs=ReductionAttrs((axis,)))
+
     def reshape(self, tensor: TensorView, shape: Shape) -> TensorView:
         return tensor if tensor.extents == shape else self.record(ops.RESHAPE, tensor, shape=shape)
 
     def permute(self, tensor: TensorView, axes: Sequence[int]) -> TensorView:
-        return self.record(ops.PERMUTE, tensor, axes=axes)
+        return self.record(ops.PERMUTE, tensor, attrs=AxesAttrs(tuple(axes)))
 
-    def first(self, tensor: TensorView, axis: int, count: Extent) -> TensorView:
-        shape = with_size(tensor.extents, axis, count)
-        return self.record(ops.SLICE, tensor, shape=shape, offsets=(0,) * tensor.ndim)
+    def narrow(self, tensor: TensorView, axis: int, start: Extent, length: Extent) -> TensorView:
+        attrs = SliceAttrs(with_size((0,) * tensor.ndim, axis, start))
+        shape = with_size(tensor.extents, axis, length)
+        return self.record(ops.SLICE, tensor, attrs=attrs, shape=shape)
+
+    def cat(self, pieces: Sequence[TensorView], axis: int) -> TensorView:
+        return self.record(ops.CAT, *pieces, attrs=AxisAttrs(axis))
 
     def padded(
         self, tensor: TensorView, axis: int, before: Extent, after: Extent, fill: Val
@@ -67,4 +109,4 @@ class Builder:
             return [] if count == 0 else [self.record(ops.FULL, fill, shape=shape)]
 
         pieces = [*filling(before), tensor, *filling(after)]
-        return tensor if len(pieces) == 1 else self.record(ops.CAT, *pieces, axes=[axis])
+        return tensor if len(pieces) == 1 else self.cat(pieces, axis)

@@ -4,41 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
 from shardfuse.errors import DefinitionError
 from shardfuse.ir.dtypes import DataType, Number
-from shardfuse.ir.extent import Extent, Shape, Sizes, evaluate
+from shardfuse.ir.extent import Extent, Requirement
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.domain import TensorDomain, new_axis
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.ops import ASSIGN, COUNT_ROWS, Op
-from shardfuse.ir.ops.shapes import Attrs, Domain, Reduced
-
-NO_ATTRS = Attrs()
+from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs
+from shardfuse.ir.ops.shapes import Domain, Reduced
 
 V = TypeVar("V", bound=Val)
-
-
-@dataclass(frozen=True)
-class Requirement:
-    """`left == right`, or `left <= right`, which can only be checked once sizes are known."""
-
-    left: Extent
-    right: Extent
-    equal: bool
-
-    def holds(self, sizes: Sizes) -> bool:
-        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
-        return left == right if self.equal else left <= right
-
-    def complaint(self, sizes: Sizes, subject: str) -> str:
-        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
-        if self.equal:
-            return f"{subject} must be equal, but are {left} and {right}"
-        return f"{subject} must be at least {left}, but is {right}"
 
 
 class Fusion:
@@ -140,6 +119,7 @@ class Fusion:
         self, op: Op, inputs: Iterable[Val], outputs: Iterable[Val], attrs: Attrs, source: str
     ) -> None:
         """Records an Expr whose results the caller has made."""
+        assert type(attrs) is op.attrs, f"{op} takes {op.attrs.__name__}, not {attrs}"
         number = self.container.next_number("expr")
         expr = Expr(number, op, tuple(inputs), tuple(outputs), attrs, source)
         for value in expr.inputs:
@@ -149,6 +129,9 @@ class Fusion:
         self.recorded.append(expr)
         self._on_rollback(self._remove_last_expr)
 
+    def append_like(self, expr: Expr, inputs: Iterable[Val], outputs: Iterable[Val]) -> None:
+        self.append(expr.op, inputs, outputs, expr.attrs, expr.source)
+
     def record(
         self,
         op: Op,
@@ -156,10 +139,11 @@ class Fusion:
         dtypes: Sequence[DataType],
         source: str,
         attrs: Attrs = NO_ATTRS,
-        shape: Shape | None = None,
+        shape: Domain | None = None,
     ) -> list[Val]:
         """Records an Expr and makes its results. If the shapes do not fit, nothing is recorded."""
         shapes = [tensor.extents for tensor in tensors(list(inputs))]
+        attrs = op.attrs() if attrs is NO_ATTRS else attrs
         outputs: list[Val]
         if shape is not None:
             outputs = [self.new_tensor(dtypes[0], shape)]
@@ -187,7 +171,7 @@ class Fusion:
             self._remove_last_expr()
         yield
         for old in later:
-            self.append(old.op, old.inputs, old.outputs, old.attrs, old.source)
+            self.append_like(old, old.inputs, old.outputs)
 
     def require(self, demands: Mapping[Requirement, str]) -> None:
         """Checks at once what can be, and keeps the rest for when the sizes are known."""

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from shardfuse.errors import ShardingError
-from shardfuse.ir.extent import Extent, Shape, evaluate
+from shardfuse.ir.extent import Extent, Requirement, Shape, evaluate
 from shardfuse.ir.graph.domain import IterDomain, Merge, Resize, Split, Swizzle1D
-from shardfuse.ir.graph.fusion import Requirement
-from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.mesh import MESH_AXES, Coordinates, DeviceMesh, ParallelType
 from shardfuse.ir.tiling import (
     Level,
@@ -27,6 +26,9 @@ from shardfuse.ir.tiling import (
     mesh_axes,
     stream_levels,
 )
+
+if TYPE_CHECKING:
+    from shardfuse.ir.graph.tensor_view import TensorView
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Layout:
     def local_shape(self, shape: Shape, rank: int) -> Shape:
         at = self.coordinates(rank)
         return tuple(local_length(*axis, at) for axis in zip(self.axes, shape, strict=True))
+
+    def largest_shape(self, shape: Shape) -> Shape:
+        """Every cut gives the first rank the most."""
+        return self.local_shape(shape, self.mesh.ranks[0])
 
     def contains(self, other: Layout) -> bool:
         """Whether every rank's shard under `other` is part of what it holds under this one."""
@@ -130,7 +136,7 @@ def layout_of(tensor: TensorView) -> Layout:
 
 def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
     """The layout at a known shape, which need not say what the extents' symbols are."""
-    sized = TensorView(tensor.container, tensor.data_type, tensor.domain().at(shape), tensor.name)
+    sized = type(tensor)(tensor.container, tensor.data_type, tensor.domain().at(shape), tensor.name)
     sized.mesh = tensor.mesh
     return layout_of(sized)
 

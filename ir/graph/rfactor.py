@@ -16,6 +16,7 @@ from shardfuse.ir.extent import maximum, product
 from shardfuse.ir.graph.builder import Builder, identity
 from shardfuse.ir.graph.domain import IterDomain, Split
 from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.ops.attrs import ReductionAttrs
 from shardfuse.ir.ops.shapes import with_size
 
 if TYPE_CHECKING:
@@ -32,40 +33,51 @@ def rfactor(tensor: TensorView, chosen: Collection[IterDomain]) -> TensorView:
     if expr.op is ops.LINEAR and expr.inputs[2:]:  # the bias needs a part, even where K is 0
         for piece in (piece for piece in pieces if piece.reduced and piece not in chosen):
             piece.size = maximum(piece.size, 1)
-    others = [step for step in domain.transforms if step not in splits.values()]
+    producer = _producer(tensor, expr.op, pieces, chosen, splits)
+    left = [piece for piece in pieces if piece not in chosen]
+    build, operands = Builder(fusion, expr.source), cast("list[TensorView]", list(expr.inputs))
+    with fusion.replacing(expr):
+        if expr.op.kind is ops.OpKind.REDUCTION:
+            source = operands[0]
+            for position, axis in reversed(list(enumerate(domain.logical))):
+                source = _split(build, source, position, axis, splits, expr.op)
+            build.define(producer, expr.op, source, attrs=_reducing(producer.domain().logical))
+        else:
+            parts = _products(build, expr.op, operands, domain.logical[-1], splits, chosen)
+            build.define(producer, ops.SET, build.reshape(parts, producer.extents))
+        build.define(tensor, expr.op.combiner, producer, attrs=_reducing(left))
+    domain.logical = tuple(left)
+    domain.transforms = [step for step in domain.transforms if step not in splits.values()]
+    domain.loop = [axis for axis in domain.loop if axis not in chosen]
+    return producer
 
+
+def _producer(
+    tensor: TensorView,
+    op: ops.Op,
+    pieces: Sequence[IterDomain],
+    chosen: Collection[IterDomain],
+    splits: Splits,
+) -> TensorView:
+    """A copy of the tensor whose logical axes are the pieces, of which it reduces the chosen."""
+    domain = tensor.domain()
     own = domain.copy(tensor.container, lambda size: size)
     axis_map = dict(zip(domain.all_axes(), own.all_axes(), strict=True))
     for axis, own_axis in axis_map.items():
         own_axis.number = tensor.container.next_number("axis")
         if axis.reduced and axis in pieces:
             own_axis.reduced, own_axis.rfactored = axis in chosen, True
-    own.transforms = [
-        t for s, t in zip(domain.transforms, own.transforms, strict=True) if s in others
-    ]
+    steps = zip(domain.transforms, own.transforms, strict=True)
+    own.transforms = [own_step for step, own_step in steps if step not in splits.values()]
     own.logical, own.allocation = tuple(axis_map[piece] for piece in pieces), None
-    is_reduction = expr.op.kind is ops.OpKind.REDUCTION
-    dtype = tensor.data_type.widened if is_reduction else tensor.data_type
-    producer = fusion.adopt(type(tensor)(tensor.container, dtype, own))
+    dtype = tensor.data_type.widened if op.kind is ops.OpKind.REDUCTION else tensor.data_type
+    producer = tensor.fusion.adopt(type(tensor)(tensor.container, dtype, own))
     producer.mesh, producer.mesh_is_inherited = tensor.mesh, tensor.mesh_is_inherited
-
-    build, left = Builder(fusion, expr.source), [p for p in pieces if p not in chosen]
-    with fusion.replacing(expr):
-        operands = cast("list[TensorView]", list(expr.inputs))
-        if is_reduction:
-            source = operands[0]
-            for position, axis in reversed(list(enumerate(domain.logical))):
-                source = _split(build, source, position, axis, splits, expr.op)
-            axes = [position for position, piece in enumerate(pieces) if piece in chosen]
-            build.define(producer, expr.op, source, axes=axes)
-        else:
-            parts = _products(build, expr.op, operands, domain.logical[-1], splits, chosen)
-            build.define(producer, ops.SET, build.reshape(parts, producer.extents))
-        axes = [position for position, piece in enumerate(left) if piece.reduced]
-        build.define(tensor, expr.op if is_reduction else ops.SUM, producer, axes=axes)
-    domain.logical, domain.transforms = tuple(left), others
-    domain.loop = [axis for axis in domain.loop if axis not in chosen]
     return producer
+
+
+def _reducing(logical: Sequence[IterDomain]) -> ReductionAttrs:
+    return ReductionAttrs(tuple(place for place, axis in enumerate(logical) if axis.reduced))
 
 
 def _checked(tensor: TensorView, chosen: Collection[IterDomain]) -> Expr:

@@ -219,3 +219,8 @@ def before_sets(tensor: TensorView) -> TensorView:
     while tensor.producer is not None and tensor.producer.op is SET:
         tensor = operands(tensor.producer)[0]
     return tensor
+
+
+def involved(expr: Expr) -> list[TensorView]:
+    """The operands, then the results. A tensor's place in this list is its slot."""
+    return tensors((*expr.inputs, *expr.outputs))

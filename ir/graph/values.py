@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from shardfuse.ir.dtypes import DataType, Number
 from shardfuse.ir.extent import Extent, Symbolic
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.ops import Op
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import Attrs, AxesAttrs, AxisAttrs, PartialAttrs
+
+A = TypeVar("A", bound=Attrs)
 
 
 class Val:
@@ -78,6 +81,23 @@ class Expr:
 
     def output(self, index: int) -> Val:
         return self.outputs[index]
+
+    def attrs_as(self, kind: type[A]) -> A:
+        assert isinstance(self.attrs, kind), f"{self.op} has no {kind.__name__}"
+        return self.attrs
+
+    @property
+    def axis(self) -> int:
+        return self.attrs_as(AxisAttrs).axis
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Those that it reduces or reorders, if any."""
+        return self.attrs.axes if isinstance(self.attrs, AxesAttrs) else ()
+
+    @property
+    def partial_axes(self) -> int:
+        return self.attrs.partial_axes if isinstance(self.attrs, PartialAttrs) else 0
 
     @property
     def is_scalar(self) -> bool:

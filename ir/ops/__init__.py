@@ -2,10 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
+from functools import partial
 
 from shardfuse.ir.ops import factors, shapes
+from shardfuse.ir.ops.attrs import (
+    AttentionAttrs,
+    Attrs,
+    AxesAttrs,
+    AxisAttrs,
+    ForeignAttrs,
+    FormulaAttrs,
+    GroupedProductAttrs,
+    IndexAttrs,
+    PackAttrs,
+    ProductAttrs,
+    ReductionAttrs,
+    RowCountAttrs,
+    SeedAttrs,
+    SliceAttrs,
+    TopKAttrs,
+)
 
 
 class OpKind(Enum):
@@ -16,6 +34,9 @@ class OpKind(Enum):
     LIBRARY = auto()
 
 
+POINTWISE, REDUCTION, VIEW, INDEXED, LIBRARY = OpKind
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     name: str
@@ -23,30 +44,49 @@ class Op:
     # None where the caller states the result's shape.
     shape: shapes.ShapeFunction | None
     factors: factors.FactorRule
-    # The reduction that joins partial results, for an op with a reduced factor.
+    attrs: type[Attrs] = Attrs
+    _: KW_ONLY
+    # The name of the reduction that joins partial results, for an op with a reduced factor.
     combine: str | None = None
     # The operand that is added once after that reduction.
     addend: int | None = None
     # The operands in the order that they claim a sharding; None puts the most sharded first.
     priority: tuple[int, ...] | None = None
+    # The operand that it writes into, and so must run beside. Nothing need read its result.
+    updates: int | None = None
+    # The operand that it adds the others to, so that it can take those a chunk at a time.
+    accumulator: int | None = None
+    # Whether its result has a memory order of its own, which a later copy would lose.
+    fixes_memory_order: bool = False
+    # Whether a pass records it for tensors that are laid out so that it moves no data.
+    is_on_shards: bool = False
+    # Whether it is an all-to-all whose counts are data.
+    is_routed: bool = False
+
+    @property
+    def combiner(self) -> Op:
+        return BY_NAME[str(self.combine)]
 
     @property
     def passes_values_on(self) -> bool:
         """Whether it only rearranges or converts them."""
         return self.kind is OpKind.VIEW or self is CAST
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether it may run on partial sums, which are joined afterwards."""
+        return self.passes_values_on or self is ADD
+
     def __repr__(self) -> str:
         return self.name
 
 
 def _pointwise(names: str) -> list[Op]:
-    return [
-        Op(name, OpKind.POINTWISE, shapes.pointwise, factors.pointwise) for name in names.split()
-    ]
+    return [Op(name, POINTWISE, shapes.pointwise, factors.pointwise) for name in names.split()]
 
 
 def _reduction(name: str) -> Op:
-    return Op(name, OpKind.REDUCTION, shapes.reduction, factors.reduction, combine=name)
+    return Op(name, REDUCTION, shapes.reduction, factors.reduction, ReductionAttrs, combine=name)
 
 
 FLOATING_UNARY = _pointwise(
@@ -69,102 +109,110 @@ EQ, NE, LT, LE, GT, GE = _pointwise("eq ne lt le gt ge")
 
 SUM, PROD, MAX, MIN = map(_reduction, ("sum", "prod", "max", "min"))
 # The mean, and the sum of squared deviations from it, in one pass.
-WELFORD = Op("welford", OpKind.REDUCTION, shapes.welford, factors.welford)
+WELFORD = Op("welford", REDUCTION, shapes.welford, factors.welford, ReductionAttrs)
 # What takes one more element into each reduction.
 STEPS = {SUM: ADD, PROD: MUL, MAX: MAXIMUM, MIN: MINIMUM}
 
-SET = Op("set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
-SEGMENT_SET = Op("segment_set", OpKind.VIEW, shapes.pointwise, factors.pointwise)
-BROADCAST = Op("broadcast", OpKind.VIEW, None, factors.reshape)
-SQUEEZE = Op("squeeze", OpKind.VIEW, None, factors.reshape)
-RESHAPE = Op("reshape", OpKind.VIEW, None, factors.reshape)
-EXPAND = Op("expand", OpKind.VIEW, None, factors.pointwise)
-PERMUTE = Op("permute", OpKind.VIEW, shapes.permute, factors.permute)
-SLICE = Op("slice", OpKind.VIEW, None, factors.resize)
+SET = Op("set", VIEW, shapes.pointwise, factors.pointwise)
+SEGMENT_SET = Op("segment_set", VIEW, shapes.pointwise, factors.pointwise)
+BROADCAST = Op("broadcast", VIEW, None, factors.reshape)
+SQUEEZE = Op("squeeze", VIEW, None, factors.reshape)
+RESHAPE = Op("reshape", VIEW, None, factors.reshape)
+EXPAND = Op("expand", VIEW, None, factors.pointwise)
+PERMUTE = Op("permute", VIEW, shapes.permute, factors.permute, AxesAttrs)
+SLICE = Op("slice", VIEW, None, factors.resize, SliceAttrs)
 # A rank's part of a tensor that it holds more of. Only localized Fusions have it.
-PICK = Op("pick", OpKind.VIEW, None, factors.whole)
+PICK = Op("pick", VIEW, None, factors.whole, FormulaAttrs)
 
-COPY = Op("copy", OpKind.POINTWISE, shapes.pointwise, factors.pointwise)
-FULL = Op("full", OpKind.POINTWISE, None, factors.pointwise)
+COPY = Op("copy", POINTWISE, shapes.pointwise, factors.pointwise)
+FULL = Op("full", POINTWISE, None, factors.pointwise)
 # A copy whose memory order is `axes`, or that of a second operand, which it does not read.
-ORDERED_COPY = Op("ordered_copy", OpKind.INDEXED, None, factors.ordered_copy)
-# Global positions. It does not read its operand, if it has one, but is sharded like it.
-IOTA = Op("iota", OpKind.INDEXED, None, factors.pointwise)
-CAT = Op("cat", OpKind.INDEXED, shapes.cat, factors.resize)
-# Operands: indices of any rank, then the tensor whose axis they replace.
-INDEX_SELECT = Op(
-    "index_select", OpKind.INDEXED, shapes.index_select, factors.index_select, "sum", None, (1, 0)
+ORDERED_COPY = Op(
+    "ordered_copy", INDEXED, None, factors.ordered_copy, AxesAttrs, fixes_memory_order=True
 )
+# Global positions. It does not read its operand, if it has one, but is sharded like it.
+IOTA = Op("iota", INDEXED, None, factors.pointwise, FormulaAttrs)
+CAT = Op("cat", INDEXED, shapes.cat, factors.resize, AxisAttrs)
+_gather = partial(Op, attrs=IndexAttrs, combine="sum", priority=(1, 0))
+# Operands: indices of any rank, then the tensor whose axis they replace.
+INDEX_SELECT = _gather("index_select", INDEXED, shapes.index_select, factors.index_select)
 # Operands: indices, then a tensor of their shape but for one axis.
-GATHER = Op("gather", OpKind.INDEXED, shapes.gather, factors.gather, "sum", priority=(1, 0))
+GATHER = _gather("gather", INDEXED, shapes.gather, factors.gather)
 GATHERS = (INDEX_SELECT, GATHER)
 # Operands: indices, updates of their shape, and the tensor that those are put in or added to.
-SCATTER, SCATTER_ADD = SCATTERS = tuple(
-    Op(name, OpKind.INDEXED, shapes.same_shape, factors.scatter)
-    for name in ("scatter", "scatter_add")
-)
-ONE_HOT = Op("one_hot", OpKind.INDEXED, None, factors.one_hot)
+SCATTER = Op("scatter", INDEXED, shapes.scatter, factors.scatter, IndexAttrs)
+SCATTER_ADD = replace(SCATTER, name="scatter_add", accumulator=2)
+SCATTERS = (SCATTER, SCATTER_ADD)
+ONE_HOT = Op("one_hot", INDEXED, None, factors.one_hot)
 # From CSR row pointers, the row of each stored entry.
-CSR_ROWS = Op("csr_rows", OpKind.INDEXED, None, factors.whole)
+CSR_ROWS = Op("csr_rows", INDEXED, None, factors.whole)
 # Operands: a value, and the input of the Fusion that it is written into.
-ASSIGN = Op("assign", OpKind.INDEXED, shapes.same_shape, factors.pointwise, priority=(1, 0))
+ASSIGN = Op("assign", INDEXED, shapes.assign, factors.pointwise, priority=(1, 0), updates=1)
 # Sums over leading axes into a new first axis, whose entries add up to the whole sum. How the rows
 # are dealt to those entries is the kernel's choice. Only localized Fusions have it.
-SUM_IN_PARTS = Op("sum_in_parts", OpKind.INDEXED, None, factors.whole)
+SUM_IN_PARTS = Op("sum_in_parts", INDEXED, None, factors.whole, ReductionAttrs)
+
+_on_shards = partial(Op, shape=None, factors=factors.whole, is_on_shards=True)
 # Between a sharded axis and two: one for the ranks, and one for a rank's shard. `stack_shards` pads
 # the shards with its second operand. Neither moves data, as their tensors are laid out for them.
-STACK_SHARDS = Op("stack_shards", OpKind.INDEXED, None, factors.restack)
-UNSTACK_SHARDS = Op("unstack_shards", OpKind.INDEXED, None, factors.restack)
+STACK_SHARDS = _on_shards("stack_shards", INDEXED, factors=factors.restack, attrs=AxisAttrs)
+UNSTACK_SHARDS = replace(STACK_SHARDS, name="unstack_shards")
 # Lays a rank's shards end to end, for one collective to carry; and finds one of them again.
-PACK_SHARDS = Op("pack_shards", OpKind.LIBRARY, None, factors.whole)
-UNPACK_SHARD = Op("unpack_shard", OpKind.INDEXED, None, factors.whole)
-# A tensor, from the steps of a stream along `axes`.
-JOIN_CHUNKS = Op("join_chunks", OpKind.LIBRARY, None, factors.whole)
+PACK_SHARDS = _on_shards("pack_shards", LIBRARY, attrs=PackAttrs)
+UNPACK_SHARD = _on_shards("unpack_shard", INDEXED, attrs=SliceAttrs)
+# A tensor, from the steps of a stream along an axis. Each rank runs it as a COPY_CHUNKS.
+JOIN_CHUNKS = _on_shards("join_chunks", LIBRARY, attrs=AxisAttrs)
+COPY_CHUNKS = Op("copy_chunks", LIBRARY, None, factors.whole, ForeignAttrs)
 # A rank's own partial result, without the axis for the ranks. A ring adds these up.
-OWN_PART = Op("own_part", OpKind.INDEXED, None, factors.whole)
+OWN_PART = _on_shards("own_part", INDEXED)
 # Reads a grouping's offsets on the host, which gives its RaggedLevels their row counts.
-COUNT_ROWS = Op("count_loads", OpKind.LIBRARY, None, factors.whole)
-ON_SHARDS = (
-    *(STACK_SHARDS, UNSTACK_SHARDS, PACK_SHARDS, UNPACK_SHARD),
-    *(JOIN_CHUNKS, OWN_PART, COUNT_ROWS),
-)
+COUNT_ROWS = _on_shards("count_loads", LIBRARY, attrs=RowCountAttrs)
 # By the op that each one does to rows which lie on other ranks: all-to-alls whose counts are data.
 # Operands: the rows, indices that every rank has, and for a scatter the tensor that it starts from.
 ROUTED = {
-    op: Op(f"routed_{op}", OpKind.LIBRARY, None, factors.whole) for op in (INDEX_SELECT, *SCATTERS)
+    op: Op(f"routed_{op}", LIBRARY, None, factors.whole, is_routed=True)
+    for op in (INDEX_SELECT, *SCATTERS)
 }
 
-LINEAR = Op(
-    "linear", OpKind.LIBRARY, shapes.linear, factors.linear, "sum", addend=2, priority=(1, 2, 0)
-)
-MATMUL = Op("matmul", OpKind.LIBRARY, shapes.matmul, factors.matmul, "sum", priority=(1, 0))
+_product = partial(Op, attrs=ProductAttrs, combine="sum")
+LINEAR = _product("linear", LIBRARY, shapes.linear, factors.linear, addend=2, priority=(1, 2, 0))
+MATMUL = _product("matmul", LIBRARY, shapes.matmul, factors.matmul, priority=(1, 0))
 # Operands: query, key, value; perhaps a mask (Bool, or added to the scores); with dropout, a seed.
 # Results: the output and the log-sum-exp. See attention_roles.py.
-ATTENTION = Op("attention", OpKind.LIBRARY, shapes.attention, factors.attention)
+ATTENTION = Op("attention", LIBRARY, shapes.attention, factors.attention, AttentionAttrs)
 # After the value come the output's gradient, and usually the forward's two results.
-ATTENTION_BACKWARD = Op(
-    "attention_backward", OpKind.LIBRARY, shapes.attention_backward, factors.attention_backward
+ATTENTION_BACKWARD = replace(
+    ATTENTION,
+    name="attention_backward",
+    shape=shapes.attention_backward,
+    factors=factors.attention_backward,
 )
 # Queries against one block of the keys. Operands as for attention; both results are widened.
-ATTENTION_BLOCK = Op("attention_block", OpKind.LIBRARY, None, factors.heads)
+ATTENTION_BLOCK = Op("attention_block", LIBRARY, None, factors.heads, AttentionAttrs)
 # Operands as for attention_backward, with the results of the whole attention.
-ATTENTION_BLOCK_BACKWARD = Op("attention_block_backward", OpKind.LIBRARY, None, factors.heads)
+ATTENTION_BLOCK_BACKWARD = replace(ATTENTION_BLOCK, name="attention_block_backward")
 # Operands: two matrices, and where each group ends.
 GROUPED_MM = Op(
-    "grouped_mm", OpKind.LIBRARY, shapes.grouped_mm, factors.grouped_mm, "sum", priority=(1, 0, 2)
+    "grouped_mm",
+    LIBRARY,
+    shapes.grouped_mm,
+    factors.grouped_mm,
+    GroupedProductAttrs,
+    combine="sum",
+    priority=(1, 0, 2),
 )
 # By the reduction that each one runs.
 SCANS = {
-    op: Op(f"cum{op}", OpKind.LIBRARY, shapes.pointwise, factors.scan)
+    op: Op(f"cum{op}", LIBRARY, shapes.pointwise, factors.scan, AxisAttrs)
     for op in (SUM, PROD, MAX, MIN)
 }
 # The first `count` values in sorted order, and their indices. Equal values keep their order.
-TOPK = Op("topk", OpKind.LIBRARY, shapes.topk, factors.topk)
+TOPK = Op("topk", LIBRARY, shapes.topk, factors.topk, TopKAttrs)
 # An op of torch's that has no row here. Only the PyTorch front end records it.
-TORCH = Op("torch", OpKind.LIBRARY, None, factors.foreign)
-# A number from torch's generator: new for each call, and the same on every rank. With a `count` it
+TORCH = Op("torch", LIBRARY, None, factors.foreign, ForeignAttrs)
+# A number from torch's generator: new for each call, and the same on every rank. With a `number` it
 # is one op's own, and the host knows it, as torch's random ops need.
-SEED = Op("seed", OpKind.LIBRARY, None, factors.whole)
+SEED = Op("seed", LIBRARY, None, factors.whole, SeedAttrs)
 
 BY_NAME = {
     op.name: op

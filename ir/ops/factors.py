@@ -10,10 +10,20 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from shardfuse.ir.extent import Extent, Shape, terms_of
 from shardfuse.ir.ops.attention_roles import LAST_AXES, operand_roles, result_roles
-from shardfuse.ir.ops.shapes import Attrs, reshape_groups
+from shardfuse.ir.ops.attrs import (
+    AttentionAttrs,
+    Attrs,
+    AxesAttrs,
+    AxisAttrs,
+    ForeignAttrs,
+    GroupedProductAttrs,
+    SliceAttrs,
+)
+from shardfuse.ir.ops.shapes import reshape_groups
 from shardfuse.ir.tiling import Window
 
 
@@ -39,8 +49,8 @@ class Factor:
     grouping: int = 0
 
 
-# Takes the shapes of the tensor operands, then of the results.
-FactorRule = Callable[[Sequence[Shape], Attrs], list[Factor]]
+# Takes the shapes of the tensor operands, then of the results, and attrs of the op's own type.
+FactorRule = Callable[[Sequence[Shape], Any], list[Factor]]
 
 
 def pointwise(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
@@ -52,12 +62,12 @@ def whole(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     return []
 
 
-def reduction(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def reduction(shapes: Sequence[Shape], attrs: AxesAttrs) -> list[Factor]:
     axes = range(len(shapes[0]))
     return _by_label([axes, [axis for axis in axes if axis not in attrs.axes]], attrs.axes)
 
 
-def permute(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def permute(shapes: Sequence[Shape], attrs: AxesAttrs) -> list[Factor]:
     return _by_label([range(len(attrs.axes)), attrs.axes])
 
 
@@ -65,7 +75,7 @@ def reshape(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     return [Factor(group) for group in reshape_groups(*shapes) if all(group)]
 
 
-def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def resize(shapes: Sequence[Shape], attrs: SliceAttrs | AxisAttrs) -> list[Factor]:
     """slice and cat. A resized axis keeps a sharding that repeats with every size and offset.
 
     Under any other, a rank works on its shard of the longest tensor, and what falls within that.
@@ -74,14 +84,15 @@ def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     for axis in range(len(shapes[0])):
         everywhere = ((axis,),) * len(shapes)
         sizes = [shape[axis] for shape in shapes]
-        offset = attrs.offsets[axis] if attrs.offsets else 0
-        if axis not in attrs.axes and offset == 0 and sizes[0] == sizes[-1]:
+        offset = attrs.starts[axis] if isinstance(attrs, SliceAttrs) else 0
+        is_joined = attrs == AxisAttrs(axis)
+        if not is_joined and offset == 0 and sizes[0] == sizes[-1]:
             factors.append(Factor(everywhere))
             continue
         period = math.gcd(*(scale for size in (*sizes, offset) for _, scale in terms_of(size)))
         if period > 1:
             factors.append(Factor(everywhere, period=period))
-        if axis in attrs.axes:
+        if is_joined:
             starts = [*itertools.accumulate(sizes[:-2], initial=0), 0]
             windows = tuple(Window(start, sizes[-1]) for start in starts)
         else:
@@ -91,8 +102,8 @@ def resize(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     return factors
 
 
-def welford(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    axes = _other_axes(shapes[0], attrs)
+def welford(shapes: Sequence[Shape], attrs: AxesAttrs) -> list[Factor]:
+    axes = [None if axis in attrs.axes else axis for axis in range(len(shapes[0]))]
     kept = [axis for axis in axes if axis is not None]
     return _by_label([axes, kept, kept])
 
@@ -104,27 +115,28 @@ def ordered_copy(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     )
 
 
-def scan(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    return [replace(f, is_sequential=f.axes[0] == attrs.axes) for f in pointwise(shapes, attrs)]
+def scan(shapes: Sequence[Shape], attrs: AxisAttrs) -> list[Factor]:
+    along = (attrs.axis,)
+    return [replace(f, is_sequential=f.axes[0] == along) for f in pointwise(shapes, attrs)]
 
 
-def topk(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def topk(shapes: Sequence[Shape], attrs: AxisAttrs) -> list[Factor]:
     return _by_label([_other_axes(shapes[0], attrs)] * 3)
 
 
-def index_select(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def index_select(shapes: Sequence[Shape], attrs: AxisAttrs) -> list[Factor]:
     """The indexed axis is a reduced one: each rank gives the entries that it has, and zeros."""
-    (axis,), axes = attrs.axes, range(len(shapes[1]))
+    axis, axes = attrs.axis, range(len(shapes[1]))
     picks = [f"i{n}" for n in range(len(shapes[0]))]
-    return _by_label([picks, axes, [*axes[:axis], *picks, *axes[axis + 1 :]]], attrs.axes)
+    return _by_label([picks, axes, [*axes[:axis], *picks, *axes[axis + 1 :]]], [axis])
 
 
-def gather(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def gather(shapes: Sequence[Shape], attrs: AxisAttrs) -> list[Factor]:
     axes = range(len(shapes[0]))
     return _by_label([axes, _other_axes(shapes[1], attrs, "indexed"), axes], ["indexed"])
 
 
-def scatter(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def scatter(shapes: Sequence[Shape], attrs: AxisAttrs) -> list[Factor]:
     """Each rank sees every update along the indexed axis, and applies those in its shard."""
     return _by_label([*[_other_axes(shapes[0], attrs)] * 2, *[range(len(shapes[0]))] * 2])
 
@@ -156,7 +168,7 @@ def matmul(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     )
 
 
-def grouped_mm(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def grouped_mm(shapes: Sequence[Shape], attrs: GroupedProductAttrs) -> list[Factor]:
     """A rank that has some of the groups takes their rows, however many those are."""
     rows, ragged = {
         (2, 3): (["gk", "gkn", "-", "gn"], (0, 3)),
@@ -174,18 +186,20 @@ def grouped_mm(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     ]
 
 
-def attention(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def attention(shapes: Sequence[Shape], attrs: AttentionAttrs) -> list[Factor]:
     """A causal mask depends on a query's global position, so a shard of queries takes a ring."""
     *others, queries = _of_attention(shapes, attrs, is_backward=False)
     return [*others, replace(queries, is_sequential=attrs.causal)]
 
 
-def attention_backward(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def attention_backward(shapes: Sequence[Shape], attrs: AttentionAttrs) -> list[Factor]:
     *others, sequence = _of_attention(shapes, attrs, is_backward=True)
     return [*others, replace(sequence, is_sequential=True)]
 
 
-def _of_attention(shapes: Sequence[Shape], attrs: Attrs, is_backward: bool) -> list[Factor]:
+def _of_attention(
+    shapes: Sequence[Shape], attrs: AttentionAttrs, is_backward: bool
+) -> list[Factor]:
     """The heads, then the sequence. The heads that share a key head stay together."""
     made, (query, key, *_) = result_roles(is_backward), shapes
     roles = (*operand_roles(len(shapes) - len(made), is_backward, bool(attrs.dropout)), *made)
@@ -206,21 +220,20 @@ def heads(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
     return _by_label([_operand_labels(s[: len(batch)], batch, range(len(batch))) for s in shapes])
 
 
-def restack(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
+def restack(shapes: Sequence[Shape], attrs: AxisAttrs) -> list[Factor]:
     """One side has two axes in the place of one of the other's."""
-    (axis,), rank = attrs.axes, min(map(len, shapes))
+    axis, rank = attrs.axis, min(map(len, shapes))
     return _by_label(
         [[*range(axis), *[None] * (len(s) - rank + 1), *range(axis + 1, rank)] for s in shapes]
     )
 
 
-def foreign(shapes: Sequence[Shape], attrs: Attrs) -> list[Factor]:
-    assert attrs.call is not None
+def foreign(shapes: Sequence[Shape], attrs: ForeignAttrs) -> list[Factor]:
     return _by_label(attrs.call.labels)
 
 
-def _other_axes(shape: Shape, attrs: Attrs, own: Hashable = None) -> list[Hashable]:
-    return [own if axis in attrs.axes else axis for axis in range(len(shape))]
+def _other_axes(shape: Shape, attrs: AxisAttrs, own: Hashable = None) -> list[Hashable]:
+    return [own if axis == attrs.axis else axis for axis in range(len(shape))]
 
 
 def _operand_labels(shape: Shape, full: Shape, labels: Sequence[Hashable]) -> list[Hashable]:

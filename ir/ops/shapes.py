@@ -2,69 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from shardfuse.ir.extent import Extent, Shape, product, symbol
 from shardfuse.ir.ops.attention_roles import LAST_AXES, operand_roles
-
-
-class ForeignCall(Protocol):
-    """A function that the IR knows only by its factors. `str()` gives its name."""
-
-    @property
-    def labels(self) -> Sequence[Sequence[Hashable]]:
-        """A factor for each axis of each operand, then each result; None where it must be whole."""
-
-    def __call__(self, operands: Sequence[Any], sizes: Sequence[int], /) -> Sequence[Any]: ...
-
-
-@dataclass(frozen=True)
-class Attrs:
-    """The arguments of an Expr that are not values. Each op reads those it needs."""
-
-    axes: tuple[int, ...] = ()
-    # slice: where each axis starts. The rest are formulas over POSITION, an axis' index:
-    # pick: each axis' source index. iota: each axis' term of the value.
-    # A gather or scatter on a shard: how many elements before a global index the shard holds.
-    # grouped_mm on a shard: its first group, and the one after its last.
-    # Attention with dropout on a shard: its first key, and the flat index of its first query.
-    offsets: Shape = ()
-    causal: bool = False
-    scale: float | None = None
-    # How many leading axes of the result hold one partial result for each rank.
-    partial_axes: int = 0
-    # topk: how many to take. A gather or scatter on a shard: the global size of its axis.
-    # Causal attention on blocks: how far the first query is past the first key.
-    # seed: which one of a call's seeds that the host knows, from 1.
-    count: Extent = 0
-    descending: bool = False
-    # grouped_mm: a number for its offsets, which is 0 until a plan gives it one.
-    grouping: int = 0
-    # attention: the chance that a weight is dropped.
-    dropout: float = 0.0
-    # A matrix product of halves: whether its result stays in the type that it is summed in.
-    widens: bool = False
-    # torch: what to call. Its `sizes` are `offsets`.
-    call: ForeignCall | None = None
-
-    @property
-    def extents(self) -> Shape:
-        return (*self.offsets, self.count)
-
-    def resized(self, resize: Callable[[Extent], Extent]) -> Attrs:
-        if self.extents == (0,):
-            return self
-        return replace(self, offsets=tuple(map(resize, self.offsets)), count=resize(self.count))
-
-    def describe(self) -> list[str]:
-        values = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return [f"{name} = {value}" for name, value in values if value]
-
-
-POSITION = symbol("position")
+from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, AxesAttrs, AxisAttrs, TopKAttrs
 
 
 class Reduced(NamedTuple):
@@ -76,56 +20,67 @@ class Reduced(NamedTuple):
 Domain = tuple[Extent | Reduced, ...]
 # Demands that two extents be equal; the text says which they are.
 RequireEqual = Callable[[Extent, Extent, str], None]
-ShapeFunction = Callable[[Sequence[Shape], Attrs, RequireEqual], tuple[Domain, ...]]
+# Takes the operands' shapes, and attrs of the op's own type.
+ShapeFunction = Callable[[Sequence[Shape], Any, RequireEqual], tuple[Domain, ...]]
 
 
 def pointwise(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
     return (_broadcast(shapes, equal),)
 
 
-def reduction(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+def reduction(shapes: Sequence[Shape], attrs: AxesAttrs, equal: RequireEqual) -> tuple[Domain, ...]:
     return (tuple(Reduced(n) if axis in attrs.axes else n for axis, n in enumerate(shapes[0])),)
 
 
-def permute(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+def permute(shapes: Sequence[Shape], attrs: AxesAttrs, equal: RequireEqual) -> tuple[Domain, ...]:
     return (tuple(shapes[0][axis] for axis in attrs.axes),)
 
 
-def cat(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+def cat(shapes: Sequence[Shape], attrs: AxisAttrs, equal: RequireEqual) -> tuple[Domain, ...]:
     result: list[Extent] = list(shapes[0])
     for shape in shapes[1:]:
         for axis, size in enumerate(shape):
-            if axis in attrs.axes:
+            if axis == attrs.axis:
                 result[axis] += size
             else:
                 equal(result[axis], size, f"the sizes of axis {axis}")
     return (tuple(result),)
 
 
-def welford(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+def welford(shapes: Sequence[Shape], attrs: AxesAttrs, equal: RequireEqual) -> tuple[Domain, ...]:
     return reduction(shapes, attrs, equal) * 2
 
 
-def same_shape(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
-    """The last operand's, which the others match but along `attrs.axes`. Nothing broadcasts."""
+def assign(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return _like_the_last(shapes, None, equal)
+
+
+def scatter(shapes: Sequence[Shape], attrs: AxisAttrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return _like_the_last(shapes, attrs.axis, equal)
+
+
+def gather(shapes: Sequence[Shape], attrs: AxisAttrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return _like_the_last(shapes[::-1], attrs.axis, equal)
+
+
+def _like_the_last(shapes: Sequence[Shape], but: int | None, equal: RequireEqual) -> tuple[Shape]:
+    """The others match it, except along one axis. Nothing broadcasts."""
     for shape in shapes[:-1]:
         for axis, (size, last) in enumerate(zip(shape, shapes[-1], strict=True)):
-            if axis not in attrs.axes:
+            if axis != but:
                 equal(size, last, f"the sizes of axis {axis}")
     return (shapes[-1],)
 
 
-def gather(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
-    return same_shape(shapes[::-1], attrs, equal)
-
-
-def index_select(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
-    (indices, table), (axis,) = shapes, attrs.axes
+def index_select(
+    shapes: Sequence[Shape], attrs: AxisAttrs, equal: RequireEqual
+) -> tuple[Domain, ...]:
+    (indices, table), axis = shapes, attrs.axis
     return ((*table[:axis], *indices, *table[axis + 1 :]),)
 
 
-def topk(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
-    return (with_size(shapes[0], attrs.axes[0], attrs.count),) * 2
+def topk(shapes: Sequence[Shape], attrs: TopKAttrs, equal: RequireEqual) -> tuple[Domain, ...]:
+    return (with_size(shapes[0], attrs.axis, attrs.count),) * 2
 
 
 def linear(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
@@ -153,14 +108,16 @@ def grouped_mm(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tu
     return ((*stack, left[-2], right[-1], Reduced(left[-1])),)
 
 
-def attention(shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual) -> tuple[Domain, ...]:
+def attention(
+    shapes: Sequence[Shape], attrs: AttentionAttrs, equal: RequireEqual
+) -> tuple[Domain, ...]:
     query, _, value, *_ = shapes
     _fit_attention(shapes, operand_roles(len(shapes), False, bool(attrs.dropout)), equal)
     return (*query[:-1], value[-1]), query[:-1]
 
 
 def attention_backward(
-    shapes: Sequence[Shape], attrs: Attrs, equal: RequireEqual
+    shapes: Sequence[Shape], attrs: AttentionAttrs, equal: RequireEqual
 ) -> tuple[Domain, ...]:
     _fit_attention(shapes, operand_roles(len(shapes), True, bool(attrs.dropout)), equal)
     return tuple(shapes[:3])

@@ -7,13 +7,14 @@ from shardfuse.ir.extent import (
     FUNCTIONS,
     Extent,
     Function,
+    Requirement,
     Sizes,
     floor_div,
     substitute,
     symbol,
     symbols_of,
 )
-from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.tensor_view import tensors
 from shardfuse.ir.tiling import ways

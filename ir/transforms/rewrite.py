@@ -7,14 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Symbolic
+from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.container import IrContainer
-from shardfuse.ir.graph.fusion import NO_ATTRS, Fusion
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr, Scalar, Val
-from shardfuse.ir.ops import Op
-from shardfuse.ir.ops.shapes import Attrs, Domain
+from shardfuse.ir.ops.attrs import Attrs
 
 Resize = Callable[[Extent], Extent]
 
@@ -28,23 +27,19 @@ class Site:
     inputs: list[Val]
     outputs: list[Val]
 
-    def define(self, output: Val, op: Op, *inputs: Val, attrs: Attrs = NO_ATTRS) -> None:
-        self.fusion.append(op, inputs, [output], attrs, self.expr.source)
-
-    def temporary(
-        self, dtype: DataType, domain: Domain, op: Op, *inputs: Val, attrs: Attrs = NO_ATTRS
-    ) -> TensorView:
-        self.define(tensor := self.fusion.new_tensor(dtype, domain), op, *inputs, attrs=attrs)
-        return tensor
+    @property
+    def build(self) -> Builder:
+        return Builder(self.fusion, self.expr.source)
 
     def keep(
-        self, inputs: Sequence[Val] | None = None, outputs: Sequence[Val] | None = None
+        self,
+        inputs: Sequence[Val] | None = None,
+        outputs: Sequence[Val] | None = None,
+        attrs: Attrs | None = None,
     ) -> None:
         """Records the op itself."""
-        expr = self.expr
-        self.fusion.append(
-            expr.op, inputs or self.inputs, outputs or self.outputs, expr.attrs, expr.source
-        )
+        expr, inputs, outputs = self.expr, inputs or self.inputs, outputs or self.outputs
+        self.fusion.append(expr.op, inputs, outputs, attrs or expr.attrs, expr.source)
 
 
 def copy_value(value: Val, into: Fusion, resize: Resize = lambda size: size) -> Val:
@@ -61,45 +56,40 @@ def copy_value(value: Val, into: Fusion, resize: Resize = lambda size: size) -> 
     return into.adopt(Scalar(into.container, value.data_type, value.value, value.name))
 
 
+def copy_values(
+    fusion: Fusion, container: IrContainer | None = None, resize: Resize = lambda size: size
+) -> tuple[Fusion, dict[Val, Val]]:
+    """A Fusion with no Exprs yet, and its copy of each value. By default, the container is new."""
+    copy = Fusion(container or fusion.container.fork())
+    copy.requirements = dict(fusion.requirements)
+    values = {value: copy_value(value, copy, resize) for value in fusion.vals()}
+    for value in fusion.inputs():
+        copy.add_input(values[value])
+    for tensor in tensors(values[output] for output in fusion.outputs()):
+        copy.add_output(tensor)
+    return copy, values
+
+
 def rewrite(
     fusion: Fusion,
     rule: Callable[[Site], None],
     container: IrContainer | None = None,
     resize: Resize = lambda size: size,
-) -> tuple[Fusion, dict[Expr, list[Expr]]]:
-    """Returns the new Fusion, by default in the same container, and what each Expr became."""
-    copy = Fusion(container or fusion.container)
-    copy.requirements = dict(fusion.requirements)
-    values = {value: copy_value(value, copy, resize) for value in fusion.vals()}
-    for value in fusion.inputs():
-        copy.add_input(values[value])
-    became = {}
-    for expr in fusion.exprs():
-        start = len(copy.recorded)
+    order: Iterable[Expr] | None = None,
+) -> Fusion:
+    """A copy in which the rule has recorded each live Expr. An `order` puts producers first."""
+    copy, values = copy_values(fusion, container, resize)
+    for expr in fusion.exprs() if order is None else order:
         inputs, outputs = ([values[v] for v in side] for side in (expr.inputs, expr.outputs))
         rule(Site(expr, copy, inputs, outputs))
-        became[expr] = copy.recorded[start:]
-    for tensor in tensors([values[output] for output in fusion.outputs()]):
-        copy.add_output(tensor)
-    return copy, became
+    return copy
 
 
 def copy_fusion(fusion: Fusion, resize: Resize = lambda size: size) -> Fusion:
-    """In a container of its own, with no dead Exprs, and `resize` applied to every extent."""
-
-    def resized(site: Site) -> None:
-        expr = site.expr
-        site.fusion.append(
-            expr.op, site.inputs, site.outputs, expr.attrs.resized(resize), expr.source
-        )
-
-    return rewrite(fusion, resized, fusion.container.fork(), resize)[0]
-
-
-def reordered(fusion: Fusion, exprs: Iterable[Expr]) -> Fusion:
-    """A copy whose Exprs come in this order, which must put producers first."""
-    ordered = Fusion.over(fusion.container, fusion.inputs(), exprs, fusion.outputs(), fusion)
-    return rewrite(ordered, Site.keep, fusion.container.fork())[0]
+    """With no dead Exprs, and `resize` applied to every extent."""
+    return rewrite(
+        fusion, lambda site: site.keep(attrs=site.expr.attrs.resized(resize)), None, resize
+    )
 
 
 def deferring(exprs: Sequence[Expr], after: Mapping[Expr, Iterable[Expr]]) -> list[Expr]:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from shardfuse.ir import ops
-from shardfuse.ir.extent import Shape
+from shardfuse.ir.extent import Requirement, Shape
 from shardfuse.ir.graph.domain import IterDomain, Merge, Split, TensorDomain
-from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs, AxesAttrs
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 
@@ -15,7 +15,7 @@ from shardfuse.ir.transforms.rewrite import Site, rewrite
 class ViewStep:
     op: ops.Op  # reshape or permute
     shape: Shape
-    axes: tuple[int, ...] = ()
+    attrs: Attrs = NO_ATTRS
 
 
 def root_to_logical(domain: TensorDomain) -> list[ViewStep]:
@@ -27,7 +27,8 @@ def root_to_logical(domain: TensorDomain) -> list[ViewStep]:
 
     def arrange(order: list[IterDomain]) -> None:
         if order != current:
-            steps.append(ViewStep(ops.PERMUTE, sizes(order), tuple(map(current.index, order))))
+            attrs = AxesAttrs(tuple(map(current.index, order)))
+            steps.append(ViewStep(ops.PERMUTE, sizes(order), attrs))
             current[:] = order
 
     for step in domain.root_transforms:
@@ -67,18 +68,16 @@ def with_plain_views(fusion: Fusion) -> Fusion:
         if site.expr.op is ops.SET:
             (result,) = tensors(site.outputs)
             for step in root_to_logical(result.domain()):
-                attrs = Attrs(axes=step.axes)
-                inputs = [
-                    site.temporary(result.data_type, step.shape, step.op, *inputs, attrs=attrs)
-                ]
+                inputs = [site.build.record(step.op, *inputs, attrs=step.attrs, shape=step.shape)]
             _require_whole_splits(site, result)
             result.domain().root, result.domain().root_transforms = None, []
         site.keep(inputs, results)
         for tensor, computed in reordered.items():
-            site.define(tensor, ops.ORDERED_COPY, computed, attrs=Attrs(axes=memory_order(tensor)))
+            attrs = AxesAttrs(memory_order(tensor))
+            site.build.define(tensor, ops.ORDERED_COPY, computed, attrs=attrs)
             tensor.domain().allocation = None
 
-    return rewrite(fusion, spell_out, fusion.container.fork())[0]
+    return rewrite(fusion, spell_out)
 
 
 def _require_whole_splits(site: Site, tensor: TensorView) -> None:

@@ -17,10 +17,11 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of, set_layout
 from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops.shapes import POSITION, Attrs, with_size
+from shardfuse.ir.ops.attrs import POSITION, AxisAttrs, FormulaAttrs, IndexAttrs, TopKAttrs
+from shardfuse.ir.ops.shapes import with_size
 from shardfuse.ir.tiling import MeshLevel, in_blocks, is_ragged
 from shardfuse.ir.transforms.rewrite import Site, rewrite
-from shardfuse.multidevice.decomposition.stacking import builder_for, longest_shard, placed, stacked
+from shardfuse.multidevice.decomposition.stacking import builder_for, longest_shard, stacked
 from shardfuse.multidevice.decomposition.statistics import merge_statistics
 from shardfuse.multidevice.propagation.propagate import propagate
 from shardfuse.segmenter.rewrites import welford_in_two_passes
@@ -34,12 +35,13 @@ def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
     def pays(expr: Expr) -> bool:
         if expr.op not in (*_REDUCTION_OF, ops.TOPK, ops.WELFORD):
             return False
-        source, axes = operands(expr)[0], expr.attrs.axes
+        source, axes = operands(expr)[0], expr.axes or (expr.axis,)
         cuts = [layout_of(source).axes[axis] for axis in axes]
         if not any(cuts) or any(map(is_ragged, cuts)):
             return False
         # If every element is a candidate, gathering the axis moves less.
-        return evaluate(expr.attrs.count, sizes) <= evaluate(longest_shard(source, axes[0]), sizes)
+        count = expr.attrs.count if isinstance(expr.attrs, TopKAttrs) else 0
+        return evaluate(count, sizes) <= evaluate(longest_shard(source, axes[0]), sizes)
 
     def rule(site: Site) -> None:
         if site.expr not in chosen:
@@ -50,46 +52,49 @@ def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
             (_topk if site.expr.op is ops.TOPK else _scan)(site)
 
     if chosen := set(filter(pays, fusion.exprs())):
-        fusion = propagate(rewrite(fusion, rule, fusion.container.fork())[0])
+        fusion = propagate(rewrite(fusion, rule))
     return merge_statistics(fusion, sizes)
 
 
 def _scan(site: Site) -> None:
-    build, scan, (axis,) = builder_for(site), site.expr.op, site.expr.attrs.axes
+    build, scan, axis = builder_for(site), site.expr.op, site.expr.axis
     (source,), reduction = tensors(site.inputs), _REDUCTION_OF[scan]
     start, layout = identity(reduction, source.data_type), layout_of(source)
     # Only blocks follow one another. Under any other sharding, the totals would be the tensor.
     if not all(isinstance(level, MeshLevel) for level in layout.axes[axis]):
         layout = layout.with_axis(axis, in_blocks(layout.axes[axis]))
-    shards = stacked(build, placed(build, source, layout), axis, start)
-    totals = build.record(reduction, shards, axes=[axis + 1])
-    totals = placed(build, totals, layout.with_axis(axis, ()))
+    shards = stacked(build, build.moved(source, layout), axis, start)
+    totals = build.reduce(reduction, shards, axis + 1)
+    totals = build.moved(totals, layout.with_axis(axis, ()))
     shifted = build.padded(totals, axis, 1, 0, build.constant(start, source.data_type))
-    before = build.record(scan, build.first(shifted, axis, totals.extents[axis]), axes=[axis])
+    before = build.record(
+        scan, build.narrow(shifted, axis, 0, totals.extents[axis]), attrs=AxisAttrs(axis)
+    )
     before = build.reshape(before, with_size(shards.extents, axis + 1, 1))
-    whole = build.record(ops.STEPS[reduction], build.record(scan, shards, axes=[axis + 1]), before)
-    whole = placed(build, whole, layout_of(shards))
-    result = build.record(ops.UNSTACK_SHARDS, whole, shape=source.extents, axes=[axis])
-    set_layout(result, layout)
+    own = build.record(scan, shards, attrs=AxisAttrs(axis + 1))
+    whole = build.moved(build.record(ops.STEPS[reduction], own, before), layout_of(shards))
+    result = build.record(
+        ops.UNSTACK_SHARDS, whole, attrs=AxisAttrs(axis), shape=source.extents, layout=layout
+    )
     build.define(site.outputs[0], ops.SET, result)
 
 
 def _topk(site: Site) -> None:
-    build, attrs, (source,) = builder_for(site), site.expr.attrs, tensors(site.inputs)
-    (axis,), dtype, layout = attrs.axes, source.data_type, layout_of(source)
+    build, attrs, (source,) = builder_for(site), site.expr.attrs_as(TopKAttrs), tensors(site.inputs)
+    axis, dtype, layout = attrs.axis, source.data_type, layout_of(source)
 
     def best(tensor: TensorView, along: int, count: Extent, descending: bool) -> list[TensorView]:
-        wanted = Attrs(axes=(along,), count=count, descending=descending)
+        wanted = TopKAttrs(along, count, descending)
         dtypes = [tensor.data_type, DataType.Int]
         return tensors(site.fusion.record(ops.TOPK, [tensor], dtypes, build.source, wanted))
 
     def everyones(candidates: TensorView) -> TensorView:
-        everywhere = placed(build, candidates, layout.with_axis(axis, (), ()))
+        everywhere = build.moved(candidates, layout.with_axis(axis, (), ()))
         ranks, each = candidates.extents[axis : axis + 2]
         return build.reshape(everywhere, with_size(source.extents, axis, ranks * each))
 
-    terms = with_size((0,) * source.ndim, axis, POSITION)
-    positions = build.record(ops.IOTA, dtype=DataType.Int, shape=source.extents, offsets=terms)
+    terms = FormulaAttrs(with_size((0,) * source.ndim, axis, POSITION))
+    positions = build.record(ops.IOTA, attrs=terms, dtype=DataType.Int, shape=source.extents)
     set_layout(positions, layout)
     # Padding has the worst value and the last position, so it loses every tie too.
     lowest, highest = dtype.limits
@@ -98,9 +103,9 @@ def _topk(site: Site) -> None:
     positions = stacked(build, positions, axis, DataType.Int.limits[1])
     count = minimum(attrs.count, shards.extents[axis + 1])
     values, picks = best(shards, axis + 1, count, attrs.descending)
-    positions = everyones(build.record(ops.GATHER, picks, positions, axes=[axis + 1]))
+    positions = everyones(build.record(ops.GATHER, picks, positions, attrs=IndexAttrs(axis + 1)))
     positions, order = best(positions, axis, positions.extents[axis], descending=False)
-    values = build.record(ops.GATHER, order, everyones(values), axes=[axis])
+    values = build.record(ops.GATHER, order, everyones(values), attrs=IndexAttrs(axis))
     values, picks = best(values, axis, attrs.count, attrs.descending)
     build.define(site.outputs[0], ops.SET, values)
-    build.define(site.outputs[1], ops.GATHER, picks, positions, axes=[axis])
+    build.define(site.outputs[1], ops.GATHER, picks, positions, attrs=IndexAttrs(axis))

@@ -14,15 +14,16 @@ from dataclasses import replace
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Sizes, evaluate, evaluate_all
+from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.laid_out import LaidOut
 from shardfuse.ir.graph.layout import Layout, layout_of
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
 from shardfuse.ir.graph.values import Expr, Val
-from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.ir.ops.attrs import GroupedProductAttrs, RowCountAttrs
 from shardfuse.ir.tiling import MeshLevel, RaggedLevel, Tiling, in_blocks, is_ragged, mesh_axes
-from shardfuse.ir.transforms.rewrite import Site, deferring, reordered, rewrite
+from shardfuse.ir.transforms.rewrite import Site, deferring, rewrite
+from shardfuse.multidevice.propagation.propagate import grouped_products
 
 
 def number_groupings(fusion: Fusion) -> Fusion:
@@ -30,14 +31,13 @@ def number_groupings(fusion: Fusion) -> Fusion:
     numbers: dict[tuple[Val, Extent], int] = {}
 
     def rule(site: Site) -> None:
-        expr, attrs = site.expr, site.expr.attrs
-        if expr.op is ops.GROUPED_MM:
-            key = (expr.inputs[2], _rows(expr))
-            attrs = replace(attrs, grouping=numbers.setdefault(key, len(numbers) + 1))
-        site.fusion.append(expr.op, site.inputs, site.outputs, attrs, expr.source)
+        if site.expr.op is not ops.GROUPED_MM:
+            return site.keep()
+        number = numbers.setdefault((site.expr.inputs[2], _rows(site.expr)), len(numbers) + 1)
+        site.keep(attrs=replace(site.expr.attrs_as(GroupedProductAttrs), grouping=number))
 
     has_groups = any(expr.op is ops.GROUPED_MM for expr in fusion.exprs())
-    return rewrite(fusion, rule, fusion.container.fork())[0] if has_groups else fusion
+    return rewrite(fusion, rule) if has_groups else fusion
 
 
 def _rows(product: Expr) -> Extent:
@@ -55,7 +55,7 @@ def with_plain_outputs(fusion: Fusion) -> Fusion:
         if tensor in ragged and tensor.producer is not None:
             layout = layout_of(tensor)
             axes = tuple(in_blocks(cuts) if is_ragged(cuts) else cuts for cuts in layout.axes)
-            tensor = LaidOut(plain, tensor.producer.source).moved(tensor, Layout(layout.mesh, axes))
+            tensor = Builder(plain, tensor.producer.source).moved(tensor, Layout(layout.mesh, axes))
         plain.add_output(tensor)
     return plain
 
@@ -63,10 +63,10 @@ def with_plain_outputs(fusion: Fusion) -> Fusion:
 def count_rows(fusion: Fusion) -> Fusion:
     """Takes and returns a decomposed Fusion. What has ragged rows then follows their counting."""
     exprs = fusion.exprs()
-    products = {e.attrs.grouping: e for e in reversed(exprs) if e.op is ops.GROUPED_MM}
+    products = grouped_products(exprs)
     users: dict[RaggedLevel, list[Expr]] = {}
     for expr in exprs if products else ():
-        cuts = (level for x in _involved(expr) for levels in layout_of(x).axes for level in levels)
+        cuts = (level for x in involved(expr) for levels in layout_of(x).axes for level in levels)
         for level in dict.fromkeys(level for level in cuts if isinstance(level, RaggedLevel)):
             users.setdefault(level, []).append(expr)
     if not users:
@@ -75,30 +75,24 @@ def count_rows(fusion: Fusion) -> Fusion:
     after: dict[Expr, list[Expr]] = {}
     for level, using in users.items():
         product = products[level.grouping]
-        ends, build = operands(product)[2], LaidOut(fusion, product.source)
-        ranks = {rank for e in using for x in _involved(e) for rank in layout_of(x).mesh.ranks}
+        ends, build = operands(product)[2], Builder(fusion, product.source)
+        ranks = {rank for e in using for x in involved(e) for rank in layout_of(x).mesh.ranks}
         everyone = DeviceMesh(sorted(ranks))
         ends = build.moved(ends, Layout.replicated(everyone, 1))
-        cut = (MESH_AXES.index(level.axis), level.ways, evaluate(level.block, {}))
-        attrs = Attrs(cut, count=_rows(product), grouping=level.grouping)
-        layout = Layout.replicated(everyone, 0)
-        fusion.add_output(build.record(ops.COUNT_ROWS, [ends], layout, DataType.Int, (), attrs))
+        counted = build.tensor(DataType.Int, (), Layout.replicated(everyone, 0))
+        build.define(counted, ops.COUNT_ROWS, ends, attrs=RowCountAttrs(level, _rows(product)))
+        fusion.add_output(counted)
         for expr in using:
             after.setdefault(expr, []).append(fusion.recorded[-1])
     added = fusion.recorded[len(exprs) :]
-    return reordered(fusion, deferring([*added, *exprs], after))
+    return rewrite(fusion, Site.keep, order=deferring([*added, *exprs], after))
 
 
-def _involved(expr: Expr) -> list[TensorView]:
-    return [*operands(expr), *results(expr)]
-
-
-def row_counts(counting: Attrs, ends: Sequence[int], sizes: Sizes) -> dict[str, int]:
+def row_counts(counting: RowCountAttrs, ends: Sequence[int], sizes: Sizes) -> dict[str, int]:
     """`ends` starts with a 0. The rows past the last group are the last rank's."""
-    axis, ways, block = counting.axes
-    level = RaggedLevel(MESH_AXES[axis], ways, block, counting.grouping)
-    firsts = (level.of_groups.kept(len(ends) - 1, {level.axis: n})[0] for n in range(ways))
-    bounds = [*(ends[first] for first in evaluate_all(firsts, {})), evaluate(counting.count, sizes)]
+    level = counting.level
+    firsts = (level.of_groups.kept(len(ends) - 1, {level.axis: n})[0] for n in range(level.ways))
+    bounds = [*(ends[first] for first in evaluate_all(firsts, {})), evaluate(counting.rows, sizes)]
     return {str(count): bounds[n + 1] - bounds[n] for n, count in enumerate(level.row_counts)}
 
 
@@ -106,10 +100,9 @@ def even_row_counts(countings: Sequence[Expr], sizes: Sizes) -> dict[str, int]:
     """What a plan shows, and what is bound until the first call has counted."""
     found: dict[str, int] = {}
     for expr in countings:
-        rows, groups = evaluate_all((expr.attrs.count, *operands(expr)[0].extents), sizes)
-        found |= row_counts(
-            expr.attrs, [rows * n // max(groups, 1) for n in range(groups + 1)], sizes
-        )
+        attrs = expr.attrs_as(RowCountAttrs)
+        rows, groups = evaluate_all((attrs.rows, *operands(expr)[0].extents), sizes)
+        found |= row_counts(attrs, [rows * n // max(groups, 1) for n in range(groups + 1)], sizes)
     return found
 
 
@@ -118,7 +111,7 @@ def routing(
 ) -> tuple[list[tuple[TensorView, Layout]], Layout] | None:
     """For a gather or a scatter of whole rows, to or from ragged ones: the operands of its routed
     form, each with a layout, and the layout of the result."""
-    if expr.op not in ops.ROUTED or expr.attrs.axes != (0,):
+    if expr.op not in ops.ROUTED or expr.axis != 0:
         return None
     (indices, rows, *start), (result,) = operands(expr), results(expr)
     held, wanted = layouts[rows], layouts[result]
@@ -129,10 +122,8 @@ def routing(
     listed = _along_rows(indices) if start else indices
     if listed is None or not listed.ndim or not held.axes[0] or not (start or wanted.axes[0]):
         return None
-    source, target = (
-        _in_one_run(held.axes[0]),
-        _in_one_run(wanted.axes[0] or in_blocks(held.axes[0])),
-    )
+    source = _in_one_run(held.axes[0])
+    target = _in_one_run(wanted.axes[0] or in_blocks(held.axes[0]))
     taken = {*mesh_axes(source), *mesh_axes(target)}
     rest = [levels if taken.isdisjoint(mesh_axes(levels)) else () for levels in held.axes[1:]]
     layout = Layout(held.mesh, (target, *[()] * (listed.ndim - 1), *rest))

@@ -17,9 +17,15 @@ from dataclasses import dataclass
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.laid_out import LaidOut
 from shardfuse.ir.graph.layout import Layout, layout_of
-from shardfuse.ir.graph.tensor_view import TensorView, before_sets, operands, results, tensors
+from shardfuse.ir.graph.tensor_view import (
+    TensorView,
+    before_sets,
+    involved,
+    operands,
+    results,
+    tensors,
+)
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops.shapes import with_size
 from shardfuse.ir.tiling import unflatten
@@ -48,7 +54,7 @@ def share_key_heads(fusion: Fusion) -> Fusion:
     summed: dict[Expr, TensorView] = {}
 
     def rule(site: Site) -> None:
-        expr, build = site.expr, LaidOut(site.fusion, site.expr.source)
+        expr, build = site.expr, site.build
         copies.update(zip(operands(expr), tensors(site.inputs), strict=True))
         if grouped := chosen.get(expr):
             made = _record(site, grouped, {n: copies[x] for n, x in grouped.sources.items()})
@@ -57,26 +63,26 @@ def share_key_heads(fusion: Fusion) -> Fusion:
             (total,) = tensors(site.outputs)
             part = build.cast(summed[expr], total.data_type)
             layout = layout_of(part).with_axis(part.ndim - 3)
-            squeezed = build.record(ops.RESHAPE, [part], layout, shape=total.extents)
-            site.define(total, ops.SET, squeezed)
+            squeezed = build.record(ops.RESHAPE, part, shape=total.extents, layout=layout)
+            site.build.define(total, ops.SET, squeezed)
         else:
             site.keep()
 
-    return rewrite(fusion, rule, fusion.container.fork())[0] if chosen else fusion
+    return rewrite(fusion, rule) if chosen else fusion
 
 
 def _record(site: Site, grouped: _Grouped, sources: Mapping[int, TensorView]) -> list[TensorView]:
-    build, given = LaidOut(site.fusion, site.expr.source), tensors(site.inputs)
+    build, given = site.build, tensors(site.inputs)
     for slot, (shape, layout) in enumerate(grouped.forms[: len(given)]):
         if slot in sources:
             given[slot] = build.moved(sources[slot], layout)
         elif shape:
-            given[slot] = build.record(ops.RESHAPE, [given[slot]], layout, shape=shape)
+            given[slot] = build.record(ops.RESHAPE, given[slot], shape=shape, layout=layout)
     outputs = list(zip(tensors(site.outputs), grouped.forms[len(given) :], strict=True))
     made = [build.tensor(output.data_type, *form) for output, form in outputs]
     site.keep(given, made)
     for place in range(2 if site.expr.op is ops.ATTENTION else 1):
-        site.define(site.outputs[place], ops.RESHAPE, made[place])
+        site.build.define(site.outputs[place], ops.RESHAPE, made[place])
     return made
 
 
@@ -94,9 +100,9 @@ def _grouped(expr: Expr, readers: Readers) -> _Grouped | None:
             sums[total] = slot
         elif readers[gradient]:
             return None
-    involved = zip([*operands(expr), *results(expr)], roles_of(expr), strict=True)
+    roles = zip(involved(expr), roles_of(expr), strict=True)
     axis, heads = len(shapes[1]) - 4, shapes[1][-4:-2]
-    forms = [_split(x, axis, heads, role in ("key", "value")) for x, role in involved]
+    forms = [_split(x, axis, heads, role in ("key", "value")) for x, role in roles]
     if None in forms or shapes[2][-4:-2] != heads:
         return None
     sources = {slot: operands(repeat)[0] for slot, repeat in repeats.items()}
@@ -122,7 +128,7 @@ def _sum_over_groups(gradient: TensorView, shape: Shape, readers: Readers) -> Ex
     tensor = gradient
     while len(readers[tensor]) == 1 and (reader := readers[tensor][0]) is not None:
         if reader.op is ops.SUM and tensor.extents == shape:
-            return reader if reader.attrs.axes == (len(shape) - 3,) else None
+            return reader if reader.axes == (len(shape) - 3,) else None
         if reader.op not in (ops.SET, ops.RESHAPE, ops.CAST):
             break
         tensor = results(reader)[0]

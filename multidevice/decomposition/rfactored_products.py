@@ -4,13 +4,12 @@ matmul -> views -> add the bias -> views -> sum
 """
 
 from collections import Counter
-from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.ops.attrs import ProductAttrs
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 
@@ -25,16 +24,15 @@ def widen_rfactored_products(fusion: Fusion) -> Fusion:
         return fusion
 
     def rule(site: Site) -> None:
-        expr, inputs, attrs = site.expr, site.inputs, site.expr.attrs
-        if expr in widened:
+        if site.expr in widened:
             site.outputs[0].data_type = DataType.Float
-            attrs = replace(attrs, widens=expr.op is ops.MATMUL)
-            if expr.op is ops.ADD:
-                build = Builder(site.fusion, expr.source)
-                inputs[1] = build.record(ops.CAST, inputs[1], dtype=DataType.Float)
-        site.fusion.append(expr.op, inputs, site.outputs, attrs, expr.source)
+            if site.expr.op is ops.MATMUL:
+                return site.keep(attrs=ProductAttrs(widens=True))
+            if site.expr.op is ops.ADD:
+                site.inputs[1] = site.build.record(ops.CAST, site.inputs[1], dtype=DataType.Float)
+        site.keep()
 
-    return rewrite(fusion, rule, fusion.container.fork())[0]
+    return rewrite(fusion, rule)
 
 
 def _path_to_product(parts: Val, readers: Counter[Val]) -> list[Expr]:

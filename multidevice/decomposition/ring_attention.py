@@ -15,13 +15,13 @@ from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Shape
-from shardfuse.ir.graph.laid_out import LaidOut
+from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import ParallelType
 from shardfuse.ir.ops.attention_roles import SAVED, operand_roles, result_roles
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs
 from shardfuse.ir.tiling import MeshLevel, StreamLevel, Tiling, mesh_axes
 from shardfuse.multidevice.propagation.propagate import by_priority
 
@@ -36,7 +36,10 @@ class Ring:
 
 def roles_of(expr: Expr) -> tuple[str, ...]:
     """Of an attention op's operands, then of its results."""
-    is_backward, has_seed = expr.op is ops.ATTENTION_BACKWARD, bool(expr.attrs.dropout)
+    is_backward, has_seed = (
+        expr.op is ops.ATTENTION_BACKWARD,
+        bool(expr.attrs_as(AttentionAttrs).dropout),
+    )
     return *operand_roles(len(expr.inputs), is_backward, has_seed), *result_roles(is_backward)
 
 
@@ -49,7 +52,7 @@ def ring_for(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Ring | None:
     rows, keys = layouts[query].axes[axis], layouts[key].axes[axis]
     if len(along := mesh_axes(rows)) != 1 or 1 in (query.extents[axis], key.extents[axis]):
         return None
-    if not (keys or expr.attrs.causal or is_backward):
+    if not (keys or expr.attrs_as(AttentionAttrs).causal or is_backward):
         return None
 
     def as_blocks(levels: Tiling) -> MeshLevel:
@@ -75,7 +78,7 @@ def ring_for(expr: Expr, layouts: Mapping[TensorView, Layout]) -> Ring | None:
 
 
 def record_ring(
-    build: LaidOut, expr: Expr, ring: Ring, placed: Sequence[TensorView]
+    build: Builder, expr: Expr, ring: Ring, placed: Sequence[TensorView]
 ) -> list[TensorView]:
     """Returns the Expr's results, widened."""
     given = dict(zip(roles_of(expr), placed, strict=False))
@@ -87,7 +90,7 @@ def record_ring(
 
 @dataclass(frozen=True)
 class _Recorder:
-    build: LaidOut
+    build: Builder
     attrs: Attrs
     blocks: MeshLevel
     heads: Sequence[TensorView]  # the query, the key and the value
@@ -124,10 +127,8 @@ class _Recorder:
         for step in range(self.blocks.ways):
             later = (pair if travel else given) if step + 1 < self.blocks.ways else []
             ahead = [self._at_step(x, -2, step + 1) for x in later]
-            yield (
-                pair,
-                [m if m.extents[-1] == 1 else self._at_step(m, -1, step) for m in self.masks],
-            )
+            masks = [m if m.extents[-1] == 1 else self._at_step(m, -1, step) for m in self.masks]
+            yield pair, masks
             pair = ahead
 
     def _at_step(self, tensor: TensorView, axis: int, step: int) -> TensorView:
@@ -151,7 +152,7 @@ class _Recorder:
         divisor, shape, terms = replaced(total, 0.0, 1.0), (*total.extents, 1), []
         for output, weight in zip(outputs, weights, strict=True):
             share = apply(ops.DIV, weight, divisor)
-            spread = build.record(ops.BROADCAST, [share], layout_of(output), shape=shape)
+            spread = build.record(ops.BROADCAST, share, shape=shape, layout=layout_of(output))
             terms.append(apply(ops.MUL, output, spread))
         return [apply(ops.ADD, *terms), apply(ops.ADD, apply(ops.BY_NAME["log"], total), centre)]
 

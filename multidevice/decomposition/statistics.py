@@ -23,7 +23,7 @@ from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.ops.shapes import with_size
 from shardfuse.ir.tiling import is_ragged, ways
 from shardfuse.ir.transforms.rewrite import Site, rewrite
-from shardfuse.multidevice.decomposition.stacking import builder_for, longest_shard, placed, stacked
+from shardfuse.multidevice.decomposition.stacking import builder_for, longest_shard, stacked
 from shardfuse.multidevice.propagation.propagate import propagate
 
 _KEEPING_AN_AXIS = (ops.BROADCAST, ops.RESHAPE)
@@ -42,22 +42,22 @@ def merge_statistics(fusion: Fusion, sizes: Sizes) -> Fusion:
         if site.expr in needed:
             merged[site.expr] = (_exponentials if site.expr.op is ops.MAX else _squares)(site)
         elif site.expr in firsts:
-            site.define(site.outputs[0], ops.SET, merged[firsts[site.expr]])
+            site.build.define(site.outputs[0], ops.SET, merged[firsts[site.expr]])
         else:
             site.keep()
 
-    return propagate(rewrite(fusion, rule, fusion.container.fork())[0])
+    return propagate(rewrite(fusion, rule))
 
 
 def _first_pass(second: Expr) -> Expr | None:
     """The max of x, for a sum of exp(x - max); the sum of x, for a sum of (x - mean)^2."""
-    if second.op is not ops.SUM or len(second.attrs.axes) != 1:
+    if second.op is not ops.SUM or len(second.axes) != 1:
         return None
     term = _made_by(second.inputs[0], ops.EXP, ops.MUL)
     centred = term and _made_by(term.inputs[0], ops.SUB)
     if term is None or centred is None or len(set(term.inputs)) > 1 or len(operands(centred)) < 2:
         return None
-    (x, centre), (axis,) = operands(centred), second.attrs.axes
+    (x, centre), (axis,) = operands(centred), second.axes
     if centre.extents != with_size(x.extents, axis, 1):
         return None
     statistic = _unspread(centre)
@@ -88,7 +88,7 @@ def _as_size(value: Val) -> object:
 
 def _pays(first: Expr, sizes: Sizes) -> bool:
     """Every rank receives every rank's pair, which must be less than a shard."""
-    x, (axis,) = operands(first)[0], first.attrs.axes
+    x, (axis,) = operands(first)[0], first.axes
     levels = layout_of(x).axes[axis]
     ranks = 1 if is_ragged(levels) else ways(levels)
     is_wide = x.data_type in (DataType.Float, DataType.Double)
@@ -100,7 +100,7 @@ class _Rows:
 
     def __init__(self, site: Site) -> None:
         self.build: Builder = builder_for(site)
-        (self.x,), (self.axis,) = tensors(site.inputs), site.expr.attrs.axes
+        (self.x,), (self.axis,) = tensors(site.inputs), site.expr.axes
         (self._result,) = tensors(site.outputs)
 
     def __call__(self, op: ops.Op, *inputs: Val | float) -> TensorView:
@@ -110,15 +110,13 @@ class _Rows:
 
     def reduced(self, op: ops.Op, tensor: TensorView, over_ranks: bool = False) -> TensorView:
         axis = self.axis + (not over_ranks)
-        total = self.build.record(op, tensor, axes=[axis])
+        total = self.build.reduce(op, tensor, axis)
         return self.build.record(ops.BROADCAST, total, shape=with_size(tensor.extents, axis, 1))
 
     def everyones(self, own: Sequence[TensorView]) -> list[TensorView]:
-        together = self.build.record(ops.CAT, *own, axes=[self.axis + 1])
-        gathered = placed(self.build, together, layout_of(self.x).with_axis(self.axis, (), ()))
-        starts = (with_size((0,) * gathered.ndim, self.axis + 1, n) for n in range(len(own)))
-        shape = with_size(gathered.extents, self.axis + 1, 1)
-        return [self.build.record(ops.SLICE, gathered, shape=shape, offsets=at) for at in starts]
+        together = self.build.cat(own, self.axis + 1)
+        gathered = self.build.moved(together, layout_of(self.x).with_axis(self.axis, (), ()))
+        return [self.build.narrow(gathered, self.axis + 1, n, 1) for n in range(len(own))]
 
     def finish(self, first: TensorView, second: TensorView) -> TensorView:
         self.build.define(self._result, ops.SET, self.build.reshape(first, self._result.extents))
@@ -142,11 +140,8 @@ def _squares(site: Site) -> TensorView:
     rows = _Rows(site)
     build, x, axis, layout = rows.build, rows.x, rows.axis, layout_of(rows.x)
     shards = stacked(build, x, axis, 0)
-    ones = build.record(
-        ops.FULL,
-        build.constant(1, x.data_type),
-        shape=with_size((1,) * x.ndim, axis, x.extents[axis]),
-    )
+    shape = with_size((1,) * x.ndim, axis, x.extents[axis])
+    ones = build.record(ops.FULL, build.constant(1, x.data_type), shape=shape)
     set_layout(ones, Layout.replicated(layout.mesh, x.ndim).with_axis(axis, layout.axes[axis]))
     is_held = stacked(build, ones, axis, 0)
     count, total = (rows.reduced(ops.SUM, tensor) for tensor in (is_held, shards))

@@ -15,8 +15,10 @@ from shardfuse.errors import InputError
 from shardfuse.ir.formats.printer import print_fusion
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
+from shardfuse.ir.ops.attrs import SeedAttrs
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.flight_recorder import CallRecord, FlightRecorder
+from shardfuse.multidevice.cost import rates_of
 from shardfuse.multidevice.diagnostics.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.diagnostics.profiler import OBSERVERS, Stopwatch, is_torch_profiling
@@ -36,7 +38,6 @@ from shardfuse.multidevice.host.call_seed import CallSeed
 from shardfuse.multidevice.host.emit import Binding, EmittedProgram
 from shardfuse.multidevice.plan_options import AUTO, PlanOptions
 from shardfuse.multidevice.propagation.unit_dimensions import widened_output_layouts
-from shardfuse.multidevice.scheduling.overlap import rates_of
 from shardfuse.options import Options, read_options
 from shardfuse.runtime.cpu.backend import cpu_backend
 from shardfuse.runtime.cuda.backend import cuda_backend
@@ -318,7 +319,7 @@ class Executor:
         program = self._planner.program(planned, arguments, rank, options, dump)
         transport = partial(communicator.transport, device)
         if (draws := self._planner.seeds) and device not in self._seeds and not self._dry_run:
-            is_for_host = any(expr.attrs.count for expr in draws)
+            is_for_host = any(expr.attrs_as(SeedAttrs).number for expr in draws)
             self._seeds[device] = CallSeed(communicator, device, self._has_peers, is_for_host)
         seed = self._seeds.get(device)
         sizes = planned.local_sizes(arguments, backend.processors)

@@ -21,6 +21,8 @@ from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, symbols_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.ops.attrs import ProductAttrs, SeedAttrs
+from shardfuse.multidevice.decomposition.attention_dropout import draws_by_shard
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.host.emit import Binding, EmittedProgram, function_source
 from shardfuse.multidevice.host.host_ir import CountRows, Free, Step
@@ -97,13 +99,12 @@ def _needs_host(expr: Expr, device: torch.device) -> bool:
     """A graph cannot hold it: it may read a tensor on the host, or draw by a seed from there."""
     given = operands(expr)
     if expr.op is ops.SEED:
-        return expr.attrs.count != 0
-    if expr.op is ops.TORCH or (expr.attrs.dropout and not given[-1].ndim):
+        return expr.attrs_as(SeedAttrs).number != 0
+    if expr.op is ops.TORCH or draws_by_shard(expr):
         return True
+    widens = isinstance(expr.attrs, ProductAttrs) and expr.attrs.widens
     is_library = expr.op.kind is ops.OpKind.LIBRARY and bool(given)
-    return is_library and reads_on_host(
-        expr.op, TORCH_DTYPES[given[0].data_type], device, expr.attrs.widens
-    )
+    return is_library and reads_on_host(expr.op, TORCH_DTYPES[given[0].data_type], device, widens)
 
 
 def _recent(kept: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:

@@ -119,7 +119,9 @@ class Planner:
         dump("fusion_ir_original", partial(print_fusion, self.fusion))
         if isinstance(self._source, Fusion):
             with progress("planning"):
-                plan = GlobalPlan.make(self.fusion, sizes, plan_options, dump)
+                plan = GlobalPlan.make(
+                    self.fusion, sizes, plan_options, dump, read_options().verify
+                )
         else:
             plan = GlobalPlan.following(self._source)
             dump("fusion_ir", partial(print_fusion, plan.propagated))
@@ -138,7 +140,9 @@ class Planner:
         if key not in planned.programs:
             segmented, rules = planned.plan.segmented, self._rules(options)
             with progress("planning kernels"), dump.lines("segmenter_logging") as log:
-                program = project(segmented, rank, arguments.strides, rules, log, dump)
+                program = project(
+                    segmented, rank, arguments.strides, rules, log, dump, options.verify
+                )
                 planned.programs[key] = emitted = EmittedProgram(program)
             dump("host_ir", program.__str__)
             dump("host_ir_lowering", lambda: emitted.source)

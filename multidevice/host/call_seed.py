@@ -7,7 +7,7 @@ import torch
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.flight_recorder import WatchedTransport
 from shardfuse.launch.transport import Collective, Kind
-from shardfuse.runtime.library.seeds import draw_seed
+from shardfuse.runtime.seeds import draw_seed
 
 
 class CallSeed:

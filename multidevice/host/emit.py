@@ -21,6 +21,7 @@ from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all, product
 from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops import SEED
+from shardfuse.ir.ops.attrs import RowCountAttrs, SeedAttrs
 from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTransport
 from shardfuse.launch.transport import Kind, Transport
 from shardfuse.multidevice.decomposition.experts import row_counts
@@ -33,8 +34,8 @@ from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.kernels.kernel import Backend, Run, Strided
 from shardfuse.runtime.library.calls import LIBRARY
 from shardfuse.runtime.library.grouped_products import group_ends
-from shardfuse.runtime.library.seeds import derived, seed_tensor
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
+from shardfuse.runtime.seeds import derived, seed_tensor
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 # Wraps what runs a step, to measure it.
@@ -293,9 +294,9 @@ def _zeros(tensor: TensorView, at: Binding) -> Callable[[], torch.Tensor]:
 
 
 def _counter(expr: Expr, at: Binding) -> Callable[[torch.Tensor], Sizes]:
-    counting = expr.attrs.resized(lambda size: evaluate(size, at.sizes))
+    counting = expr.attrs_as(RowCountAttrs).resized(lambda size: evaluate(size, at.sizes))
     return lambda offsets: row_counts(
-        counting, group_ends(offsets, evaluate(counting.count, {})), {}
+        counting, group_ends(offsets, evaluate(counting.rows, {})), {}
     )
 
 
@@ -309,7 +310,7 @@ def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
 
 def _library_call(step: LibraryCall, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
     if step.expr.op is SEED:
-        seed, number = at.seed, evaluate(step.expr.attrs.count, {})
+        seed, number = at.seed, step.expr.attrs_as(SeedAttrs).number
         assert seed is not None
         if number:
             return lambda: [seed_tensor(derived(seed.number, number), at.backend.device)]

@@ -9,6 +9,7 @@ from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.formats.printer import indented
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.ops.attrs import RowCountAttrs
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
@@ -35,7 +36,7 @@ class Post:
 
     def local_shapes(self, sizes: Sizes) -> tuple[Sequence[int] | None, Sequence[int] | None]:
         """Of the source, less the unit axes of partial results, and of the target."""
-        parts = len(self.communication.expr.attrs.axes)
+        parts = len(self.communication.expr.axes)
         return (
             None
             if self.source is None
@@ -87,7 +88,8 @@ class CountRows:
         return [self.offsets.buffer]
 
     def __str__(self) -> str:
-        return f"CountRows(grouping={self.expr.attrs.grouping}, offsets={self.offsets})"
+        level = self.expr.attrs_as(RowCountAttrs).level
+        return f"CountRows(grouping={level.grouping}, offsets={self.offsets})"
 
 
 Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows

@@ -11,7 +11,7 @@ from shardfuse.ir.extent import Extent, evaluate, symbol, symbols_of
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import operands, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import ForeignAttrs
 from shardfuse.ir.tiling import cuts_of
 from shardfuse.multidevice.resharding.regions import Region
 from shardfuse.runtime.cpu.memory import cpu_allocator
@@ -29,12 +29,12 @@ class Join:
         self._runs = lru_cache(maxsize=16)(self._runs_at)
 
     @staticmethod
-    def attrs_for(expr: Expr, rank: int) -> Attrs:
-        (axis,), (result,) = expr.attrs.axes, results(expr)
+    def attrs_for(expr: Expr, rank: int) -> ForeignAttrs:
+        axis, (result,) = expr.axis, results(expr)
         layouts = map(layout_of, (result, *operands(expr)))
         along = [Layout(layout.mesh, (layout.axes[axis],)) for layout in layouts]
         join = Join(axis, result.extents[axis], along, rank)
-        return Attrs(axes=(axis,), offsets=tuple(map(symbol, join._names)), call=join)
+        return ForeignAttrs(join, tuple(map(symbol, join._names)))
 
     def __repr__(self) -> str:
         return "join_chunks"

@@ -6,12 +6,24 @@ from shardfuse.codegen.lowering.indexing import at_positions
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Extent, Shape, product, row_major_strides
 from shardfuse.ir.graph.builder import Builder
-from shardfuse.ir.graph.fusion import NO_ATTRS, Fusion
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of, tilings_of
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val
-from shardfuse.ir.ops.shapes import POSITION, Attrs, Domain, Reduced
-from shardfuse.ir.tiling import held_before, local_length, source_position
+from shardfuse.ir.mesh import Coordinates
+from shardfuse.ir.ops.attrs import (
+    NO_ATTRS,
+    POSITION,
+    AttentionAttrs,
+    Attrs,
+    FormulaAttrs,
+    GroupedProductAttrs,
+    IndexAttrs,
+    PartialAttrs,
+    SliceAttrs,
+)
+from shardfuse.ir.ops.shapes import Domain, Reduced
+from shardfuse.ir.tiling import Tiling, held_before, local_length, source_position
 from shardfuse.ir.transforms.rewrite import copy_value
 from shardfuse.multidevice.host.join import Join
 from shardfuse.segmenter import SegmentedGroup
@@ -61,91 +73,105 @@ class Localizer:
         return tuple(Reduced(size) if axis.reduced else size for axis, size in sizes)
 
     def _append(self, fusion: Fusion, expr: Expr, inputs: list[Val], outputs: list[Val]) -> None:
-        op, attrs = expr.op, expr.attrs
-
-        def then(next_op: ops.Op, domain: Domain) -> None:
-            """Records the op so far into a temporary, which `next_op` will read."""
-            nonlocal op, attrs, inputs
-            temporary = fusion.new_tensor(outputs[0].data_type, domain)
-            fusion.append(op, inputs, [temporary], attrs, expr.source)
-            op, attrs, inputs = next_op, NO_ATTRS, [temporary]
-
-        must_copy = False
-        if op is ops.SET:
-            formulas = self._picked_positions(expr)
-            if is_cut := any(formula != POSITION for formula in formulas):
-                op, attrs = ops.PICK, Attrs(offsets=formulas)
-            # An output must not share the caller's memory, nor keep a larger buffer alive.
-            must_copy = expr.outputs[0] in self._outputs and (is_cut or _is_view_of_input(expr))
-        elif op is ops.UNPACK_SHARD:
-            op = ops.SLICE
-            then(ops.RESHAPE, (product(tensors(outputs)[0].extents),))
-        elif op is ops.OWN_PART:
-            op = ops.RESHAPE
-        elif op is ops.JOIN_CHUNKS:
-            attrs = Join.attrs_for(expr, self._rank)
-        elif attrs.causal or attrs.dropout:
-            attrs = self._attention_starts(expr)
-        elif op is ops.GROUPED_MM:
-            attrs = replace(attrs, offsets=self._own_groups(expr))
-        elif op in (ops.STACK_SHARDS, ops.UNSTACK_SHARDS):
-            op, attrs = ops.RESHAPE, NO_ATTRS
-            inputs = [_restacked(Builder(fusion, expr.source), expr, inputs, tensors(outputs)[0])]
-        elif op in (ops.SLICE, ops.IOTA, *ops.GATHERS, *ops.SCATTERS):
-            attrs = self._in_shards_terms(expr)
-        elif op.combine and op.kind is ops.OpKind.REDUCTION and _reduces_nothing(inputs[0], attrs):
-            op, attrs = ops.RESHAPE, NO_ATTRS
-            if inputs[0].data_type is not outputs[0].data_type:
-                inputs = fusion.record(ops.CAST, inputs, [outputs[0].data_type], expr.source)
-        if attrs.partial_axes:
-            attrs = replace(attrs, partial_axes=0)
-            then(ops.BROADCAST, self._domain(results(expr)[0])[expr.attrs.partial_axes :])
-        # A view of an input that is updated would change under its readers.
-        if must_copy or (op.kind is ops.OpKind.VIEW and expr.inputs[0] in self._updated):
-            then(ops.COPY, tensors(outputs)[0].extents)
+        build, result = Builder(fusion, expr.source), outputs[0]
+        op, inputs, attrs = self._local_form(build, expr, inputs, result)
+        if expr.partial_axes:
+            shape = self._domain(results(expr)[0])[expr.partial_axes :]
+            own = build.record(op, *inputs, attrs=attrs, dtype=result.data_type, shape=shape)
+            op, inputs, attrs = ops.BROADCAST, [own], NO_ATTRS
+        if op.kind is ops.OpKind.VIEW and self._must_copy(expr, op):
+            shape = tensors(outputs)[0].extents
+            view = build.record(op, *inputs, attrs=attrs, dtype=result.data_type, shape=shape)
+            op, inputs, attrs = ops.COPY, [view], NO_ATTRS
         fusion.append(op, inputs, outputs, attrs, expr.source)
+
+    def _must_copy(self, expr: Expr, view: ops.Op) -> bool:
+        """A view of an input that is updated would change under its readers. An output must not
+        share the caller's memory, nor keep a larger buffer alive."""
+        is_moved_out = expr.op is ops.SET and expr.outputs[0] in self._outputs
+        is_shared = is_moved_out and (view is ops.PICK or _is_view_of_input(expr))
+        return is_shared or expr.inputs[0] in self._updated
+
+    def _local_form(
+        self, build: Builder, expr: Expr, inputs: list[Val], result: Val
+    ) -> tuple[ops.Op, list[Val], Attrs]:
+        """The op that gives a rank's result, less any axes of partial results."""
+        given = tensors(inputs)
+        match expr.op:
+            case ops.SET:
+                formulas, shape = self._picked_positions(expr), tensors([result])[0].extents
+                if shape != given[0].extents or any(formula != POSITION for formula in formulas):
+                    return ops.PICK, inputs, FormulaAttrs(formulas)
+            case ops.UNPACK_SHARD:
+                (start,), shape = expr.attrs_as(SliceAttrs).starts, tensors([result])[0].extents
+                return ops.RESHAPE, [build.narrow(given[0], 0, start, product(shape))], NO_ATTRS
+            case ops.OWN_PART:
+                return ops.RESHAPE, inputs, NO_ATTRS
+            case ops.JOIN_CHUNKS:
+                return ops.COPY_CHUNKS, inputs, Join.attrs_for(expr, self._rank)
+            case ops.STACK_SHARDS | ops.UNSTACK_SHARDS:
+                return (
+                    ops.RESHAPE,
+                    [_restacked(build, expr, inputs, tensors([result])[0])],
+                    NO_ATTRS,
+                )
+            case op if op in ops.STEPS and all(given[0].extents[n] == 1 for n in expr.axes):
+                return ops.RESHAPE, [build.cast(given[0], result.data_type)], NO_ATTRS
+        attrs = self._in_shards_terms(expr)
+        return (
+            expr.op,
+            inputs,
+            replace(attrs, partial_axes=0) if isinstance(attrs, PartialAttrs) else attrs,
+        )
+
+    def _in_shards_terms(self, expr: Expr) -> Attrs:
+        """Some attrs deal in global positions."""
+        match attrs := expr.attrs:
+            case AttentionAttrs() if attrs.causal or attrs.dropout:
+                return self._attention_starts(expr, attrs)
+            case GroupedProductAttrs():
+                return replace(attrs, own_groups=self._own_groups(expr))
+            case FormulaAttrs(formulas):
+                axes, at = self._axes_of(results(expr)[0])
+                places = tuple(source_position(levels, 0, n, at, POSITION) for levels, n in axes)
+                return FormulaAttrs(at_positions(formulas or (POSITION,), places))
+            case SliceAttrs(starts):
+                axes, at = self._axes_of(operands(expr)[0])
+                pairs = zip(axes, starts, strict=True)
+                return SliceAttrs(tuple(held_before(*axis, at, start) for axis, start in pairs))
+            case IndexAttrs():
+                axes, at = self._axes_of(operands(expr)[-1])
+                levels, length = axes[attrs.axis]
+                if levels:
+                    before = held_before(levels, length, at, POSITION)
+                    return replace(attrs, held_before=before, length=length)
+        return attrs
+
+    def _axes_of(self, tensor: TensorView) -> tuple[list[tuple[Tiling, Extent]], Coordinates]:
+        layout = layout_of(tensor)
+        return list(zip(layout.axes, tensor.extents, strict=True)), layout.coordinates(self._rank)
 
     def _start(self, tensor: TensorView, axis: int) -> Extent:
         layout = layout_of(tensor)
         at = layout.coordinates(self._rank)
         return source_position(layout.axes[axis], 0, tensor.extents[axis], at, 0)
 
-    def _attention_starts(self, expr: Expr) -> Attrs:
-        attrs, (query, key, *_) = expr.attrs, operands(expr)
+    def _attention_starts(self, expr: Expr, attrs: AttentionAttrs) -> Attrs:
+        query, key, *_ = operands(expr)
         starts = [self._start(query, axis) for axis in range(query.ndim - 1)]
         first_key, strides = self._start(key, -2), row_major_strides(query.extents[:-1])
         first_query = sum(start * stride for start, stride in zip(starts, strides, strict=True))
-        return replace(
-            attrs,
-            count=starts[-1] - first_key if attrs.causal else 0,
-            offsets=(first_key, first_query) if attrs.dropout else (),
-        )
+        if attrs.dropout:
+            attrs = replace(attrs, first_key=first_key, first_query=first_query)
+        return replace(attrs, diagonal=starts[-1] - first_key) if attrs.causal else attrs
 
     def _own_groups(self, expr: Expr) -> Shape:
         """The first, and the one after the last; or nothing, if the rank has all."""
-        stack = next(x for x in (*operands(expr), *results(expr)) if x.ndim == 3)
+        stack = next(x for x in involved(expr) if x.ndim == 3)
         if not layout_of(stack).axes[0]:
             return ()
         first = self._start(stack, 0)
         return first, first + layout_of(stack).local_shape(stack.extents, self._rank)[0]
-
-    def _in_shards_terms(self, expr: Expr) -> Attrs:
-        """For the ops that deal in global positions."""
-        attrs = expr.attrs
-        tensor = (results if expr.op is ops.IOTA else operands)(expr)[-1]
-        layout = layout_of(tensor)
-        at = layout.coordinates(self._rank)
-        axes = list(zip(layout.axes, tensor.extents, strict=True))
-        if expr.op is ops.IOTA:
-            places = tuple(source_position(levels, 0, n, at, POSITION) for levels, n in axes)
-            return replace(attrs, offsets=at_positions(attrs.offsets or (POSITION,), places))
-        if expr.op is ops.SLICE:
-            starts = zip(axes, attrs.offsets, strict=True)
-            return replace(attrs, offsets=tuple(held_before(*axis, at, n) for axis, n in starts))
-        levels, size = axes[attrs.axes[0]]
-        if not levels:
-            return attrs
-        return replace(attrs, offsets=(held_before(levels, size, at, POSITION),), count=size)
 
     def _picked_positions(self, expr: Expr) -> Shape:
         source, target = layout_of(operands(expr)[0]), layout_of(results(expr)[0])
@@ -158,15 +184,10 @@ class Localizer:
 
 def _restacked(build: Builder, expr: Expr, inputs: list[Val], result: TensorView) -> TensorView:
     """The operand, padded or trimmed to as many elements as the result has."""
-    source, (axis,) = tensors(inputs)[0], expr.attrs.axes
+    source, axis = tensors(inputs)[0], expr.axis
     if expr.op is ops.UNSTACK_SHARDS:
-        return build.first(source, axis + 1, result.extents[axis])
+        return build.narrow(source, axis + 1, 0, result.extents[axis])
     return build.padded(source, axis, 0, result.extents[axis + 1] - source.extents[axis], inputs[1])
-
-
-def _reduces_nothing(source: Val, attrs: Attrs) -> bool:
-    assert isinstance(source, TensorView)
-    return all(source.extents[axis] == 1 for axis in attrs.axes)
 
 
 def _is_view_of_input(expr: Expr | None) -> bool:

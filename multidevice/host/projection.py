@@ -14,6 +14,7 @@ from shardfuse.ir.ops import ASSIGN, COUNT_ROWS
 from shardfuse.multidevice.host.host_ir import CountRows, HostProgram, Post
 from shardfuse.multidevice.host.in_flight import Work, with_waits_and_frees
 from shardfuse.multidevice.host.localize import Localizer
+from shardfuse.multidevice.host.verify import verify_local, verify_program
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.scheduling.schedule import schedule
 from shardfuse.runtime.scheduling.steps import View
@@ -29,6 +30,7 @@ def project(
     options: SegmentCandidateFinderOptions,
     log: Log | None,
     dump: Dumper = NO_DUMPS,
+    verify: bool = False,
 ) -> HostProgram:
     """`strides` has an entry for each tensor input: None where it is row-major."""
     whole = segmented.fusion
@@ -53,6 +55,8 @@ def project(
         if group.scheduler != COMMUNICATION:
             local = localizer.localize(group)
             dump("fusion_ir_presched", partial(print_math, local))
+            if verify:
+                verify_local(local)
             placements = {x.name: views[x.name].placement for x in tensors(local.inputs())}
             local_steps, results = schedule(local, placements, options, log)
             views |= {view.tensor.name: view for view in results}
@@ -69,9 +73,11 @@ def project(
     outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in whole.returned()]
     kept = {*tensors(inputs), *(output.buffer for output in outputs if isinstance(output, View))}
     updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
-    return HostProgram(
-        tuple(inputs), with_waits_and_frees(steps, kept), tuple(outputs), tuple(updated)
-    )
+    ordered = with_waits_and_frees(steps, kept)
+    program = HostProgram(tuple(inputs), ordered, tuple(outputs), tuple(updated))
+    if verify:
+        verify_program(program, segmented)
+    return program
 
 
 def _with_sizes(strides: Shape, shape: Shape) -> Shape:

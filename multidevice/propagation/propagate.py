@@ -13,6 +13,7 @@ from shardfuse.ir.graph.layout import Layout, layout_of, set_layout, tilings_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
+from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.ir.tiling import RaggedLevel, Tiling, has_window, in_blocks, is_ragged, mesh_axes
 from shardfuse.ir.transforms.rewrite import copy_fusion
 
@@ -25,14 +26,14 @@ def propagate(original: Fusion, moves: Mapping[str, DeviceMesh] | None = None) -
     meshed = {tensor: layout_of(tensor) for tensor in fusion.tensors() if tensor.mesh is not None}
     fixed = {tensor: layout for tensor, layout in meshed.items() if is_chosen(tensor)}
     default = next(iter(meshed.values())).mesh if meshed else DeviceMesh([0])
-    layouts = _spread(fusion, pinned := meshed, default, moves or {})
+    layouts = _Propagation(fusion, pinned := meshed, default).run(moves or {})
     if len(fixed) < len(meshed):
         # In nvFuser an inherited mesh means "replicated". Only the outputs can show that.
         pinned = {**fixed, **{tensor: layouts[tensor] for tensor in fusion.outputs()}}
-        layouts = _spread(fusion, pinned, default, moves or {})
+        layouts = _Propagation(fusion, pinned, default).run(moves or {})
     if ragged := {x: held for x, held in layouts.items() if any(map(is_ragged, held.axes))}:
         # Some became so on the way back, and their other readers should follow.
-        layouts = _spread(fusion, ragged | pinned, default, moves or {})
+        layouts = _Propagation(fusion, ragged | pinned, default).run(moves or {})
     reductions = {}
     for expr in fusion.exprs():
         if expr.op.combine:
@@ -76,70 +77,90 @@ def is_chosen(tensor: TensorView) -> bool:
     return tensor.mesh is not None and (is_sharded or not tensor.mesh_is_inherited)
 
 
-def _spread(
-    fusion: Fusion, fixed: Layouts, default: DeviceMesh, moves: Mapping[str, DeviceMesh]
-) -> Layouts:
-    layouts, outputs = dict(fixed), set(fusion.outputs())
-    # Rows cannot be ragged before their groups' offsets are known.
-    offsets = {e.attrs.grouping: e.inputs[2] for e in fusion.exprs() if e.attrs.grouping}
-    too_early = {number: set(fusion.ancestors([ends])) for number, ends in offsets.items()}
+class _Propagation:
+    """One sweep forward and one back, from the layouts that are `fixed`."""
 
-    def allowed(tensor: TensorView, layout: Layout) -> Layout:
-        def is_fit(levels: Tiling) -> bool:
-            numbers = (level.grouping for level in levels if isinstance(level, RaggedLevel))
-            return not any(tensor.producer in too_early[number] for number in numbers)
+    def __init__(self, fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> None:
+        self._fusion, self._fixed, self._default = fusion, fixed, default
+        self._exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
+        self._layouts, self._outputs = dict(fixed), set(fusion.outputs())
+        self._requested_layouts: dict[TensorView, list[Layout]] = {}
+        # Results of a collective, which can leave them sharded for less.
+        self._joined: set[TensorView] = set()
+        # By grouping, the Exprs that compute its offsets.
+        self._before_offsets = {
+            number: set(fusion.ancestors([product.inputs[2]]))
+            for number, product in grouped_products(self._exprs).items()
+        }
 
-        if not too_early:
-            return layout
-        return Layout(layout.mesh, tuple(d if is_fit(d) else in_blocks(d) for d in layout.axes))
+    def run(self, moves: Mapping[str, DeviceMesh]) -> Layouts:
+        for expr in self._exprs:
+            self._follow_operands(expr, moves.get(expr.outputs[0].name))
+        for expr in reversed(self._exprs):
+            self._settle_results(expr)
+            self._request_operands(expr)
+        for tensor in self._fusion.tensors():
+            if tensor.producer is None:
+                self._settle(tensor)
+        return self._layouts
 
-    exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
-    # Results of a collective, which can leave them sharded for less.
-    joined: set[TensorView] = set()
-    for expr in exprs:
-        if (mesh := moves.get(expr.outputs[0].name)) and (held := layouts.get(operands(expr)[0])):
-            layouts[results(expr)[0]] = held.on(mesh)
-        elif any(tensor in layouts for tensor in operands(expr)):
+    def _follow_operands(self, expr: Expr, destination: DeviceMesh | None) -> None:
+        layouts, given = self._layouts, operands(expr)
+        if destination and given[0] in layouts:
+            layouts[results(expr)[0]] = layouts[given[0]].on(destination)
+        elif any(tensor in layouts for tensor in given):
             assignment = operand_assignment(expr, layouts, for_result=True)
-            passes_on = expr.op.passes_values_on or expr.op is ops.ADD
-            if assignment.partial_over or (passes_on and joined.issuperset(operands(expr))):
-                joined.update(results(expr))
-            for slot, tensor in enumerate(results(expr), len(operands(expr))):
-                layouts.setdefault(tensor, allowed(tensor, assignment.layout_without_windows(slot)))
+            if assignment.partial_over or (expr.op.is_linear and self._joined.issuperset(given)):
+                self._joined.update(results(expr))
+            for slot, tensor in enumerate(results(expr), len(given)):
+                layout = assignment.layout_without_windows(slot)
+                layouts.setdefault(tensor, self._allowed(tensor, layout))
 
-    requested_layouts: dict[TensorView, list[Layout]] = {}
+    def _settle_results(self, expr: Expr) -> None:
+        """Those that nothing is known of take the mesh of the others."""
+        layouts, made = self._layouts, results(expr)
+        known = [x for x in made if x in layouts or x in self._requested_layouts] or made
+        for tensor in known:
+            self._settle(tensor)
+        for tensor in made:
+            layouts.setdefault(tensor, Layout.replicated(layouts[known[0]].mesh, tensor.ndim))
 
-    def settle(tensor: TensorView) -> None:
-        candidates = requested_layouts.get(tensor, [])
-        layouts.setdefault(
-            tensor, Layout.replicated(candidates[0].mesh if candidates else default, tensor.ndim)
-        )
-        if tensor not in fixed and tensor.producer is not None:
-            layouts[tensor] = _refined(layouts[tensor], candidates, unanimous=tensor not in outputs)
+    def _settle(self, tensor: TensorView) -> None:
+        requested = self._requested_layouts.get(tensor, [])
+        mesh = requested[0].mesh if requested else self._default
+        layout = self._layouts.setdefault(tensor, Layout.replicated(mesh, tensor.ndim))
+        if tensor not in self._fixed and tensor.producer is not None:
+            self._layouts[tensor] = _refined(layout, requested, tensor not in self._outputs)
 
-    for expr in reversed(exprs):
-        known = [
-            tensor for tensor in results(expr) if tensor in layouts or tensor in requested_layouts
-        ]
-        for tensor in known or results(expr):
-            settle(tensor)
-        mesh = layouts[(known or results(expr))[0]].mesh
-        for tensor in results(expr):
-            layouts.setdefault(tensor, Layout.replicated(mesh, tensor.ndim))
-        assignment = result_assignment(expr, layouts)
+    def _request_operands(self, expr: Expr) -> None:
+        assignment = result_assignment(expr, self._layouts)
         for slot, tensor in enumerate(operands(expr)):
-            is_reduced = tensor in joined and expr.op.kind is ops.OpKind.REDUCTION
-            if is_reduced and assignment.layout(slot) == layouts[tensor]:
+            wanted = assignment.layout(slot)
+            is_reduced = tensor in self._joined and expr.op.kind is ops.OpKind.REDUCTION
+            if is_reduced and wanted == self._layouts[tensor]:
                 continue  # it would do as well with shards
             # What a cat takes of a piece is no layout to keep it in.
-            axes = (() if has_window(levels) else levels for levels in assignment.layout(slot).axes)
-            requested_layouts.setdefault(tensor, []).append(
-                allowed(tensor, Layout(assignment.mesh, tuple(axes)))
-            )
-    for tensor in fusion.tensors():
-        if tensor.producer is None:
-            settle(tensor)
-    return layouts
+            axes = tuple(() if has_window(levels) else levels for levels in wanted.axes)
+            allowed = self._allowed(tensor, Layout(wanted.mesh, axes))
+            self._requested_layouts.setdefault(tensor, []).append(allowed)
+
+    def _allowed(self, tensor: TensorView, layout: Layout) -> Layout:
+        """Rows cannot be ragged before their groups' offsets are known."""
+
+        def allowed(levels: Tiling) -> Tiling:
+            numbers = (level.grouping for level in levels if isinstance(level, RaggedLevel))
+            is_early = any(tensor.producer in self._before_offsets[number] for number in numbers)
+            return in_blocks(levels) if is_early else levels
+
+        if not self._before_offsets:
+            return layout
+        return Layout(layout.mesh, tuple(map(allowed, layout.axes)))
+
+
+def grouped_products(exprs: Sequence[Expr]) -> dict[int, Expr]:
+    """The first one of each grouping."""
+    found = ((expr.attrs, expr) for expr in reversed(exprs))
+    return {attrs.grouping: e for attrs, e in found if isinstance(attrs, GroupedProductAttrs)}
 
 
 def result_assignment(

@@ -12,19 +12,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from shardfuse.ir import ops
-from shardfuse.ir.extent import evaluate, product
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.transforms.rewrite import Site, rewrite
+from shardfuse.multidevice.cost import typical_bytes
 from shardfuse.multidevice.propagation.min_cut import Net, min_cut
 from shardfuse.multidevice.propagation.propagate import is_chosen, propagate
 
 Homes = dict[Expr, DeviceMesh]
-# Stands for any size that is not fixed, so that the stages do not depend on the call.
-_TYPICAL_SIZE = 1024
 
 
 def propagate_over_stages(fusion: Fusion) -> Fusion:
@@ -65,7 +63,7 @@ def _first_homes(
         weight = next((x for slot in order for x in slot if x in weights), None)
         asked = next((placed[y] for y in results(expr) if y in placed), None)
         is_move = expr.op is ops.SET and expr.outputs[0] in fixed
-        if expr.op is ops.ASSIGN and expr.inputs[1] not in placed:
+        if expr.op.updates is not None and expr.inputs[expr.op.updates] not in placed:
             continue
         latest = max(given, key=lambda x: x.producer.number if x.producer else -1, default=None)
         home = where[source] if (source := weight or latest) else asked
@@ -95,8 +93,7 @@ def _nets(fusion: Fusion, homes: Homes, fixed: dict[TensorView, DeviceMesh]) -> 
     """For each tensor, its bytes, and the ops and the fixed meshes that must all have it."""
     nets, live = list[Net](), set(fusion.exprs())
     for tensor in fusion.tensors():
-        sizes = defaultdict[str, int](lambda: _TYPICAL_SIZE)
-        nbytes = max(evaluate(product(tensor.extents), sizes), 1) * tensor.data_type.itemsize
+        nbytes = typical_bytes(tensor)
         makers = [tensor.producer] if tensor.producer in homes else []
         readers = [
             use if use in homes else fixed.get(results(use)[0])
@@ -177,7 +174,7 @@ def _with_moves(
             if (old, mesh) in copies or not isinstance(old, TensorView):
                 continue
             if (fixed.get(old) or (old.producer and homes.get(old.producer))) != mesh:
-                moved = site.temporary(old.data_type, old.extents, ops.SET, new)
+                moved = site.build.record(ops.SET, new, shape=old.extents)
                 copies[old, mesh], moves[moved.name] = moved, mesh
         pairs = zip(site.expr.inputs, site.inputs, strict=True)
         return [copies.get((old, mesh), new) for old, new in pairs]
@@ -190,7 +187,7 @@ def _with_moves(
             site.keep(on(mesh, site), made)
             copies.update({(y, mesh): own for y, own in zip(expr.outputs, made, strict=True)})
 
-    staged = rewrite(fusion, rule, fusion.container.fork())[0]
+    staged = rewrite(fusion, rule)
     names = {tensor.name for tensor in fixed}
     for tensor in staged.tensors():
         if tensor.name not in names:

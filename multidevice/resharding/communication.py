@@ -54,11 +54,11 @@ class Communication:
         source, target = layout_of(operands(expr)[0]), layout_of(results(expr)[0])
         if expr.op is ops.SET:
             kind, spanned = movement(source, target)
-        elif expr.op in ops.ROUTED.values():
+        elif expr.op.is_routed:
             cutting = mesh_axes((*source.axes[0], *target.axes[0]))
             kind, spanned = Kind.all_to_all, [axis for axis in source.mesh.axes if axis in cutting]
         else:
-            parts = len(expr.attrs.axes)
+            parts = len(expr.axes)
             spanned = Layout(source.mesh, source.axes[:parts]).mesh_axes
             source = Layout(source.mesh, source.axes[parts:])
             kind = reduction_kind(source, target)
@@ -94,7 +94,7 @@ class Communication:
 
     @property
     def is_routed(self) -> bool:
-        return self.expr.op in ops.ROUTED.values()
+        return self.expr.op.is_routed
 
     @property
     def mesh_axes(self) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
@@ -53,7 +53,7 @@ def movement(source: Layout, target: Layout) -> tuple[Kind, list[ParallelType]]:
     """
     if source.mesh != target.mesh:
         return _between_meshes(source, target), []
-    tails = [_beyond_common(*pair) for pair in zip(source.axes, target.axes, strict=True)]
+    tails = [beyond_common(*pair) for pair in zip(source.axes, target.axes, strict=True)]
     leaving, arriving = (
         {axis for tail in side for axis in varying_axes(tail)} for side in zip(*tails, strict=True)
     )
@@ -62,26 +62,6 @@ def movement(source: Layout, target: Layout) -> tuple[Kind, list[ParallelType]]:
         return Kind.all_gather, spanned
     is_exchange = leaving == arriving and not any(itertools.starmap(_is_shift, tails))
     return Kind.all_to_all if is_exchange else Kind.send_recv, spanned
-
-
-def elements_received(source: Layout, target: Layout, shape: Sequence[int]) -> float:
-    """About how many elements a rank lacks, which is what plans are compared by."""
-    if source.contains(target):
-        return 0
-    wanted = math.prod(shape) / math.prod(map(ways, target.axes))
-    if source.mesh != target.mesh:
-        return wanted
-    pairs = zip(source.axes, target.axes, strict=True)
-    return wanted * (1 - 1 / math.prod(ways(_beyond_common(*pair)[0]) for pair in pairs))
-
-
-def elements_reduced(
-    source: Layout, partial_over: Collection[ParallelType], target: Layout, shape: Sequence[int]
-) -> float:
-    """The same for joining partial results. An all-reduce is a reduce-scatter and an all-gather."""
-    team = math.prod(map(source.mesh.axis_size, partial_over))
-    scattered = math.prod(shape) / math.prod(map(ways, source.axes)) * (1 - 1 / team)
-    return scattered * (2 if source == target else 1)
 
 
 def _is_shift(held: Tiling, wanted: Tiling) -> bool:
@@ -113,12 +93,12 @@ def _cut_towards(source: Layout, target: Layout) -> Layout:
     taken = set(source.mesh_axes)
     axes = []
     for held, wanted in zip(source.axes, target.axes, strict=True):
-        leaving, arriving = _beyond_common(held, wanted)
+        leaving, arriving = beyond_common(held, wanted)
         axes.append(wanted if not leaving and taken.isdisjoint(mesh_axes(arriving)) else held)
     return Layout(source.mesh, tuple(axes))
 
 
-def _beyond_common(first: Tiling, second: Tiling) -> tuple[Tiling, Tiling]:
+def beyond_common(first: Tiling, second: Tiling) -> tuple[Tiling, Tiling]:
     common = 0
     while common < min(len(first), len(second)) and first[common] == second[common]:
         common += 1

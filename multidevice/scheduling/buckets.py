@@ -10,17 +10,16 @@ from collections.abc import Hashable, Sequence
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
-from shardfuse.ir.extent import Extent, Sizes, evaluate, product
+from shardfuse.ir.extent import Extent, Sizes, product
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
 from shardfuse.ir.graph.tensor_view import operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val
-from shardfuse.ir.ops.shapes import Attrs, Reduced
+from shardfuse.ir.ops.attrs import PackAttrs, SliceAttrs
+from shardfuse.ir.ops.shapes import Reduced
 from shardfuse.ir.tiling import is_ragged
 from shardfuse.ir.transforms.rewrite import Site, deferring, rewrite
-
-# Copying more than this takes longer than starting a collective of its own.
-LARGEST_MEMBER_BYTES = 1 << 18
+from shardfuse.multidevice.cost import LARGEST_BUCKETED_BYTES, shard_bytes
 
 
 def bucket_all_reduces(fusion: Fusion, sizes: Sizes) -> Fusion:
@@ -49,9 +48,7 @@ def bucket_all_reduces(fusion: Fusion, sizes: Sizes) -> Fusion:
     for expr, members in buckets.items():
         for reader in expr.outputs[0].consumers:
             after.setdefault(reader, []).extend(members)
-    exprs = deferring(fusion.exprs(), after)
-    ordered = Fusion.over(fusion.container, fusion.inputs(), exprs, fusion.outputs(), fusion)
-    return rewrite(ordered, rule, fusion.container.fork())[0]
+    return rewrite(fusion, rule, order=deferring(fusion.exprs(), after))
 
 
 def _rounds_after(fusion: Fusion) -> dict[Expr, int]:
@@ -69,44 +66,34 @@ def _rounds_after(fusion: Fusion) -> dict[Expr, int]:
 def _team_of_small_all_reduce(expr: Expr, sizes: Sizes) -> Hashable:
     if expr.op.kind is not ops.OpKind.REDUCTION or not is_resharding(expr):
         return None
-    shares, parts = operands(expr)[0], len(expr.attrs.axes)
+    shares, parts = operands(expr)[0], len(expr.axes)
     source = layout_of(shares)
     if Layout(source.mesh, source.axes[parts:]) != layout_of(results(expr)[0]):
         return None
     if any(map(is_ragged, source.axes)):
         return None
-    if evaluate(_room(expr), sizes) * shares.data_type.itemsize > LARGEST_MEMBER_BYTES:
+    if shard_bytes(results(expr)[0], sizes) > LARGEST_BUCKETED_BYTES:
         return None
     return expr.op, shares.data_type, source.mesh, source.axes[:parts]
 
 
-def _room(all_reduce: Expr) -> Extent:
-    """Every cut gives the first rank the most."""
-    layout = layout_of(result := results(all_reduce)[0])
-    return product(layout.local_shape(result.extents, layout.mesh.ranks[0]))
-
-
 def _record_bucket(members: Sequence[Site]) -> None:
     """The buffer has no layout along other mesh axes: only the team ever compares its copies."""
-    last, rooms = members[-1], tuple(_room(member.expr) for member in members)
-    shares, expr, parts = tensors(last.inputs)[0], last.expr, len(last.expr.attrs.axes)
-    mesh, cuts, counts = (
-        layout_of(shares).mesh,
-        layout_of(shares).axes[:parts],
-        shares.extents[:parts],
-    )
-    dtype, length = shares.data_type, sum(rooms)
+    last, totals = members[-1], [results(member.expr)[0] for member in members]
+    rooms = tuple(product(layout_of(total).largest_shape(total.extents)) for total in totals)
+    shares, expr, parts = tensors(last.inputs)[0], last.expr, len(last.expr.axes)
+    mesh, cuts = layout_of(shares).mesh, layout_of(shares).axes[:parts]
+    dtype, counts, length = shares.data_type, shares.extents[:parts], sum(rooms)
+    packed = last.build.tensor(dtype, (*counts, length), Layout(mesh, (*cuts, ())))
     pieces = (member.inputs[0] for member in members)
-    attrs = Attrs(offsets=rooms, count=parts + 1)
-    packed = last.temporary(dtype, (*counts, length), ops.PACK_SHARDS, *pieces, attrs=attrs)
-    set_layout(packed, Layout(mesh, (*cuts, ())))
-    joined = last.fusion.new_tensor(dtype, (*map(Reduced, counts), length))
-    set_layout(joined, Layout.replicated(mesh, 1), cuts)
+    last.build.define(packed, ops.PACK_SHARDS, *pieces, attrs=PackAttrs(rooms, parts + 1))
+    domain = (*map(Reduced, counts), length)
+    joined = last.build.tensor(dtype, domain, Layout.replicated(mesh, 1), cuts)
     source = f"{expr.source}, packed with {len(members) - 1} more"
     last.fusion.append(expr.op, [packed], [joined], expr.attrs, source)
     start: Extent = 0
     for member, room in zip(members, rooms, strict=True):
         (result,) = tensors(member.outputs)
         set_layout(result, layout_of(result))  # its reduction axes no longer say anything
-        member.define(result, ops.UNPACK_SHARD, joined, attrs=Attrs(offsets=(start,)))
+        member.build.define(result, ops.UNPACK_SHARD, joined, attrs=SliceAttrs((start,)))
         start += room

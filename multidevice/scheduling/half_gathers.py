@@ -14,17 +14,16 @@ from dataclasses import dataclass
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.extent import Extent, Sizes, evaluate, floor_div, product
-from shardfuse.ir.graph.fusion import Fusion, Requirement
-from shardfuse.ir.graph.laid_out import LaidOut
+from shardfuse.ir.extent import Extent, Requirement, Sizes, evaluate, floor_div, product
+from shardfuse.ir.graph.builder import Builder
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.tiling import canonical, has_window, is_ragged, stream_levels, ways
 from shardfuse.ir.transforms.rewrite import Site, rewrite
+from shardfuse.multidevice.cost import LARGEST_WHOLE_BYTES
 
-# Up to this, as in decoding, a second collective takes longer to start than it saves.
-LARGEST_WHOLE_BYTES = 1 << 20
 # Uneven shards are padded, which with this many rows each adds at most an eighth.
 _FEWEST_UNEVEN_ROWS = 8
 
@@ -37,19 +36,19 @@ class _Chain:
     scattered: Layout
 
 
-def gather_as_halves(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, set[str], list[Requirement]]:
-    """Takes a decomposed Fusion. Also returns the gathered tensors' names, and the sizes within
-    which the choice is a good one."""
+def gather_as_halves(
+    fusion: Fusion, sizes: Sizes, guards: list[Requirement], placed: set[str]
+) -> Fusion:
+    """Takes a decomposed Fusion. Adds guards for the sizes at which the choice is a good one, and
+    the gathered tensors' names to `placed`."""
     live, outputs = set(exprs := fusion.exprs()), set(fusion.outputs())
     chains: dict[Expr, _Chain] = {}
-    guards: list[Requirement] = []
     for expr in filter(_leaves_whole_sums, exprs):
         path = _path_to_halves(expr, live, outputs)
         if path and path[-1] not in chains and (scattered := _scattered(expr, sizes, guards)):
             chains |= dict.fromkeys(path, _Chain(path, scattered))
-    guards = list(dict.fromkeys(guards))
     if not chains:
-        return fusion, set(), guards
+        return fusion
     shards: dict[Val, TensorView] = {}
 
     def rule(site: Site) -> None:
@@ -59,18 +58,20 @@ def gather_as_halves(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, set[str], li
         if site.expr is chain.exprs[0]:
             shards[result] = _scatter(site, chain.scattered)
             return
-        build = LaidOut(site.fusion, site.expr.source)
+        build = site.build
         inputs = [shards.get(x) or _cut(build, x, chain.scattered, result) for x in site.inputs]
         shards[result] = build.record(
-            site.expr.op, inputs, chain.scattered, result.data_type, result.extents
+            site.expr.op,
+            *inputs,
+            dtype=result.data_type,
+            shape=result.extents,
+            layout=chain.scattered,
         )
         if site.expr is chain.exprs[-1]:
-            site.define(result, ops.SET, shards.pop(result))
+            site.build.define(result, ops.SET, shards.pop(result))
 
-    order = _staggered(exprs, chains)
-    ordered = Fusion.over(fusion.container, fusion.inputs(), order, fusion.outputs(), fusion)
-    gathered = {chain.exprs[-1].outputs[0].name for chain in chains.values()}
-    return rewrite(ordered, rule, fusion.container.fork())[0], gathered, guards
+    placed.update(chain.exprs[-1].outputs[0].name for chain in chains.values())
+    return rewrite(fusion, rule, order=_staggered(exprs, chains))
 
 
 def _leaves_whole_sums(expr: Expr) -> bool:
@@ -81,7 +82,7 @@ def _leaves_whole_sums(expr: Expr) -> bool:
         return False
     source, target = layout_of(operands(expr)[0]), layout_of(results(expr)[0])
     if expr.op is ops.SUM:
-        return Layout(source.mesh, source.axes[len(expr.attrs.axes) :]) == target
+        return Layout(source.mesh, source.axes[len(expr.axes) :]) == target
     return any(level.ring for level in source.streams) and target.contains(source)
 
 
@@ -104,7 +105,7 @@ def _scattered(collective: Expr, sizes: Sizes, guards: list[Requirement]) -> Lay
     source, (total,) = layout_of(operands(collective)[0]), results(collective)
     if collective.op is ops.SET:
         return source
-    layout, team = layout_of(total), sum(source.axes[: len(collective.attrs.axes)], ())
+    layout, team = layout_of(total), sum(source.axes[: len(collective.axes)], ())
     pieces = [
         ways(held) * math.prod(level.ways for level in stream_levels(held)) for held in layout.axes
     ]
@@ -136,12 +137,12 @@ def _scatter(site: Site, layout: Layout) -> TensorView:
     (source,), (total,) = tensors(site.inputs), tensors(site.outputs)
     if site.expr.op is ops.SET:
         return source
-    set_layout(total, layout, layout_of(source).axes[: len(site.expr.attrs.axes)])
+    set_layout(total, layout, layout_of(source).axes[: len(site.expr.axes)])
     site.keep()
     return total
 
 
-def _cut(build: LaidOut, addend: Val, layout: Layout, total: TensorView) -> Val:
+def _cut(build: Builder, addend: Val, layout: Layout, total: TensorView) -> Val:
     """A rank's share of what is added to the sum. An axis that broadcasts stays whole."""
     if not isinstance(addend, TensorView):
         return addend

@@ -22,10 +22,10 @@ from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
-from shardfuse.ir.graph.tensor_view import operands, results
+from shardfuse.ir.graph.tensor_view import involved, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh
-from shardfuse.ir.transforms.rewrite import reordered
+from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 
 class _Task(NamedTuple):
@@ -48,15 +48,15 @@ class _Stage:
 def order_microbatches(fusion: Fusion, on_one_mesh_too: bool) -> Fusion:
     scheduler = _Scheduler(fusion)
     is_wanted = len(scheduler.stages) > (0 if on_one_mesh_too else 1)
-    return reordered(fusion, scheduler.order()) if is_wanted else fusion
+    return rewrite(fusion, Site.keep, order=scheduler.order()) if is_wanted else fusion
 
 
 def _is_transfer(expr: Expr) -> bool:
-    return len({x.mesh for x in (*operands(expr), *results(expr))}) > 1 and is_resharding(expr)
+    return len({x.mesh for x in involved(expr)}) > 1 and is_resharding(expr)
 
 
 def _microbatch_of(expr: Expr) -> int | None:
-    levels = (level for x in (*operands(expr), *results(expr)) for level in layout_of(x).streams)
+    levels = (level for x in involved(expr) for level in layout_of(x).streams)
     return max((level.step for level in levels if level.ring is None), default=None)
 
 
@@ -72,7 +72,7 @@ class _Scheduler:
         self._ordered: dict[Expr, None] = {}
         self._transfers = set(filter(_is_transfer, self._exprs))
         for expr in self._exprs:
-            if not expr.is_scalar and expr.op is not ops.ASSIGN:
+            if not expr.is_scalar and expr.op.updates is None:
                 self._add(expr)
         # A mesh that only collects results is no stage.
         working = [stage for stage in self.stages.values() if len(stage.left) > 1]

@@ -2,43 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment, is_resharding
-from shardfuse.ir.extent import Extent, Sizes, evaluate, evaluate_all, product
+from shardfuse.ir.extent import Extent, Requirement, Sizes, evaluate, product
 from shardfuse.ir.graph.domain import Swizzle1D
-from shardfuse.ir.graph.fusion import Fusion, Requirement
+from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.ops.attrs import ProductAttrs
 from shardfuse.launch.transport import Kind
 from shardfuse.limits import MAX_CHUNKS
-from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions, Rates
+from shardfuse.multidevice.cost import Rates, largest_shard, seconds_hidden
+from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.multidevice.scheduling.streams import as_ring, cut, follow
 from shardfuse.multidevice.scheduling.unroll import unroll
 
-_PRODUCTS = (ops.LINEAR, ops.MATMUL)
 _COUNTS = (2, 4, 8)
-# Of a product's and its collective's time. The rates are too rough to trust a smaller saving.
-_LEAST_SAVING = 0.1
 # A choice holds until the work has grown or shrunk this many times.
-_LEEWAY = 4
-
-
-def rates_of(is_gpu: bool, is_one_host: bool, link_gbits: float | None = None) -> Rates | None:
-    """None where nothing can be hidden: CPU ranks on one host move data with their own cores."""
-    if is_gpu:
-        return Rates(
-            4e13, 4e14, 1.5e12, (link_gbits or (1200 if is_one_host else 200)) / 8e-9, 4e-5
-        )
-    if is_one_host and link_gbits is None:
-        return None
-    return Rates(1.5e11, 1.5e11, 1.5e10, (link_gbits or 10) / 8e-9, 2e-4)
+_GUARD_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -79,7 +66,7 @@ def _reduced_axis(result: TensorView, number: int) -> tuple[TensorView, int] | N
     return next(((tensor, axes[0]) for tensor, axes in places if axes), None)
 
 
-def unroll_marks(fusion: Fusion, marks: Sequence[Mark]) -> Fusion:
+def unroll_streams(fusion: Fusion, marks: Sequence[Mark]) -> Fusion:
     """Takes and returns a decomposed Fusion. Marks of one count and form are one stream."""
     for form in dict.fromkeys((mark.count, mark.is_ring) for mark in marks):
         named = {tensor.name: tensor for tensor in fusion.tensors()}
@@ -105,34 +92,13 @@ class _Pair:
         return product(results(self.collective.expr)[0].extents)
 
     def saving(self, count: int, rates: Rates, sizes: Sizes) -> float:
-        """Seconds. All but one chunk of the shorter side is hidden."""
-
-        def local(tensor: TensorView) -> Sequence[int]:
-            layout = layout_of(tensor)
-            return evaluate_all(layout.local_shape(tensor.extents, layout.mesh.ranks[0]), sizes)
-
-        def nbytes(tensor: TensorView) -> int:
-            return math.prod(local(tensor)) * tensor.data_type.itemsize
-
-        collective, expr = self.collective, self.collective.expr
-        whole, team = max(map(nbytes, (*operands(expr), *results(expr)))), len(collective.team)
-        trips = 2 if collective.kind is Kind.all_reduce else 1
-        moving = trips * whole * (1 - 1 / team) / rates.link
-        sides = [(results(e)[0], *operands(e)[:2]) for e in self.products]
-        rate = rates.flops if sides[0][1].data_type.itemsize > 2 else rates.half_flops
-        computing = sum(2 * math.prod(local(y)) * local(x)[-1] for y, x, _ in sides) / rate
-        # Each chunk reads the weights again, and the results are joined by a copy.
-        reread = (count - 1) * sum(nbytes(weight) for *_, weight in sides) + 2 * whole
-        cost = (count - 1) * rates.chunk_seconds + reread / rates.memory
-        saved = min(moving, computing) * (1 - 1 / count) - cost
-        return saved if saved > _LEAST_SAVING * (moving + computing) else 0
+        return seconds_hidden(self.collective, self.products, count, rates, sizes)
 
     def seed(self, count: int, sizes: Sizes) -> tuple[TensorView, Layout] | None:
         """On the sharded side, along the axis that is gathered or scattered, or else the rows."""
         collective, expr = self.collective, self.collective.expr
         tensor = (operands if collective.kind is Kind.all_gather else results)(expr)[0]
-        layout = layout_of(tensor)
-        shape = evaluate_all(layout.local_shape(tensor.extents, layout.mesh.ranks[0]), sizes)
+        layout, shape = layout_of(tensor), largest_shard(tensor, sizes)
         pairs = enumerate(zip(collective.source.axes, collective.target.axes, strict=True))
         axes = [axis for axis, (before, after) in pairs if before != after]
         axes += [axis for axis, size in enumerate(shape) if size >= count]
@@ -141,19 +107,19 @@ class _Pair:
 
 
 def overlap(
-    fusion: Fusion, plan_options: PlanOptions, sizes: Sizes
-) -> tuple[Fusion, list[Requirement]]:
-    """Takes a decomposed Fusion. Also returns the sizes within which the choice is a good one."""
+    fusion: Fusion, plan_options: PlanOptions, sizes: Sizes, guards: list[Requirement]
+) -> Fusion:
+    """Takes a decomposed Fusion. Adds guards for the sizes at which the choice is a good one."""
     wanted, rates = plan_options.overlap, plan_options.rates
     if wanted == 1 or (wanted == AUTO and rates is None):
-        return fusion, []
-    pairs, guards = list(_pairs(fusion)), []
+        return fusion
+    pairs = list(_pairs(fusion))
     count = wanted if isinstance(wanted, int) else 2
     if wanted == AUTO and rates is not None:
         for work in dict.fromkeys(pair.work for pair in pairs if not isinstance(pair.work, int)):
             now = evaluate(work, sizes)
-            guards += [Requirement(now // _LEEWAY, work, False)]
-            guards += [Requirement(work, now * _LEEWAY, False)]
+            guards += [Requirement(now // _GUARD_FACTOR, work, False)]
+            guards += [Requirement(work, now * _GUARD_FACTOR, False)]
         count = max(_COUNTS, key=lambda n: sum(pair.saving(n, rates, sizes) for pair in pairs))
         pairs = [pair for pair in pairs if pair.saving(count, rates, sizes)]
     chosen = {expr for pair in pairs for expr in (pair.collective.expr, *pair.products)}
@@ -163,7 +129,7 @@ def overlap(
 
     seeds = dict(filter(None, (pair.seed(count, sizes) for pair in pairs)))
     stream = follow(fusion, seeds, may_pass)
-    return unroll(fusion, as_ring(fusion, stream, may_pass) if wanted == RING else stream), guards
+    return unroll(fusion, as_ring(fusion, stream, may_pass) if wanted == RING else stream)
 
 
 def _pairs(fusion: Fusion) -> Iterator[_Pair]:
@@ -181,18 +147,14 @@ def _pairs(fusion: Fusion) -> Iterator[_Pair]:
             yield _Pair(collective, products)
 
 
-def _passes_values_on(expr: Expr) -> bool:
-    return expr.op.passes_values_on and not is_resharding(expr)
-
-
 def _reading(tensor: TensorView, live: set[Expr]) -> list[Expr]:
     """The products whose rows these are."""
     found, pending = [], [tensor]
     for value in pending:
         for use in filter(live.__contains__, value.consumers):
-            if _passes_values_on(use):
+            if use.op.passes_values_on and not is_resharding(use):
                 pending += results(use)
-            elif use.op in _PRODUCTS and use.inputs[0] is value:
+            elif use.op.attrs is ProductAttrs and use.inputs[0] is value:
                 found.append(use)
     return found
 
@@ -200,8 +162,8 @@ def _reading(tensor: TensorView, live: set[Expr]) -> list[Expr]:
 def _making(tensor: TensorView) -> list[Expr]:
     found, pending = [], [tensor]
     for value in pending:
-        if (expr := value.producer) is not None and expr.op in _PRODUCTS:
+        if (expr := value.producer) is not None and expr.op.attrs is ProductAttrs:
             found.append(expr)
-        elif expr is not None and (_passes_values_on(expr) or expr.op is ops.ADD):
+        elif expr is not None and expr.op.is_linear and not is_resharding(expr):
             pending += (x for x in operands(expr) if x not in pending)
     return found

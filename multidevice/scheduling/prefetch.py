@@ -8,32 +8,72 @@ A layer, here, is the uses of gathered inputs up to and including the next libra
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of, set_layout
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.mesh import DeviceMesh
-from shardfuse.ir.transforms.rewrite import copy_value
+from shardfuse.ir.transforms.rewrite import copy_values
 
 Layer = tuple[DeviceMesh | None, int]
 # A gathered tensor, and the first of the neighbouring layers that share this copy of it.
 Copy = tuple[TensorView, Layer]
 
 
-def prefetch(fusion: Fusion) -> tuple[Fusion, set[str]]:
-    """Takes a decomposed Fusion. Also returns the gathered tensors' names."""
-    roots, exprs = _gathered(fusion), fusion.exprs()
-    users = [e for e in exprs if e.outputs[0] not in roots and roots.keys() & e.inputs]
+def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
+    """Takes a decomposed Fusion. Adds the gathered tensors' names to `placed`."""
+    roots = _gathered(fusion)
+    if (schedule := _schedule(fusion.exprs(), roots)) is None:
+        return fusion
+    new, values = copy_values(fusion)
+    made: dict[tuple[TensorView, Copy], TensorView] = {}
+
+    def again(tensor: TensorView, copy: Copy) -> TensorView:
+        """A gathered tensor, or a view of one, as made from this copy."""
+        if (tensor, copy) not in made:
+            expr = tensor.producer
+            assert expr is not None
+            (source,) = operands(expr)
+            given = again(source, copy) if source in roots else values[source]
+            made[tensor, copy] = result = new.new_tensor(tensor.data_type, tensor.extents)
+            set_layout(result, layout_of(tensor))
+            new.append_like(expr, [given], [result])
+        return made[tensor, copy]
+
+    def read(value: Val, expr: Expr) -> Val:
+        if isinstance(value, TensorView) and value in roots:
+            return again(value, schedule.reads[expr][roots[value]])
+        return values[value]
+
+    for expr in fusion.exprs():
+        for copy in schedule.gathers_before.get(expr, ()):
+            again(copy[0], copy)
+        if expr.outputs[0] not in roots:
+            inputs = [read(value, expr) for value in expr.inputs]
+            new.append_like(expr, inputs, (values[value] for value in expr.outputs))
+    placed.update(result.name for (tensor, copy), result in made.items() if tensor is copy[0])
+    return new
+
+
+class _Schedule(NamedTuple):
+    reads: Mapping[Expr, Mapping[TensorView, Copy]]
+    gathers_before: Mapping[Expr, Sequence[Copy]]
+
+
+def _schedule(exprs: Sequence[Expr], roots: Mapping[TensorView, TensorView]) -> _Schedule | None:
+    """None unless there are two layers and two weights, so that something can go ahead."""
     calls: Counter[DeviceMesh | None] = Counter()
     latest: dict[TensorView, tuple[Layer, int]] = {}
-    copies: dict[Expr, dict[TensorView, Copy]] = defaultdict(dict)
+    reads: dict[Expr, dict[TensorView, Copy]] = defaultdict(dict)
     gathers: dict[Layer, list[Copy]] = defaultdict(list)
-    # The layer whose gathers go before each Expr.
+    # The layers whose gathers go before each Expr.
     starts: dict[Expr, list[Layer]] = defaultdict(list)
-    for expr in users:
+    for expr in (e for e in exprs if e.outputs[0] not in roots and roots.keys() & e.inputs):
         mesh = next(x.mesh for x in operands(expr) if x in roots)
         layer = (mesh, number := calls[mesh])
         if number == 0 and layer not in gathers:
@@ -42,45 +82,14 @@ def prefetch(fusion: Fusion) -> tuple[Fusion, set[str]]:
             first, last = latest.get(root, (layer, -2))
             if first[0] != mesh or number - last > 1:
                 gathers[first := layer].append((root, layer))
-            latest[root], copies[expr][root] = (first, number), (root, first)
+            latest[root], reads[expr][root] = (first, number), (root, first)
         if expr.op.kind is ops.OpKind.LIBRARY:
             calls[mesh] += 1
             starts[expr].append((mesh, number + 1))
     if max(calls.values(), default=0) < 2 or len(latest) < 2:
-        return fusion, set()
-
-    new = Fusion(fusion.container.fork())
-    new.requirements = dict(fusion.requirements)
-    values = {value: copy_value(value, new) for value in fusion.vals() if value not in roots}
-    made: dict[tuple[TensorView, Copy], TensorView] = {}
-
-    def again(tensor: TensorView, copy: Copy) -> TensorView:
-        if (tensor, copy) not in made:
-            expr = tensor.producer
-            assert expr is not None
-            (source,) = operands(expr)
-            given = again(source, copy) if source in roots else values[source]
-            made[tensor, copy] = result = new.new_tensor(tensor.data_type, tensor.extents)
-            set_layout(result, layout_of(tensor))
-            new.append(expr.op, [given], [result], expr.attrs, expr.source)
-        return made[tensor, copy]
-
-    def read(value: Val, expr: Expr) -> Val:
-        if isinstance(value, TensorView) and value in roots:
-            return again(value, copies[expr][roots[value]])
-        return values[value]
-
-    for value in fusion.inputs():
-        new.add_input(values[value])
-    for expr in exprs:
-        for copy in (copy for layer in starts.get(expr, ()) for copy in gathers[layer]):
-            again(copy[0], copy)
-        if expr.outputs[0] not in roots:
-            inputs, outputs = [read(x, expr) for x in expr.inputs], map(values.get, expr.outputs)
-            new.append(expr.op, inputs, filter(None, outputs), expr.attrs, expr.source)
-    for tensor in tensors([values[output] for output in fusion.outputs()]):
-        new.add_output(tensor)
-    return new, {result.name for (tensor, copy), result in made.items() if tensor is copy[0]}
+        return None
+    before = {expr: [copy for layer in starts[expr] for copy in gathers[layer]] for expr in starts}
+    return _Schedule(reads, before)
 
 
 def _gathered(fusion: Fusion) -> dict[TensorView, TensorView]:

@@ -17,7 +17,7 @@ from shardfuse.ir.assignment import Assignment, is_resharding, joins_parts
 from shardfuse.ir.extent import Extent, Shape, exact_quotient
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import ParallelType
 from shardfuse.ir.tiling import (
@@ -39,6 +39,7 @@ OPEN = -1
 # For each operand and then each result, the layout of its chunks, or None if it stays whole.
 ChunkStrategy = tuple[Layout | None, ...]
 Seeds = Mapping[TensorView, Layout]
+Take = Callable[[Expr, Sequence[tuple[int, Layout]]], None]
 
 
 def open_level(chunks: Layout) -> tuple[int, StreamLevel]:
@@ -96,46 +97,43 @@ def _follow(fusion: Fusion, seeds: Seeds, may_pass: Callable[[Expr], bool] | Non
     exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
 
     def take(expr: Expr, candidates: Sequence[tuple[int, Layout]]) -> None:
-        keeps_order = expr.op is ops.ORDERED_COPY and expr.outputs[0] in outputs
-        if (
-            not candidates
-            or expr.op is ops.ASSIGN
-            or keeps_order
-            or (may_pass and not may_pass(expr))
-        ):
-            return
-        strategies = (_through(expr, *candidate, stream.missed) for candidate in candidates)
-        if strategy := next(filter(None, strategies), None):
-            stream.strategies[expr] = strategy
+        """The first that passes through the Expr. Each is a slot, and that tensor's chunks."""
+        keeps_order = expr.op.fixes_memory_order and expr.outputs[0] in outputs
+        stays_whole = keeps_order or expr.op.updates is not None
+        if candidates and not stays_whole and (may_pass is None or may_pass(expr)):
+            strategies = (_through(expr, *candidate, stream.missed) for candidate in candidates)
+            if strategy := next(filter(None, strategies), None):
+                stream.strategies[expr] = strategy
 
-    made: dict[TensorView, Layout] = {}
-    for expr in exprs:
-        given, involved = operands(expr), _involved(expr)
-        candidates = [(slot, made[x]) for slot, x in enumerate(given) if x in made]
-        take(expr, candidates + [(slot, seeds[x]) for slot, x in enumerate(involved) if x in seeds])
-        produced = zip(results(expr), stream.strategies.get(expr, ())[len(given) :], strict=False)
-        made |= {tensor: chunks for tensor, chunks in produced if chunks is not None}
-
-    # What is only ever read in one chunking is made in it.
-    requested_layouts: dict[TensorView, set[Layout | None]] = {tensor: {None} for tensor in outputs}
-    for expr in reversed(exprs):
-        if expr not in stream.strategies:
-            read = [
-                (n, requested_layouts[y])
-                for n, y in enumerate(results(expr))
-                if y in requested_layouts
-            ]
-            if all(len(wanted) == 1 and None not in wanted for _, wanted in read):
-                first = len(operands(expr))
-                take(expr, [(first + n, chunks) for n, (chunks,) in read if chunks is not None])
-        for slot, tensor in enumerate(operands(expr)):
-            strategy = stream.strategies.get(expr)
-            requested_layouts.setdefault(tensor, set()).add(strategy[slot] if strategy else None)
+    _follow_forward(exprs, seeds, stream, take)
+    _follow_back(exprs, outputs, stream, take)
     return stream
 
 
-def _involved(expr: Expr) -> list[TensorView]:
-    return [*operands(expr), *results(expr)]
+def _follow_forward(exprs: Sequence[Expr], seeds: Seeds, stream: Stream, take: Take) -> None:
+    """What is made in chunks is read in them."""
+    made: dict[TensorView, Layout] = {}
+    for expr in exprs:
+        given = operands(expr)
+        candidates = [(slot, made[x]) for slot, x in enumerate(given) if x in made]
+        candidates += [(slot, seeds[x]) for slot, x in enumerate(involved(expr)) if x in seeds]
+        take(expr, candidates)
+        produced = zip(results(expr), stream.strategies.get(expr, ())[len(given) :], strict=False)
+        made |= {tensor: chunks for tensor, chunks in produced if chunks is not None}
+
+
+def _follow_back(exprs: Sequence[Expr], whole: set[TensorView], stream: Stream, take: Take) -> None:
+    """What is only ever read in one chunking is made in it."""
+    requested: dict[TensorView, set[Layout | None]] = {tensor: {None} for tensor in whole}
+    for expr in reversed(exprs):
+        slots = enumerate(results(expr), len(operands(expr)))
+        read = [(slot, requested[y]) for slot, y in slots if y in requested]
+        is_agreed = all(len(wanted) == 1 and None not in wanted for _, wanted in read)
+        if is_agreed and expr not in stream.strategies:
+            take(expr, [(slot, chunks) for slot, (chunks,) in read if chunks is not None])
+        strategy = stream.strategies.get(expr)
+        for slot, tensor in enumerate(operands(expr)):
+            requested.setdefault(tensor, set()).add(strategy[slot] if strategy else None)
 
 
 def _through(
@@ -143,13 +141,13 @@ def _through(
 ) -> ChunkStrategy | None:
     if expr.op is ops.SET or (joins_parts(expr) and is_resharding(expr)):
         return _through_move(expr, slot, chunks, missed)
-    if expr.op is ops.SCATTER_ADD and slot < 2 and open_level(chunks)[:1] == expr.attrs.axes:
+    if slot < (expr.op.accumulator or 0) and open_level(chunks)[0] == expr.axis:
         return chunks, chunks, None, None  # each step adds its updates to the last one's result
-    parts = [0] * len(operands(expr)) + [expr.attrs.partial_axes] * len(results(expr))
+    parts = [0] * len(operands(expr)) + [expr.partial_axes] * len(results(expr))
     candidate = Layout(chunks.mesh, chunks.axes[parts[slot] :])
     assignment = Assignment.unsharded(expr, chunks.mesh).following(slot, candidate)
     strategy: list[Layout | None] = []
-    for place, tensor in enumerate(_involved(expr)):
+    for place, tensor in enumerate(involved(expr)):
         wanted = assignment.layout(place)
         if all(level.step != OPEN for level in wanted.streams):
             strategy.append(None)
@@ -166,8 +164,8 @@ def _through_move(
     expr: Expr, slot: int, chunks: Layout, missed: list[tuple[Extent, Tiling]]
 ) -> ChunkStrategy | None:
     """A `set`, or a collective that joins partial results."""
-    sides, shape = list(map(layout_of, _involved(expr))), results(expr)[0].extents
-    parts, (position, level) = len(expr.attrs.axes), open_level(chunks)
+    sides, shape = list(map(layout_of, involved(expr))), results(expr)[0].extents
+    parts, (position, level) = len(expr.axes), open_level(chunks)
     if (axis := position - (parts if slot == 0 else 0)) < 0:
         return None
     there = axis + (parts if slot == 1 else 0)
@@ -176,7 +174,7 @@ def _through_move(
         return None
     if level.ring is not None and is_resharding(expr):
         strategy = (chunks, None) if slot == 0 else (None, chunks)
-        if _ring_seed(expr, strategy) == (_involved(expr)[slot], chunks):
+        if _ring_seed(expr, strategy) == (involved(expr)[slot], chunks):
             return strategy
         if level.ring in _changing_axes(*sides):
             return None
@@ -220,11 +218,8 @@ def _same_elements(chunks: Tiling, ours: Tiling, theirs: Tiling, length: Extent)
 
 def _on_every_rank(levels: Tiling, length: Extent) -> Tiling | None:
     """The same cuts, with every rank keeping all pieces. None where levels cannot say that."""
-    if (
-        has_window(levels)
-        or is_ragged(levels)
-        or any(level.ring for level in stream_levels(levels))
-    ):
+    has_ring = any(level.ring for level in stream_levels(levels))
+    if has_ring or has_window(levels) or is_ragged(levels):
         return None
     local: list[Level] = []
     all_equal = True
@@ -252,7 +247,7 @@ def _ring_seed(expr: Expr, strategy: ChunkStrategy) -> tuple[TensorView, Layout]
     """The side of a gather or a sum that is whole along the ring's mesh axis, in a ring's steps."""
     (source,), (result,) = operands(expr), results(expr)
     before, after = layout_of(source), layout_of(result)
-    parts = len(expr.attrs.axes)
+    parts = len(expr.axes)
     if before.mesh != after.mesh or expr.op not in (ops.SET, ops.SUM) or parts > 1:
         return None
     tensor, whole, sharded = (source, before, after) if parts else (result, after, before)

@@ -17,13 +17,13 @@ from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
+from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.laid_out import LaidOut
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout, tilings_of
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val
-from shardfuse.ir.ops.shapes import Attrs
-from shardfuse.ir.transforms.rewrite import copy_value
+from shardfuse.ir.ops.attrs import AxisAttrs, ProductAttrs
+from shardfuse.ir.transforms.rewrite import copy_values
 from shardfuse.multidevice.scheduling.streams import ChunkStrategy, Stream, at_step, open_level
 
 
@@ -36,9 +36,7 @@ class _Unroller:
     def __init__(self, original: Fusion, strategies: dict[Expr, ChunkStrategy]) -> None:
         self._original = original
         self._strategies = strategies
-        self._fusion = Fusion(original.container.fork())
-        self._fusion.requirements = dict(original.requirements)
-        self._copies = {value: copy_value(value, self._fusion) for value in original.vals()}
+        self._fusion, self._copies = copy_values(original)
         self._chunks: dict[tuple[TensorView, Layout], TensorView] = {}
         # The tensors that are made in chunks, and have not been joined.
         self._in_chunks: dict[TensorView, Layout] = {}
@@ -49,8 +47,6 @@ class _Unroller:
         self._pending: dict[TensorView, Layout | None] = {}
 
     def run(self) -> Fusion:
-        for value in self._original.inputs():
-            self._fusion.add_input(self._copies[value])
         for expr in self._original.exprs():
             strategy = None if self._is_free_whole(expr) else self._strategies.get(expr)
             read = zip(operands(expr), strategy or [None] * len(expr.inputs), strict=False)
@@ -58,7 +54,7 @@ class _Unroller:
                 self._finish_loop()
             if strategy is None:
                 inputs, outputs = map(self._whole, expr.inputs), map(self._whole, expr.outputs)
-                self._fusion.append(expr.op, list(inputs), list(outputs), expr.attrs, expr.source)
+                self._fusion.append_like(expr, list(inputs), list(outputs))
                 continue
             self._loop_body.append(expr)
             self._pending |= zip(results(expr), strategy[len(operands(expr)) :], strict=True)
@@ -69,8 +65,8 @@ class _Unroller:
             else:
                 self._finish_loop()
         self._finish_loop()
-        for tensor in tensors([self._whole(output) for output in self._original.outputs()]):
-            self._fusion.add_output(tensor)
+        for output in self._original.outputs():
+            self._whole(output)
         return self._fusion
 
     def _is_free_whole(self, expr: Expr) -> bool:
@@ -81,7 +77,7 @@ class _Unroller:
         return source not in self._in_chunks and self._pending.get(source) is None
 
     def _may_lead(self, expr: Expr) -> bool:
-        source, target = (layout_of(x) for x in (*operands(expr), *results(expr)))
+        source, target = (layout_of(x) for x in involved(expr))
         is_gather = expr.op is ops.SET and source.mesh == target.mesh and target.contains(source)
         since = self._loop_body[self._lead :] if self._lead else []
         has_ring = any(map(self._is_ring_gather, self._loop_body))
@@ -103,11 +99,8 @@ class _Unroller:
             loop_body, lead = loop_body[lead:], 0
         calls = [n for n, expr in enumerate(loop_body) if expr.op.kind is ops.OpKind.LIBRARY]
         # A gather starts at a rank's own step, and a sum ends there.
-        if (
-            calls[1:]
-            and self._is_ring_sum(loop_body[-1])
-            and any(map(self._is_ring_gather, loop_body))
-        ):
+        has_gather = any(map(self._is_ring_gather, loop_body))
+        if calls[1:] and has_gather and self._is_ring_sum(loop_body[-1]):
             self._write(loop_body[: calls[-1]])
             loop_body = loop_body[calls[-1] :]
         self._write(loop_body, lead)
@@ -151,7 +144,7 @@ class _Unroller:
             assert chunks is not None
             outputs.append(made := self._like(tensor, layout := at_step(chunks, step)))
             self._chunks[tensor, layout] = made
-        self._fusion.append(expr.op, inputs, outputs, expr.attrs, expr.source)
+        self._fusion.append_like(expr, inputs, outputs)
 
     def _gather_step(self, expr: Expr, step: int) -> None:
         """Sends for the next block, which travels while this one is used."""
@@ -168,9 +161,8 @@ class _Unroller:
         chunks, build = self._strategies[expr][0], self._builder(expr)
         assert chunks is not None
         chunks = chunks.with_axis(0)
-        total = build.record(
-            ops.OWN_PART, [partial], at_step(chunks, step), shape=partial.extents[1:]
-        )
+        here = at_step(chunks, step)
+        total = build.record(ops.OWN_PART, partial, shape=partial.extents[1:], layout=here)
         if step == 0:
             self._chunks[results(expr)[0], chunks] = total
             return
@@ -182,17 +174,16 @@ class _Unroller:
         """The stream cuts a reduced axis."""
         (result,), build, total = results(expr), self._builder(expr), self._totals.get(expr)
         made, attrs = self._like(result, layout_of(result)), expr.attrs
-        if expr.op is ops.SCATTER_ADD:
-            inputs[2], total = total or inputs[2], None
+        if (slot := expr.op.accumulator) is not None:
+            inputs[slot], total = total or inputs[slot], None
         else:
             made.data_type = made.data_type.widened
-        if expr.op.kind is ops.OpKind.LIBRARY:
+        if isinstance(attrs, ProductAttrs):
             attrs = replace(attrs, widens=inputs[0].data_type.is_half)
             inputs = inputs if total is None else inputs[: expr.op.addend]
         self._fusion.append(expr.op, inputs, [made], attrs, expr.source)
-        if expr.op.combine is not None:
-            step = ops.STEPS[ops.BY_NAME[expr.op.combine]]
-            made = made if total is None else build.pointwise(step, total, made)
+        if total is not None:
+            made = build.pointwise(ops.STEPS[expr.op.combiner], total, made)
         self._totals[expr] = made
 
     def _finish_total(self, expr: Expr) -> None:
@@ -203,10 +194,9 @@ class _Unroller:
             assert chunks is not None
             total = build.pointwise(ops.ADD, total, self._chunks[result, chunks.with_axis(0)])
         set_layout(copy, layout_of(result))  # its reduction axes no longer say anything
-        total = build.cast(total, result.data_type)
-        self._fusion.append(ops.SET, [total], [copy], Attrs(), build.source)
+        build.define(copy, ops.SET, build.cast(total, result.data_type))
 
-    def _chunk(self, tensor: TensorView, layout: Layout, build: LaidOut) -> TensorView:
+    def _chunk(self, tensor: TensorView, layout: Layout, build: Builder) -> TensorView:
         if (tensor, layout) in self._chunks:
             return self._chunks[tensor, layout]
         return build.moved(tensors([self._whole(tensor)])[0], layout)
@@ -218,8 +208,8 @@ class _Unroller:
             axis, level = open_level(chunks)
             pieces = [self._chunks[value, at_step(chunks, step)] for step in range(level.ways)]
             set_layout(copy, layout_of(value))
-            source = self._builder(value.producer).source
-            self._fusion.append(ops.JOIN_CHUNKS, pieces, [copy], Attrs(axes=(axis,)), source)
+            build = self._builder(value.producer)
+            build.define(copy, ops.JOIN_CHUNKS, *pieces, attrs=AxisAttrs(axis))
         return copy
 
     def _like(self, tensor: TensorView, layout: Layout) -> TensorView:
@@ -227,5 +217,5 @@ class _Unroller:
         set_layout(made, layout, tilings_of(tensor, tensor.reduction_axes))
         return made
 
-    def _builder(self, expr: Expr) -> LaidOut:
-        return LaidOut(self._fusion, expr.source)
+    def _builder(self, expr: Expr) -> Builder:
+        return Builder(self._fusion, expr.source)

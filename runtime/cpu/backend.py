@@ -17,7 +17,7 @@ from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import Attrs
 from shardfuse.runtime.cpu.matrices import matrix_routine
 from shardfuse.runtime.cpu.memory import cpu_allocator
 from shardfuse.runtime.kernels.disk_cache import cached_file

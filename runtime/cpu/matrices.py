@@ -19,10 +19,11 @@ import torch
 
 from shardfuse.codegen.printing.printer import Source, header_text
 from shardfuse.ir import ops
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.extent import evaluate
+from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, ProductAttrs
 from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, cpu_allocator
 from shardfuse.runtime.kernels.kernel import Routine, Strided
-from shardfuse.runtime.library.attention import diagonal_of, scale_of
+from shardfuse.runtime.library.attention import scale_of
 
 # Multiply-adds. Less than this is torch's, which is as quick there.
 _WORTH_WHILE = 1 << 19
@@ -54,8 +55,9 @@ def matrix_routine(
     is_ours = bool(operands) and operands[0].dtype is torch.float32 and has_wide_vectors()
     # A routine is loaded even where it is not used, so that no later size has to compile.
     if op in (ops.ATTENTION, ops.ATTENTION_BLOCK) and is_ours and is_mkl_slow():
+        assert isinstance(attrs, AttentionAttrs)
         return _attention(attrs, operands, results, load(_source("attention")))
-    if op not in (ops.LINEAR, ops.MATMUL) or len(operands[1].shape) != 2:
+    if type(attrs) is not ProductAttrs or len(operands[1].shape) != 2:
         return None
     rows, (shape, strides, dtype) = operands[:2]
     weight = operands[1] if op is ops.LINEAR else Strided(shape[::-1], strides[::-1], dtype)
@@ -124,7 +126,7 @@ def _half_dots(rows: Strided, weight: Strided, result: Strided, address: int) ->
 
 
 def _attention(
-    attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], address: int
+    attrs: AttentionAttrs, operands: Sequence[Strided], results: Sequence[Strided], address: int
 ) -> Routine | None:
     query, key, value, *masks = operands
     *heads, queries, depth = query.shape
@@ -136,7 +138,7 @@ def _attention(
     # The routine takes two axes of heads, and is called for each index of those before them.
     *outer, batch, count = 1, 1, *heads
     sizes = [batch, count, queries, keys, depth, value_depth]
-    sizes.append(diagonal_of(attrs) if attrs.causal else keys)
+    sizes.append(evaluate(attrs.diagonal, {}) if attrs.causal else keys)
     steps = []
     for shape, strides, _ in (query, key, value, results[0]):
         own = [0, 0, *(0 if n == 1 else s for n, s in zip(shape[:-2], strides, strict=False))]

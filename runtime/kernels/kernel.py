@@ -16,7 +16,7 @@ from shardfuse.codegen.printing.printer import Source
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops import Op
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import Attrs
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,24 +11,21 @@ import torch
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.ops.attention_roles import HEADS, LAST_AXES, SAVED, operand_roles
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import AttentionAttrs
 from shardfuse.runtime.library import attention_kernels as kernels
 from shardfuse.runtime.library.attention_tile import Tile, finite, widened
-from shardfuse.runtime.library.seeds import derived, on_host
+from shardfuse.runtime.seeds import derived, on_host
 
 Tensors = Sequence[torch.Tensor]
 
 
-def scale_of(attrs: Attrs, depth: int) -> float:
+def scale_of(attrs: AttentionAttrs, depth: int) -> float:
     return max(depth, 1) ** -0.5 if attrs.scale is None else attrs.scale
 
 
-def diagonal_of(attrs: Attrs) -> int:
-    """Under a causal mask, query n sees the keys up to n plus this."""
-    return evaluate(attrs.count, {})
-
-
-def attention(inputs: Tensors, attrs: Attrs, wanted: int, is_block: bool = False) -> Tensors:
+def attention(
+    inputs: Tensors, attrs: AttentionAttrs, wanted: int, is_block: bool = False
+) -> Tensors:
     query, _, value, *_ = inputs
     made = _Operands(inputs, attrs, False, is_block).forward(wanted > 1)
     shapes = (*query.shape[:-1], value.shape[-1]), query.shape[:-1]
@@ -36,7 +33,7 @@ def attention(inputs: Tensors, attrs: Attrs, wanted: int, is_block: bool = False
 
 
 def attention_backward(
-    inputs: Tensors, attrs: Attrs, wanted: int, is_block: bool = False
+    inputs: Tensors, attrs: AttentionAttrs, wanted: int, is_block: bool = False
 ) -> Tensors:
     made = _Operands(inputs, attrs, True, is_block).backward()
     return [gradient.reshape(x.shape) for gradient, x in zip(made[:wanted], inputs, strict=False)]
@@ -45,15 +42,16 @@ def attention_backward(
 class _Operands:
     """By role, each with one axis for the batch and one for the heads."""
 
-    def __init__(self, inputs: Tensors, attrs: Attrs, is_backward: bool, is_block: bool) -> None:
+    def __init__(
+        self, inputs: Tensors, attrs: AttentionAttrs, is_backward: bool, is_block: bool
+    ) -> None:
         roles = operand_roles(len(inputs), is_backward, bool(attrs.dropout))
         given = dict(zip(roles, inputs, strict=True))
         self._attrs, self._seed = attrs, 0
         if attrs.dropout and not given["seed"].ndim:
             self._seed = on_host(given.pop("seed"))
-        if is_block and not kernels.is_on_gpu(
-            inputs[0]
-        ):  # or each block's results would be rounded
+        # Widened, or each block's results would be rounded.
+        if is_block and not kernels.is_on_gpu(inputs[0]):
             given = {role: widened(x) if x.is_floating_point() else x for role, x in given.items()}
         if "mask" in given:
             given["mask"] = _additive(given["mask"], given["query"].dtype)
@@ -91,9 +89,9 @@ class _Operands:
         query, key, value = (given[role] for role in HEADS)
         if not query.shape[:-1].numel():
             return
-        first_key, first_query = evaluate_all(attrs.offsets, {}) or (0, 0)
+        first_key, first_query = evaluate_all((attrs.first_key, attrs.first_query), {})
         scale, bias = scale_of(attrs, query.shape[-1]), given.get("mask")
-        diagonal = diagonal_of(attrs) if attrs.causal else key.shape[2]
+        diagonal = evaluate(attrs.diagonal, {}) if attrs.causal else key.shape[2]
         for rows, keys, is_causal in _rectangles(query.shape[2], key.shape[2], diagonal):
             heads = _part(query, 2, rows), _part(key, 2, keys), _part(value, 2, keys)
             own_bias = None if bias is None else _part(_part(bias, 2, rows), 3, keys)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardfuse.runtime.library.attention_tile import AttentionKernel, Stepwise, Tile
-from shardfuse.runtime.library.seeds import seeded
+from shardfuse.runtime.seeds import seeded
 
 aten = torch.ops.aten
 Tensors = Sequence[torch.Tensor]

@@ -1,18 +1,19 @@
 """The ops that go to torch's libraries: matrix products, attention, scans and sorting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
-from shardfuse.ir.ops.shapes import Attrs
-from shardfuse.runtime.library.attention import ATTENTION_CALLS
+from shardfuse.ir.ops.attrs import ForeignAttrs, GroupedProductAttrs, PackAttrs, TopKAttrs
+from shardfuse.runtime.library.attention import ATTENTION_CALLS, Tensors
 from shardfuse.runtime.library.grouped_products import grouped_mm, has_grouped_kernel
 from shardfuse.runtime.library.products import linear, matmul
 
 # Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
-LibraryCall = Callable[[Sequence[torch.Tensor], Attrs, int], Sequence[torch.Tensor]]
+LibraryFunction = Callable[[Tensors, Any, int], Tensors]
 
 
 def reads_on_host(
@@ -24,29 +25,27 @@ def reads_on_host(
     """
     if op is ops.GROUPED_MM:
         return not has_grouped_kernel(dtype, device, widens)
-    return op is ops.COUNT_ROWS or op in ops.ROUTED.values()
+    return op is ops.COUNT_ROWS or op.is_routed
 
 
-def _product(function: Callable[..., torch.Tensor]) -> LibraryCall:
+def _product(function: Callable[..., torch.Tensor]) -> LibraryFunction:
     return lambda inputs, attrs, wanted: [function(*inputs, widens=attrs.widens)]
 
 
-def _grouped_mm(
-    inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int
-) -> Sequence[torch.Tensor]:
+def _grouped_mm(inputs: Tensors, attrs: GroupedProductAttrs, wanted: int) -> Tensors:
     left, right, ends = inputs
-    if attrs.offsets:  # a rank has only its own groups, and their rows
-        first, last = evaluate_all(attrs.offsets, {})
+    if attrs.own_groups:  # a rank has only its own groups, and their rows
+        first, last = evaluate_all(attrs.own_groups, {})
         ends = ends[first:last] - ends[first - 1] if 0 < first < last else ends[first:last]
     return [grouped_mm(left, right, ends, widens=attrs.widens)]
 
 
-def _scan(function: Callable[[torch.Tensor, int], torch.Tensor]) -> LibraryCall:
-    return lambda inputs, attrs, wanted: [function(inputs[0], attrs.axes[0])]
+def _scan(function: Callable[[torch.Tensor, int], torch.Tensor]) -> LibraryFunction:
+    return lambda inputs, attrs, wanted: [function(inputs[0], attrs.axis)]
 
 
-def _topk(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
-    (tensor,), (axis,), count = inputs, attrs.axes, evaluate(attrs.count, {})
+def _topk(inputs: Tensors, attrs: TopKAttrs, wanted: int) -> Tensors:
+    (tensor,), axis, count = inputs, attrs.axis, evaluate(attrs.count, {})
     rows, descending = tensor.movedim(axis, -1), attrs.descending
     length = rows.shape[-1]
     if not 0 < 4 * count <= length:
@@ -67,21 +66,19 @@ def _topk(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence
     return [x.movedim(-1, axis) for x in found[:wanted]]
 
 
-def _pack(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
-    """`offsets` has each shard's room, and `count` is the rank of the result."""
+def _pack(inputs: Tensors, attrs: PackAttrs, wanted: int) -> Tensors:
     pieces = []
-    for shard, room in zip(inputs, evaluate_all(attrs.offsets, {}), strict=True):
+    for shard, room in zip(inputs, evaluate_all(attrs.rooms, {}), strict=True):
         flat = shard.reshape(-1)
         pieces += [flat] if len(flat) == room else [flat, flat.new_zeros(room - len(flat))]
-    return [torch.cat(pieces)[(None,) * (evaluate(attrs.count, {}) - 1)]]
+    return [torch.cat(pieces)[(None,) * (attrs.ndim - 1)]]
 
 
-def _foreign(inputs: Sequence[torch.Tensor], attrs: Attrs, wanted: int) -> Sequence[torch.Tensor]:
-    assert attrs.call is not None
-    return attrs.call(inputs, evaluate_all(attrs.offsets, {}))[:wanted]
+def _foreign(inputs: Tensors, attrs: ForeignAttrs, wanted: int) -> Tensors:
+    return attrs.call(inputs, evaluate_all(attrs.sizes, {}))[:wanted]
 
 
-LIBRARY: dict[ops.Op, LibraryCall] = {
+LIBRARY: dict[ops.Op, LibraryFunction] = {
     ops.LINEAR: _product(linear),
     ops.MATMUL: _product(matmul),
     **ATTENTION_CALLS,
@@ -92,6 +89,6 @@ LIBRARY: dict[ops.Op, LibraryCall] = {
     ops.SCANS[ops.MIN]: _scan(lambda x, axis: x.cummin(axis).values),
     ops.TOPK: _topk,
     ops.TORCH: _foreign,
-    ops.JOIN_CHUNKS: _foreign,
+    ops.COPY_CHUNKS: _foreign,
     ops.PACK_SHARDS: _pack,
 }

@@ -10,9 +10,9 @@ on the kernel that works row by row, and the second is small.
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Extent, ceil_div, floor_div, maximum, minimum, product, symbol
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.tensor_view import operands
+from shardfuse.ir.graph.tensor_view import operands, tensors
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import ReductionAttrs
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 # The back end's `processors`.
@@ -22,33 +22,34 @@ PROCESSORS = symbol("processors")
 def prepare(fusion: Fusion) -> Fusion:
     exprs = fusion.exprs()
     reductions = [expr for expr in exprs if expr.op.kind is ops.OpKind.REDUCTION]
-    reduced = {(operands(expr)[0].extents, expr.attrs.axes) for expr in reductions}
+    reduced = {(operands(expr)[0].extents, expr.axes) for expr in reductions}
 
     def crosses_a_row_reduction(expr: Expr) -> bool:
-        source, count = operands(expr)[0], len(expr.attrs.axes)
+        source, count = operands(expr)[0], len(expr.axes)
         axes = tuple(range(source.ndim))
-        is_column_sum = expr.op is ops.SUM and expr.attrs.axes == axes[:count]
+        is_column_sum = expr.op is ops.SUM and expr.axes == axes[:count]
         has_partner = (source.extents, axes[count:]) in reduced
         return is_column_sum and has_partner and source.data_type.is_floating
 
     def rule(site: Site) -> None:
         if site.expr in column_sums:
-            source, attrs = operands(site.expr)[0], site.expr.attrs
-            rows, columns = source.extents[: len(attrs.axes)], source.extents[len(attrs.axes) :]
+            (source,), count = tensors(site.inputs), len(site.expr.axes)
+            rows, columns = source.extents[:count], source.extents[count:]
             shape = (_part_count(product(rows), product(columns)), *columns)
-            dtype = source.data_type.widened
-            parts = site.temporary(dtype, shape, ops.SUM_IN_PARTS, *site.inputs, attrs=attrs)
-            site.define(site.outputs[0], ops.SUM, parts, attrs=Attrs(axes=(0,)))
+            dtype, attrs = source.data_type.widened, site.expr.attrs
+            parts = site.build.record(
+                ops.SUM_IN_PARTS, source, attrs=attrs, dtype=dtype, shape=shape
+            )
+            site.build.define(site.outputs[0], ops.SUM, parts, attrs=ReductionAttrs((0,)))
         elif site.expr.op in ops.SCATTERS:
-            start = operands(site.expr)[2]
-            own = site.temporary(start.data_type, start.extents, ops.COPY, site.inputs[2])
+            own = site.build.pointwise(ops.COPY, tensors(site.inputs)[2])
             site.keep([*site.inputs[:2], own])
         else:
             site.keep()
 
     column_sums = set(filter(crosses_a_row_reduction, reductions))
     if column_sums or any(expr.op in ops.SCATTERS for expr in exprs):
-        return rewrite(fusion, rule)[0]
+        return rewrite(fusion, rule, fusion.container)
     return fusion
 
 

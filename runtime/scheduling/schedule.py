@@ -32,13 +32,9 @@ class Schedulers:
         if any(expr.op.kind is ops.OpKind.LIBRARY for expr in exprs):
             return LIBRARY if len(exprs) == 1 else Refusal("a library call stays alone")
         nest = self.nest(exprs, outputs)
-        return (
-            NOTHING_TO_RUN
-            if nest is None
-            else nest
-            if isinstance(nest, Refusal)
-            else nest.scheduler
-        )
+        if nest is None:
+            return NOTHING_TO_RUN
+        return nest if isinstance(nest, Refusal) else nest.scheduler
 
     def nest(
         self, exprs: Sequence[Expr], outputs: Sequence[TensorView]
@@ -71,6 +67,7 @@ def schedule(
     segmented = SegmentCandidateFinder.segment(
         prepare(fusion), None, options, can_merge=schedulers, log=log
     )
+    segmented.validate()
     steps: list[Alloc | Launch | LibraryCall] = []
     for group in segmented.groups:
         if group.scheduler == LIBRARY:

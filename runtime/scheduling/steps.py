@@ -6,6 +6,7 @@ from shardfuse.codegen.lowering.indexing import Placement
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.ops.attrs import ForeignAttrs
 from shardfuse.runtime.kernels.kernel import Kernel
 
 
@@ -89,7 +90,8 @@ class LibraryCall:
     @property
     def name(self) -> str:
         """For people to read. It may be a user's text, so it stays out of generated source."""
-        return str(getattr(self.expr.attrs, "call", None) or self.expr.op.name)
+        attrs = self.expr.attrs
+        return str(attrs.call if isinstance(attrs, ForeignAttrs) else self.expr.op)
 
     @property
     def buffers(self) -> list[TensorView]:

@@ -4,7 +4,7 @@ import torch
 
 from shardfuse import FusionDefinition
 from shardfuse.multidevice.execution.executor import Executor
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 _DATA_TYPES = {dtype: data_type for data_type, dtype in reversed(TORCH_DTYPES.items())}

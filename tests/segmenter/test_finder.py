@@ -7,7 +7,7 @@ from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCach
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.multidevice.propagation.propagate import propagate
 from shardfuse.multidevice.simulator import simulate
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from shardfuse.segmenter import (
     SegmentCandidateFinder,
     SegmentCandidateFinderOptions,

@@ -11,7 +11,7 @@ from benchmarks.programs import layer_norm as normalized
 from shardfuse import DataType, FusionDefinition, FusionExecutorCache
 from shardfuse.errors import OptionError
 from shardfuse.multidevice.execution.executor import Executor
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from shardfuse.segmenter import SegmentCandidateFinderOptions as Options
 from shardfuse.segmenter.rules import RULE_NAMES
 from tests.codegen.cuda.test_cuda import SMALL_GPU, check_compiles

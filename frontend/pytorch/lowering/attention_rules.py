@@ -13,7 +13,8 @@ from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import floor_div
 from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
-from shardfuse.ir.ops.shapes import Attrs, with_size
+from shardfuse.ir.ops.attrs import AttentionAttrs
+from shardfuse.ir.ops.shapes import with_size
 
 RULES = Rules()
 _KERNELS = [
@@ -36,7 +37,9 @@ def _attention(at: Site, *given: Any) -> list[TensorView]:
     # A GPU's kernels draw by shard, and microbatches may cut a backward unlike its forward.
     if seed is not None and (not is_on_gpu or at.microbatches > 1):
         seed = _query_seeds(at, seed, inputs[0])
-    return _record(at, inputs, mask, seed, Attrs(causal=causal, scale=scale, dropout=dropout))
+    return _record(
+        at, inputs, mask, seed, AttentionAttrs(causal=causal, scale=scale, dropout=dropout)
+    )
 
 
 @RULES.add(" ".join(_KERNELS))
@@ -91,7 +94,7 @@ def _by_name(at: Site, arguments: Sequence[Any], named: dict[str, Any]) -> dict[
     return given | {"mask": given.get("attn_mask") or given.get("attn_bias")}
 
 
-def _options(at: Site, given: dict[str, Any]) -> Attrs | None:
+def _options(at: Site, given: dict[str, Any]) -> AttentionAttrs | None:
     """None where only torch's own kernel does what was asked."""
     causal, scale, dropout = (given.get(name) for name in ("is_causal", "scale", "dropout_p"))
     is_square = given["query"].extents[2] == given["key"].extents[2]
@@ -100,7 +103,7 @@ def _options(at: Site, given: dict[str, Any]) -> Attrs | None:
         return None
     if not all(isinstance(x, int | float | None) for x in (scale, dropout)) or (scale or 1) < 0:
         return None
-    return Attrs(causal=bool(causal), scale=scale, dropout=float(dropout or 0))
+    return AttentionAttrs(causal=bool(causal), scale=scale, dropout=float(dropout or 0))
 
 
 def _heads(at: Site, given: dict[str, Any]) -> list[TensorView]:
@@ -125,7 +128,7 @@ def _record(
     inputs: Sequence[TensorView],
     mask: TensorView | None,
     seed: TensorView | None,
-    attrs: Attrs,
+    attrs: AttentionAttrs,
 ) -> list[TensorView]:
     """The forward, or with the gradient and the forward's results, the backward."""
     op = ops.ATTENTION_BACKWARD if inputs[3:] else ops.ATTENTION

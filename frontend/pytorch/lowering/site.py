@@ -13,7 +13,8 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Shape
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Scalar
-from shardfuse.ir.ops.shapes import Attrs, with_size
+from shardfuse.ir.ops.attrs import SeedAttrs, SliceAttrs
+from shardfuse.ir.ops.shapes import with_size
 
 # Takes a Site, then the op's arguments: TensorViews for tensors, and Scalars for symbolic numbers.
 # Its results are cast to the types that torch gives them. NotImplemented leaves the op to torch.
@@ -63,9 +64,7 @@ class Site:
     def host_seed(self) -> TensorView:
         """A new one, whose value a library call can read without waiting for the device."""
         number = 1 + sum(expr.op is ops.SEED for expr in self.ops._fusion.recorded)
-        return self.ops._tensor(
-            self.ops._record(ops.SEED, [], DataType.Int, Attrs(count=number), ())
-        )
+        return self.ops._tensor(self.ops._record(ops.SEED, [], DataType.Int, SeedAttrs(number), ()))
 
     def sizes(self, shape: Shape) -> list[Scalar]:
         return list(map(self.scalar, shape))
@@ -83,7 +82,7 @@ class Site:
     def permute(self, tensor: TensorView, axes: Sequence[int]) -> TensorView:
         order = [axis % tensor.ndim for axis in axes]
         if (before := tensor.producer) is not None and before.op is ops.PERMUTE:
-            tensor, order = operands(before)[0], [before.attrs.axes[axis] for axis in order]
+            tensor, order = operands(before)[0], [before.axes[axis] for axis in order]
         return tensor if order == sorted(order) else self.ops.permute(tensor, order)
 
     def expand(self, tensor: TensorView, shape: Shape) -> TensorView:
@@ -92,7 +91,7 @@ class Site:
     def narrow(self, tensor: TensorView, axis: int, start: Extent, length: Extent) -> TensorView:
         if (shape := with_size(tensor.extents, axis, length)) == tensor.extents:
             return tensor
-        attrs = Attrs(offsets=with_size((0,) * tensor.ndim, axis, start))
+        attrs = SliceAttrs(with_size((0,) * tensor.ndim, axis, start))
         return self.ops._record_tensor(ops.SLICE, tensor, attrs=attrs, shape=shape)
 
 

@@ -14,8 +14,8 @@ from shardfuse.frontend.pytorch.lowering.site import Site
 from shardfuse.ir import ops
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar
-from shardfuse.ir.ops.shapes import Attrs
-from shardfuse.runtime.library.seeds import on_host, seeded
+from shardfuse.ir.ops.attrs import ForeignAttrs
+from shardfuse.runtime.seeds import on_host, seeded
 
 # These treat each entry of a batch by itself. With each: the rank of a batch (None: it always has
 # one), and which of its tensor operands have the batch axis.
@@ -93,6 +93,6 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
     )
     call, fusion = TorchCall(node.op, template, labels, node.is_random), at.ops._fusion
     results = list(map(fusion.new_tensor, at.dtypes, at.shapes))
-    attrs = Attrs(offsets=tuple(map(at.ops._extent, scalars)), call=call)
+    attrs = ForeignAttrs(call, tuple(map(at.ops._extent, scalars)))
     fusion.append(ops.TORCH, inputs, results, attrs, node.source)
     return results

@@ -20,7 +20,7 @@ from shardfuse.codegen.cuda.schedule import Gpu
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.cuda.nvrtc import compile_cuda
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from tests.emulator.driver import is_installed, new_emulator, pytest_under_driver
 from tests.programs import random_program, run_on_rank, seeds
 

@@ -10,7 +10,7 @@ from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCach
 from shardfuse.codegen.cuda.schedule import Gpu
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.cuda.nvrtc import compile_cuda
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from shardfuse.segmenter import SegmentedFusion
 from tests.codegen.cuda.test_cuda import sampled
 from tests.emulator.driver import new_emulator

@@ -10,7 +10,7 @@ from shardfuse.codegen.printing.spelling import REDUCERS, SPELLINGS
 from shardfuse.ir import ops
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.library.calls import LIBRARY
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from shardfuse.runtime.torch_types import DATA_TYPES
 from tests.codegen.cuda.test_cuda import SMALL_GPU, check_arguments
 from tests.emulator.driver import new_emulator
@@ -101,13 +101,15 @@ def test_every_op_of_the_ir_has_its_code_and_its_reference():
     fusions = (program_of(rows_of(f, dtype), dtype).fd.fusion for f, dtype in FIRST_TYPES)
     recorded = {expr.op for fusion in fusions for expr in fusion.exprs()}
     # Passes, add_output and the PyTorch front end make these, and have tests of their own.
-    not_from_fd_ops = {ops.PICK, ops.SUM_IN_PARTS, *ops.ON_SHARDS, ops.ASSIGN, ops.TORCH}
+    not_from_fd_ops = {ops.PICK, ops.SUM_IN_PARTS, ops.COPY_CHUNKS, ops.ASSIGN, ops.TORCH}
+    not_from_fd_ops |= {op for op in ops.BY_NAME.values() if op.is_on_shards}
     not_from_fd_ops |= {ops.ATTENTION_BLOCK, ops.ATTENTION_BLOCK_BACKWARD, *ops.ROUTED.values()}
     assert set(ops.BY_NAME.values()) - recorded == not_from_fd_ops
+    by_the_host = ops.SEED, ops.COUNT_ROWS, ops.JOIN_CHUNKS
     tables = {
         ops.OpKind.POINTWISE: {*SPELLINGS, ops.CAST, ops.COPY, ops.FULL},
         ops.OpKind.REDUCTION: {*REDUCERS, ops.WELFORD},
-        ops.OpKind.LIBRARY: {*LIBRARY, ops.SEED, ops.COUNT_ROWS, *ops.ROUTED.values()},
+        ops.OpKind.LIBRARY: {*LIBRARY, *by_the_host, *ops.ROUTED.values()},
     }
     for kind, table in tables.items():
         assert {op for op in ops.BY_NAME.values() if op.kind is kind} == table

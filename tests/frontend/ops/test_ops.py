@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from shardfuse import DataType, FusionDefinition
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 
 
 def check(define, expected, *inputs, **tolerances):

@@ -5,7 +5,7 @@ import torch
 
 from shardfuse import DataType, FusionDefinition
 from shardfuse.ir import ops
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 
 
 def drawn(record, inputs=()):

@@ -4,7 +4,7 @@ import torch
 from shardfuse import DataType, FusionDefinition
 from shardfuse.errors import DefinitionError, InputError, ShardingError
 from shardfuse.ir import StatementGuard
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 
 
 def test_interleaved_fusions_each_roll_back_their_own():

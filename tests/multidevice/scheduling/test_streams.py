@@ -5,10 +5,10 @@ import torch
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCache, ParallelType
 from shardfuse.dump import NO_DUMPS
+from shardfuse.multidevice.cost import rates_of
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.execution.planner import Planner
 from shardfuse.multidevice.plan_options import AUTO, PlanOptions
-from shardfuse.multidevice.scheduling.overlap import rates_of
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.segmenter import SegmentedFusion
 from tests.frontend.pytorch.ranks import drawn

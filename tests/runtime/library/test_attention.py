@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardfuse.ir import ops
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import AttentionAttrs
 from shardfuse.runtime.library.calls import LIBRARY
 from tests.frontend.pytorch.ranks import drawn
 from tests.stand_in_kernels import KERNELS, as_on_a_gpu
@@ -59,7 +59,7 @@ def test_any_rank_size_mask_and_diagonal(kernel):
         for _ in range(120):
             *heads, gradient, mask, diagonal = case = random_case(choose, dtype)
             masks = [] if mask is None else [mask]
-            attrs = Attrs(causal=diagonal is not None, count=diagonal or 0)
+            attrs = AttentionAttrs(causal=diagonal is not None, diagonal=diagonal or 0)
             forward = LIBRARY[ops.ATTENTION_BLOCK]([*heads, *masks], attrs, 2)
             saved = forward if choose.random() < 0.8 else []
             found = LIBRARY[ops.ATTENTION_BACKWARD]([*heads, gradient, *saved, *masks], attrs, 3)
@@ -77,7 +77,7 @@ def test_any_rank_size_mask_and_diagonal(kernel):
 def test_a_growing_cache_is_kept_from_cudnn_and_its_keys_are_read_once():
     query, key = drawn([1, 2, 4, 1, 8], [1, 2, 1, 30, 8], dtype=torch.float16)
     with as_on_a_gpu() as calls:
-        LIBRARY[ops.ATTENTION]([query, key, key], Attrs(), 1)
+        LIBRARY[ops.ATTENTION]([query, key, key], AttentionAttrs(), 1)
     ((name, given),) = calls
     assert name == "flash" and given["query"].shape == (1, 2, 4, 8)
     assert given["key"].data_ptr() == key.data_ptr()
@@ -90,7 +90,7 @@ def test_dropped_weights_are_as_many_as_asked_and_independent():
         torch.randint(2**63 - 1, (2, count), generator=torch.Generator().manual_seed(0)),
     )
     inputs = [zeros, zeros, torch.eye(count).expand(2, -1, -1), seeds]
-    (output,) = LIBRARY[ops.ATTENTION](inputs, Attrs(dropout=chance), 1)
+    (output,) = LIBRARY[ops.ATTENTION](inputs, AttentionAttrs(dropout=chance), 1)
     assert output.unique().tolist() == pytest.approx([0, 1 / count / (1 - chance)])
     centred = ((output == 0).flatten(0, 1).double() - chance) / (chance * (1 - chance)) ** 0.5
     assert centred.mean().abs() < 5 / centred.numel() ** 0.5

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from shardfuse.ir import ops
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.runtime.library import grouped_products
 from shardfuse.runtime.library.calls import LIBRARY, reads_on_host
 
@@ -56,7 +56,7 @@ def expected(form, left, right, ends):
 
 
 def product(left, right, ends, **attrs):
-    return LIBRARY[ops.GROUPED_MM]([left, right, ends], Attrs(**attrs), 1)[0]
+    return LIBRARY[ops.GROUPED_MM]([left, right, ends], GroupedProductAttrs(**attrs), 1)[0]
 
 
 def orders(matrix):
@@ -103,7 +103,7 @@ def test_the_host_reads_no_offset(launches, form, own):
     left, right = operands(form, 3, 13, 5, 8)
     shape = expected(form, left, right, torch.zeros(3)).shape
     ends = torch.empty(5 if own else 3, dtype=torch.int64, device="meta")
-    assert product(left.to("meta"), right.to("meta"), ends, offsets=own).shape == shape
+    assert product(left.to("meta"), right.to("meta"), ends, own_groups=own).shape == shape
 
 
 @pytest.mark.parametrize("ends", [[3, 2], [-1, 4], [2, 6], [2, 2**32 + 3]])

@@ -7,14 +7,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardfuse.ir import ops
-from shardfuse.ir.ops.shapes import Attrs
+from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.options import read_options
 from shardfuse.runtime.cpu.backend import cpu_backend
 from shardfuse.runtime.kernels.kernel import Strided
 from shardfuse.runtime.library import products
 from shardfuse.runtime.library.calls import LIBRARY
 
-WIDENS = Attrs(widens=True)
+WIDENS = GroupedProductAttrs(widens=True)
 CASES = [
     (ops.LINEAR, [2, 3, 37], [5, 37], [5]),
     (ops.LINEAR, [37], [9, 37]),
@@ -34,7 +34,9 @@ def integers(shape, dtype=torch.bfloat16):
 
 
 def exact(op, given):
-    return LIBRARY[op]([x.float() if x.is_floating_point() else x for x in given], Attrs(), 1)[0]
+    return LIBRARY[op](
+        [x.float() if x.is_floating_point() else x for x in given], GroupedProductAttrs(), 1
+    )[0]
 
 
 class Calls(TorchDispatchMode):

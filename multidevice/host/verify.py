@@ -1,0 +1,56 @@
+"""What must hold of one rank's local Fusions, and of its host program."""
+
+from collections.abc import Iterable
+
+from shardfuse.ir import ops
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView, tensors
+from shardfuse.ir.graph.values import Expr
+from shardfuse.multidevice.host.host_ir import Free, HostProgram, Post, Wait
+from shardfuse.multidevice.verify import ensure, verify_ir
+from shardfuse.runtime.scheduling.steps import Alloc, LibraryCall, View
+from shardfuse.segmenter.segmented_fusion import SegmentedFusion
+
+
+def verify_local(fusion: Fusion) -> None:
+    """It is a program for one device, which knows nothing of the others."""
+    verify_ir(fusion, fusion)
+    for tensor in fusion.tensors():
+        ensure(tensor.mesh is None, "{} still has a mesh", tensor)
+    for expr in fusion.exprs():
+        is_global = expr.partial_axes > 0 or (
+            expr.op.is_on_shards and expr.op is not ops.PACK_SHARDS
+        )
+        ensure(not is_global, "{} has no meaning on one device", expr)
+
+
+def verify_program(program: HostProgram, segmented: SegmentedFusion) -> None:
+    """Collectives keep the global order, and no step touches memory that is not its to touch."""
+    posts = [step.communication.expr for step in program.steps if isinstance(step, Post)]
+    everyones = iter(group.exprs[0] for group in segmented.groups)
+    ensure(all(expr in everyones for expr in posts), "the collectives have left the global order")
+    ready = {tensor.name for tensor in tensors(program.inputs)}
+    in_flight: dict[Expr, Post] = {}
+    for step in program.steps:
+        if isinstance(step, Wait):
+            was_posted = in_flight.pop(step.post.communication.expr, None) is not None
+            ensure(was_posted, "{} has no collective in flight", step)
+            ready |= _names(step.post.written)
+            continue
+        made = _names(step.written[:1] if isinstance(step, Alloc) else [])
+        made |= _names(step.written if isinstance(step, LibraryCall) else [])
+        ensure(_names(step.buffers) - made <= ready, "{} uses a buffer that is not there", step)
+        changed = step.buffers if isinstance(step, Free) else getattr(step, "written", [])
+        travelling = _names(buffer for post in in_flight.values() for buffer in post.buffers)
+        ensure(travelling.isdisjoint(_names(changed)), "{} changes a buffer in flight", step)
+        ready |= made
+        ready -= _names(step.buffers if isinstance(step, Free) else [])
+        if isinstance(step, Post):
+            in_flight[step.communication.expr] = step
+    ensure(not in_flight, "a collective is never waited for")
+    returned = _names(output.buffer for output in program.outputs if isinstance(output, View))
+    ensure(returned <= ready, "the outputs {} are not there", returned - ready)
+
+
+def _names(buffers: Iterable[TensorView]) -> set[str]:
+    return {buffer.name for buffer in buffers}
