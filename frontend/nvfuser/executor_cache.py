@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from shardfuse.cache import Cache
 from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.nvfuser.sharded_inputs import (
     Distributions,
@@ -23,6 +24,7 @@ from shardfuse.options import DISABLES, ENABLES, check_names
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 Device = int | str | torch.device | None
+MAX_EXECUTORS = 64
 
 
 class FusionExecutorCache:
@@ -41,7 +43,7 @@ class FusionExecutorCache:
         self._options = options
         self._revision: int | None = None
         # By the layouts of the ShardedTensors among the inputs. With none, the key is ().
-        self._executors: dict[Distributions, Executor] = {}
+        self._executors: Cache[Distributions, Executor] = Cache(MAX_EXECUTORS)
         self._latest: Executor | None = None
 
     def fusion(self) -> Fusion:
@@ -103,14 +105,14 @@ class FusionExecutorCache:
         if self._revision != self._fusion.container.revision:
             if not self._fusion.outputs():
                 raise NotImplementedError("the fusion has no outputs; call fd.add_output(tensor)")
-            self._executors, self._latest = {}, None
+            self._executors, self._latest = Cache(MAX_EXECUTORS), None
             self._revision = self._fusion.container.revision
         key = distributions if any(distributions) else ()
         if key not in self._executors:
             source = self._source
             if key and isinstance(source, Fusion):
                 source = with_layouts(source, key)
-            self._executors[key] = Executor(source, segmenter_options=self._options)
+            self._executors.put(key, Executor(source, segmenter_options=self._options))
         return self._executors[key]
 
 

@@ -3,10 +3,10 @@
 import functools
 import operator
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import ParamSpec
 
+from shardfuse.cache import Cache
 from shardfuse.errors import OptionError
 from shardfuse.frontend.nvfuser.definition import FusionDefinition
 from shardfuse.frontend.nvfuser.executor_cache import FusionExecutorCache
@@ -22,9 +22,8 @@ class LRUCache:
     def __init__(self, max_fusions: int = 16384) -> None:
         if operator.index(max_fusions) < 1:
             raise OptionError(f"max_fusions is {max_fusions}; give room for 1 or more")
-        self._max_fusions = max_fusions
         # Each with the revision of its Fusion, the least recently used first.
-        self._entries: OrderedDict[str, tuple[FusionExecutorCache, int]] = OrderedDict()
+        self._entries: Cache[str, tuple[FusionExecutorCache, int]] = Cache(max_fusions)
         self._lookups = self._hits = 0
         self._lock = threading.Lock()
 
@@ -38,9 +37,7 @@ class LRUCache:
                 self._hits += 1
             else:
                 cached = FusionExecutorCache(fusion._copy())
-            self._entries[key] = cached, cached.fusion().container.revision
-            if len(self._entries) > self._max_fusions:
-                self._entries.popitem(last=False)
+            self._entries.put(key, (cached, cached.fusion().container.revision))
         return cached
 
     def num_fusions(self) -> int:
@@ -48,7 +45,7 @@ class LRUCache:
 
     def stats(self) -> str:
         return (
-            f"Max Fusions Allowed: {self._max_fusions}\n"
+            f"Max Fusions Allowed: {self._entries.limit}\n"
             f"Total Fusions in Cache: {self.num_fusions()}\n"
             f"Cache Lookups: {self._lookups}\n"
             f"Cache Hits: {self._hits}\n"

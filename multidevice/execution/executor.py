@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from shardfuse.cache import Cache
 from shardfuse.dump import Dumper
 from shardfuse.errors import InputError
 from shardfuse.ir.formats.printer import print_fusion
@@ -45,7 +46,7 @@ from shardfuse.runtime.guards import Memo, guard_for
 from shardfuse.runtime.kernels.kernel import Backend, Run
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
-# Sets of global sizes that stay bound. The oldest goes first, so that all ranks forget alike.
+# Sets of global sizes that stay bound.
 MAX_BOUND_SIZES = 256
 # Ways of laying out the inputs that stay bound, for each of those.
 MAX_BOUND_STRIDES = 16
@@ -84,7 +85,7 @@ class _Agreed:
 
     planned: Planned
     call: CallRecord
-    keys: list[Key] = field(default_factory=list)
+    keys: Cache[Key, Key] = field(default_factory=lambda: Cache(MAX_BOUND_STRIDES))
 
 
 class Executor:
@@ -117,9 +118,9 @@ class Executor:
         self._static_signature = Memo(lambda given: frozenset(enumerate(map(_signature, given))))
         self.latest: BoundCall | None = None
         self._latest_how: Hashable = None
-        self._is_like_latest: Callable[..., bool] = lambda *inputs: False
-        self._bound: dict[Key, BoundCall] = {}
-        self._agreed: dict[Hashable, _Agreed] = {}
+        self._is_like_latest: Callable[..., bool] | None = None
+        self._agreed: Cache[Hashable, _Agreed] = Cache(MAX_BOUND_SIZES)
+        self._bound: dict[Key, BoundCall] = {}  # it has the keys that `_agreed` has
         self._graphs = Graphs(planner.updated)
         self._seeds: dict[torch.device, CallSeed] = {}
 
@@ -131,31 +132,31 @@ class Executor:
         known: KnownSizes = (),
     ) -> list[torch.Tensor]:
         """`switches` names cuda_graph, or rules to turn off, for this call."""
-        bound, compile_seconds = self.latest, 0.0
         how = (device, switches, known, len(inputs))
-        if bound is None or how != self._latest_how or not self._is_like_latest(*inputs):
-            bound, compile_seconds = self._look_up(inputs, device, switches, known)
+        if how == self._latest_how and (outputs := self.rerun(self.latest, inputs)) is not None:
+            return outputs
+        key, started = self._key(inputs, device, switches, known), time.perf_counter()
+        found = self._bound.get(key)
+        bound = found or self._prepare(inputs, device, switches, known, key)
+        is_repeated = bound is self.latest
+        self.latest, self._latest_how, self._is_like_latest = bound, how, None
         self._note(bound.call)
         if OBSERVERS.get() or is_torch_profiling():
-            return self._observed(bound, inputs, compile_seconds)
+            return self._observed(bound, inputs, 0.0 if found else time.perf_counter() - started)
+        # A call that comes twice running is likely to come again.
+        if is_repeated and inputs and all(isinstance(x, torch.Tensor) for x in inputs):
+            self._is_like_latest = guard_for(inputs)
         return bound.run(*inputs)
 
-    def repeater(self) -> Callable[[Sequence[object]], list[torch.Tensor] | None]:
-        """Runs the latest call again, on inputs that the caller knows to be like that one's.
-
-        It returns None where `run` has more to do.
-        """
-        bound, note, observers = self.latest, self._note, OBSERVERS.get
-        assert bound is not None
-        run, call = bound.run, bound.call
-
-        def again(inputs: Sequence[object]) -> list[torch.Tensor] | None:
-            if self.latest is not bound or observers() or is_torch_profiling():
-                return None
-            note(call)
-            return run(*inputs)
-
-        return again
+    def rerun(self, bound: BoundCall | None, inputs: Sequence[object]) -> list[torch.Tensor] | None:
+        """The fast path: the latest call again, behind one guard. None where `run` must do more."""
+        is_alike = self._is_like_latest
+        if bound is not self.latest or bound is None or is_alike is None or not is_alike(*inputs):
+            return None
+        if OBSERVERS.get() or is_torch_profiling():
+            return None
+        self._note(bound.call)
+        return bound.run(*inputs)
 
     def is_bound(self, inputs: Sequence[object]) -> bool:
         """Whether such inputs have been run, with any switches."""
@@ -192,25 +193,6 @@ class Executor:
             return list(map(Sharding, layouts))
         widened = widened_output_layouts(self._planner.fusion, self.latest.binding.sizes)
         return list(map(Sharding, layouts, widened))
-
-    def _look_up(
-        self,
-        inputs: Sequence[object],
-        device: torch.device | None,
-        switches: Switches,
-        known: KnownSizes,
-    ) -> tuple[BoundCall, float]:
-        """Also returns the seconds that it took to make the call ready."""
-        key, started = self._key(inputs, device, switches, known), time.perf_counter()
-        found = self._bound.get(key)
-        bound = found or self._prepare(inputs, device, switches, known, key)
-        # A call that comes twice running is likely to come again.
-        is_repeated = bound is self.latest and all(isinstance(x, torch.Tensor) for x in inputs)
-        self.latest, self._latest_how = bound, None
-        if is_repeated and inputs:
-            self._latest_how = (device, switches, known, len(inputs))
-            self._is_like_latest = guard_for(inputs)
-        return bound, 0.0 if found else time.perf_counter() - started
 
     def _key(
         self,
@@ -285,19 +267,9 @@ class Executor:
             if self._has_peers:
                 self._agreements.announce_failure(error)
             raise
-        if agreed is None:
-            call = _UNSHARED
-            if self._has_peers:
-                is_on_cpu = device.type == "cpu"
-                call = self._agreements.agree(planned.plan, mode, arguments.facts, is_on_cpu)
-            if len(self._agreed) == MAX_BOUND_SIZES:
-                for forgotten in self._agreed.pop(next(iter(self._agreed))).keys:
-                    del self._bound[forgotten]
-            agreed = self._agreed[sizes] = _Agreed(planned, call)
-            planner.keep(planned)
-        if len(agreed.keys) == MAX_BOUND_STRIDES:
-            del self._bound[agreed.keys.pop(0)]
-        agreed.keys.append(key)
+        agreed = agreed or self._agree(sizes, planned, mode, arguments, device)
+        for evicted in agreed.keys.put(key, key):
+            del self._bound[evicted]
         if binding.is_graphed:
             run = self._graphs.around(run, planned.plan, program, binding)
         is_tracked = torch._C._any_requires_grad(*inputs)
@@ -305,6 +277,18 @@ class Executor:
             run = self._finished(run, binding)
         self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call)
         return self._bound[key]
+
+    def _agree(
+        self, key: Hashable, planned: Planned, mode: str, arguments: Arguments, device: torch.device
+    ) -> _Agreed:
+        call = _UNSHARED
+        if self._has_peers:
+            call = self._agreements.agree(planned.plan, mode, arguments.facts, device.type == "cpu")
+        for evicted in self._agreed.put(key, agreed := _Agreed(planned, call)):
+            for call_key in evicted.keys:
+                del self._bound[call_key]
+        self._planner.keep(planned)
+        return agreed
 
     def _bind(
         self,

@@ -13,10 +13,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from shardfuse.cache import Cache
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, symbols_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands
@@ -35,7 +36,6 @@ from shardfuse.runtime.torch_types import TORCH_DTYPES
 # Whole graphs, and ways of cutting a program, that are kept. Each holds its own memory.
 MAX_GRAPHS = 8
 _FEWEST_LAUNCHES = 2
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Graphs:
 
     def __init__(self, updated: Sequence[int]) -> None:
         self._updated = updated
-        self._wholes: dict[Hashable, GraphedProgram] = {}
-        self._pieces: dict[Hashable, _Pieces] = {}
+        self._wholes: Cache[Hashable, GraphedProgram] = Cache(MAX_GRAPHS)
+        self._pieces: Cache[Hashable, _Pieces] = Cache(MAX_GRAPHS)
         self._previous: Sizes = {}
 
     def around(self, run: Run, plan: GlobalPlan, program: EmittedProgram, at: Binding) -> Run:
@@ -72,16 +72,16 @@ class Graphs:
                 return _cut(program, replayable, dict(namespace), at)
 
             kept = frozenset(size for size in sizes.items() if size[0] not in changed)
-            pieces = _recent(self._pieces, (program, device, kept), cut)
+            pieces = self._pieces.refresh((program, device, kept), cut)
             made: list[torch.Tensor] = FunctionType(pieces.code, namespace)(*inputs, *pieces.graphs)
             return made
 
         def graphed(*inputs: object) -> list[torch.Tensor]:
             previous, self._previous = self._previous, sizes
             if run in self._wholes:
-                return list(map(callers_own, _recent(self._wholes, run, whole)(*inputs)))
+                return list(map(callers_own, self._wholes.refresh(run, whole)(*inputs)))
             if may_be_whole:
-                _recent(self._wholes, run, whole).note(inputs)
+                self._wholes.refresh(run, whole).note(inputs)
             changed = frozenset(name for name, n in sizes.items() if previous.get(name, n) != n)
             if may_be_whole and not changed:
                 return run(*inputs)
@@ -105,13 +105,6 @@ def _needs_host(expr: Expr, device: torch.device) -> bool:
     widens = isinstance(expr.attrs, ProductAttrs) and expr.attrs.widens
     is_library = expr.op.kind is ops.OpKind.LIBRARY and bool(given)
     return is_library and reads_on_host(expr.op, TORCH_DTYPES[given[0].data_type], device, widens)
-
-
-def _recent(kept: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
-    kept[key] = found = kept.pop(key) if key in kept else make()
-    if len(kept) > MAX_GRAPHS:
-        del kept[next(iter(kept))]
-    return found
 
 
 def _replayable_steps(

@@ -6,13 +6,13 @@ strides and each choice of the segmenter's rules.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
+from shardfuse.cache import Cache
 from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.formats.printer import print_fusion
@@ -50,15 +50,14 @@ from shardfuse.segmenter import (
     SegmentedFusion,
 )
 
-# The oldest goes first, so that all ranks forget alike.
-MAX_PLANS = 32
+MAX_PLANS, MAX_PROGRAMS = 32, 64
 
 
 @dataclass(eq=False)
 class Planned:
     plan: GlobalPlan
     plan_options: PlanOptions
-    programs: dict[Hashable, EmittedProgram] = field(default_factory=dict)
+    programs: Cache[Hashable, EmittedProgram] = field(default_factory=lambda: Cache(MAX_PROGRAMS))
 
     def local_sizes(self, arguments: Arguments, processors: int) -> dict[str, int]:
         """A value for every symbol of a host program."""
@@ -87,7 +86,7 @@ class Planner:
         targets = {expr.inputs[1] for expr in self.fusion.exprs() if expr.op is ASSIGN}
         self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
         self.seeds = [expr for expr in self.fusion.exprs() if expr.op is SEED]
-        self._kept: deque[Planned] = deque(maxlen=MAX_PLANS)
+        self._kept: Cache[Planned, None] = Cache(MAX_PLANS)
         self._reader: ArgumentReader | None = None
 
     def read(
@@ -130,8 +129,7 @@ class Planner:
 
     def keep(self, planned: Planned) -> None:
         """Only for a plan that all ranks have, or they would come to plan at different sizes."""
-        if planned not in self._kept:
-            self._kept.append(planned)
+        self._kept.put(planned, None)
 
     def program(
         self, planned: Planned, arguments: Arguments, rank: int, options: Options, dump: Dumper
@@ -143,7 +141,7 @@ class Planner:
                 program = project(
                     segmented, rank, arguments.strides, rules, log, dump, options.verify
                 )
-                planned.programs[key] = emitted = EmittedProgram(program)
+                planned.programs.put(key, emitted := EmittedProgram(program))
             dump("host_ir", program.__str__)
             dump("host_ir_lowering", lambda: emitted.source)
             if not dump.names.isdisjoint(("cpu_kernel", "cuda_kernel")):

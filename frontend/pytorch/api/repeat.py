@@ -1,7 +1,8 @@
 """Repeats the latest call of a compiled function, for little more than its kernels cost.
 
 That is for the plainest calls: tensors in, tensors out, and no backward. Taking any other apart
-and looking it up costs some microseconds more for each argument.
+and looking it up costs some microseconds more for each argument. This only unwraps the arguments
+and wraps the results: `Executor.rerun` guards the shards, and runs.
 """
 
 from __future__ import annotations
@@ -24,38 +25,16 @@ _has_grad, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 def repeater(
     call: PreparedCall, arguments: Sequence[Any], kind: Callable[[Placed], torch.Tensor]
 ) -> Repeat | None:
+    if not _is_plain(call, arguments):
+        return None
     variant, invocation = call.prepared.variant, call.prepared.invocation
-    capture, program = variant.capture, variant.forward
-    role, container, _, children = capture.structure
+    role, container, _, _ = variant.capture.structure
     is_single = role == "leaf"
-    if not is_single and (role != "sequence" or any(child.role != "leaf" for child in children)):
-        return None
-    if (
-        capture.backward
-        or capture.lifted_inputs
-        or capture.modes
-        or capture.updates
-        or invocation.floats
-    ):
-        return None
-    if capture.assumptions:
-        return None
-    if call.prepared.fill != list(range(len(variant.results))) or not program.takes_shards_as_is:
-        return None
-    is_flat = list(map(id, arguments)) == list(map(id, call.tensors))
-    if not is_flat or not all(type(x) in _PLAIN_CLASSES for x in arguments):
-        return None
-    if (
-        not arguments
-        or not invocation.outputs
-        or not all(is_held for *_, is_held in invocation.outputs)
-    ):
-        return None
     sharded = [
         (n, x._placed.distribution) for n, x in enumerate(arguments) if isinstance(x, ShardedTensor)
     ]
     is_alike, count = guard_for(arguments), len(arguments)
-    are_shards_alike, again = guard_for(call.locals()), program.executor.repeater()
+    rerun, bound = variant.forward.executor.rerun, variant.forward.executor.latest
     has_grad, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
     described = [(shape, where) for shape, where, _ in invocation.outputs]
     first, new = described[0], tuple.__new__  # a third of Placed()
@@ -70,7 +49,7 @@ def repeater(
             shards[place], _, given = shards[place]._placed
             if given is not distribution:
                 return None
-        if not are_shards_alike(*shards) or (outputs := again(shards)) is None:
+        if (outputs := rerun(bound, shards)) is None:
             return None
         if is_single:
             return kind(new(Placed, (outputs[0], *first)))
@@ -80,4 +59,17 @@ def repeater(
     return repeat
 
 
-_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter, ShardedTensor)
+def _is_plain(call: PreparedCall, arguments: Sequence[Any]) -> bool:
+    variant, invocation = call.prepared.variant, call.prepared.invocation
+    capture, (role, _, _, children) = variant.capture, variant.capture.structure
+    has_state = capture.lifted_inputs or capture.modes or capture.updates or capture.assumptions
+    return (
+        not (capture.backward or has_state or invocation.floats)
+        and variant.forward.takes_shards_as_is
+        and bool(arguments and invocation.outputs)
+        and list(map(id, arguments)) == list(map(id, call.tensors))
+        and all(type(x) in (torch.Tensor, torch.nn.Parameter, ShardedTensor) for x in arguments)
+        and (role == "leaf" or (role == "sequence" and all(x.role == "leaf" for x in children)))
+        and call.prepared.fill == list(range(len(variant.results)))
+        and all(is_held for *_, is_held in invocation.outputs)
+    )

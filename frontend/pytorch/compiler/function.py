@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shardfuse.cache import Cache
 from shardfuse.errors import ShardingError
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Want
 from shardfuse.frontend.pytorch.compiler.variant import Variant
@@ -28,8 +29,7 @@ from shardfuse.runtime.guards import Memo
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.capture import Capture
 
-# The oldest goes first, so that all ranks forget alike.
-MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
+MAX_CAPTURES, MAX_VARIANTS, MAX_WARM_CALLS = 64, 64, 256
 CAPTURES_BEFORE_A_WARNING = 16
 
 
@@ -66,7 +66,7 @@ class _Captured:
     key: Hashable
     capture: Capture
     lifted_inputs: list[Hashable]  # what the tensors that it closes over were like
-    variants: dict[Hashable, Variant] = field(default_factory=dict)
+    variants: Cache[Hashable, Variant] = field(default_factory=lambda: Cache(MAX_VARIANTS))
 
     def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
         capture = self.capture
@@ -140,8 +140,8 @@ class Function:
         self.capture_count = 0
         self.latest: Prepared | None = None
         self.repeat: Callable[[Sequence[Any]], Any] | None = None
-        self._captures: list[_Captured] = []
-        self._warm: dict[Hashable, Prepared] = {}
+        self._captures: Cache[_Captured, None] = Cache(MAX_CAPTURES)
+        self._warm: Cache[Hashable, Prepared] = Cache(MAX_WARM_CALLS)
         # By leaf: the first value of each float, or None once it has changed.
         self._floats: dict[tuple[int, int], str | None] = {}
         self._takes_symbolic_floats = True
@@ -163,9 +163,7 @@ class Function:
         prepared = self._warm.get(signature := (context, *described))
         if prepared is None or not prepared.captured.is_current(tensors):
             prepared = self._prepare(arguments.leaves, context, given, state)
-            self._warm[signature] = prepared
-            if len(self._warm) > MAX_WARM_CALLS:
-                del self._warm[next(iter(self._warm))]
+            self._warm.put(signature, prepared)
         return PreparedCall(prepared, arguments, tensors + prepared.variant.capture.lifted_inputs)
 
     def _prepare(
@@ -212,9 +210,8 @@ class Function:
             distributions += [placed(tensor).distribution for tensor in capture.lifted_inputs]
             extents = _lazily("graph.symbols").Extents(capture.symbols, dict(even))
             results = self._wants(capture, whole=context[1])
-            captured.variants[even] = Variant(
-                capture, distributions, results, extents, numbers, self._plan_options
-            )
+            made = Variant(capture, distributions, results, extents, numbers, self._plan_options)
+            captured.variants.put(even, made)
         variant = captured.variants[even]
         fill = [_filler(leaf, variant, numbers) for leaf in capture.leaves]
         return Prepared(captured, variant, variant.forward.invocation(numbers), numbers, fill)
@@ -234,7 +231,7 @@ class Function:
                 stacklevel=2,
             )
         captured = _Captured(key, capture, list(map(_describe, capture.lifted_inputs)))
-        self._captures = [*self._captures[1 - MAX_CAPTURES :], captured]
+        self._captures.put(captured, None)
         return captured
 
     def _with_specs(self, *arguments: Any, **named: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from shardfuse.cache import Cache
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.graph.nodes import (
     CaptureError,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
 
 Arriving = dict[Value, Distribution | None]  # by tangent
+MAX_BACKWARDS = 64
 
 
 class Variant:
@@ -75,7 +77,7 @@ class Variant:
             capture.data,
         )
         self.forward = Program(nodes, ports, extents, numbers)
-        self._backwards: dict[Hashable, tuple[Program, list[int]]] = {}
+        self._backwards: Cache[Hashable, tuple[Program, list[int]]] = Cache(MAX_BACKWARDS)
 
     def _choose_saved(self, backward: Backward) -> None:
         capture = self.capture
@@ -107,7 +109,7 @@ class Variant:
         only_scales, count = list(arriving) == [self._loss], len(self.kept) + len(self.saved)
         if (key := (call.plan, *where.items())) not in self._backwards:
             make = self._scaling if only_scales else partial(self._backward, call)
-            self._backwards[key] = make(numbers, where)
+            self._backwards.put(key, make(numbers, where))
         program, places = self._backwards[key]
         given = [*(stashed[count:] if only_scales else stashed[:count])]
         given += [tangent.local for tangent in arriving.values()]

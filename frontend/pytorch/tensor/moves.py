@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
+from shardfuse.cache import Cache
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.graph.nodes import Value, calling_line
 from shardfuse.frontend.pytorch.placed import (
@@ -33,7 +34,7 @@ def _program(
     return (program := Program([], ports)), program.invocation()
 
 
-_programs = PerRank(lambda: lru_cache(maxsize=256)(_program))
+_programs: PerRank[Cache[Hashable, tuple[Program, Invocation]]] = PerRank(lambda: Cache(256))
 
 
 def moved(tensor: Placed, target: Distribution | None) -> Placed:
@@ -43,7 +44,8 @@ def moved(tensor: Placed, target: Distribution | None) -> Placed:
         return tensor
     if target is None and source is not None and source.is_everywhere():
         return Placed(local.clone(), shape, None)  # so one rank may ask alone, to print a loss
-    program, call = _programs.own()(tuple(shape), local.dtype, source, target)
+    key = (tuple(shape), local.dtype, source, target)
+    program, call = _programs.own().refresh(key, lambda: _program(*key))
     return program.run([local], call)[0]
 
 
