@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ import torch
 from shardfuse.errors import ShardfuseError
 from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.layout import Layout
-from shardfuse.ir.graph.tensor_view import TensorView, results, tensors
+from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.ops.attrs import NO_ATTRS
 from shardfuse.ir.transforms.rewrite import copy_value
@@ -22,7 +22,6 @@ from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.transport import as_bytes
 from shardfuse.multidevice.execution.arguments import KnownSizes
 from shardfuse.multidevice.execution.executor import Executor
-from shardfuse.multidevice.execution.sharding import Sharding
 from shardfuse.multidevice.resharding.regions import Region
 from shardfuse.runtime.reference.evaluate import evaluate_reference
 from shardfuse.runtime.torch_types import TORCH_DTYPES
@@ -74,25 +73,41 @@ def _first_difference(
 ) -> str:
     executor = Executor(fusion)
     outputs = executor.run(inputs, known=known)
+    found = (len(outputs), "")
+    for position, difference in enumerate(differences(fusion, executor, inputs, outputs, wholes)):
+        if difference:
+            tensor = fusion.outputs()[position]
+            what = f"{made.op} at {made.source}" if (made := tensor.producer) else tensor
+            found = position, f"{what} differs from its value on one device.\n{difference}"
+            break
+    return str(min(map(tuple, _from_every_rank(fusion, found)))[1])
+
+
+def differences(
+    fusion: Fusion,
+    executor: Executor,
+    inputs: Sequence[Any],
+    outputs: Sequence[torch.Tensor],
+    wholes: Sequence[Any],
+) -> Iterator[str]:
+    """For each output or update of the executor's latest call, how this rank's part differs from
+    the reference's, or "". `wholes` are the inputs as they were before the call."""
     assert executor.latest is not None
     binding, tolerance = executor.latest.binding, tolerance_of(fusion)
     seed = None if binding.seed is None else binding.seed.tensor
     expected = evaluate_reference(fusion, wholes, binding.sizes, seed)
-    layouts = layouts_of(executor.output_shardings(), len(outputs))
-    found: tuple[int, str] = (len(outputs), "")
-    for position, (tensor, own, whole, layout) in enumerate(
-        zip(fusion.outputs(), outputs, expected, layouts, strict=True)
-    ):
+    returned = zip(outputs, output_layouts(executor, len(outputs)), strict=True)
+    for tensor, whole in zip(fusion.outputs(), expected, strict=True):
+        if (made := tensor.producer) is not None and made.op is ops.ASSIGN:
+            target = operands(made)[1]
+            own = inputs[fusion.inputs().index(target)]
+            layout = layout_of(target) if target.mesh else None
+        else:
+            own, layout = next(returned)
         if layout is not None and is_held(layout):
             rank = Communicator.instance().rank()
             whole = whole[Region.held(layout, whole.shape, rank, binding.sizes).index(whole.device)]
-        if is_held(layout) and (difference := difference_of(own, whole, tolerance)):
-            what = (
-                f"{tensor.producer.op} at {tensor.producer.source}" if tensor.producer else tensor
-            )
-            found = position, f"{what} differs from its value on one device.\n{difference}"
-            break
-    return str(min(map(tuple, _from_every_rank(fusion, found)))[1])
+        yield difference_of(own, whole, tolerance) if is_held(layout) else ""
 
 
 def _from_every_rank(fusion: Fusion, own: object) -> list[Any]:
@@ -121,9 +136,8 @@ def whole_inputs(
     return [x.to(device) if isinstance(x, torch.Tensor) else x for x in given]
 
 
-def layouts_of(shardings: Sequence[Sharding], count: int) -> Sequence[Layout | None]:
-    layouts = [sharding._layout for sharding in shardings]
-    return layouts or [None] * count
+def output_layouts(executor: Executor, count: int) -> Sequence[Layout | None]:
+    return [sharding._layout for sharding in executor.output_shardings()] or [None] * count
 
 
 def is_held(layout: Layout | None) -> bool:

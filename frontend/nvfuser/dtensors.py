@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from shardfuse.errors import InputError, ShardingError
 from shardfuse.frontend.nvfuser.definition import FusionDefinition
 from shardfuse.frontend.nvfuser.executor_cache import flattened
-from shardfuse.frontend.pytorch.placed import global_strides, nested_blocks
+from shardfuse.frontend.nvfuser.sharded_inputs import as_input, global_sizes
+from shardfuse.frontend.pytorch.placed import nested_blocks, placed, to_dtensor
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.graph.layout import Layout, check_sharding, layout_at
 from shardfuse.ir.graph.tensor_view import TensorView
@@ -38,10 +39,8 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Iterable[object]) -
     for position, (value, argument) in enumerate(zip(declared, given, strict=True)):
         subject = f"input {position} ({value.name})"
         if isinstance(value, TensorView) and isinstance(argument, DTensor):
-            layout = _checked_layout(value, argument, subject)
-            pairs = zip(value.extents, argument.shape, strict=True)
-            sizes.update((str(extent), n) for extent, n in pairs if not isinstance(extent, int))
-            given[position] = _local_tensor(argument, layout)
+            sizes |= global_sizes(value, argument.shape, subject)
+            given[position] = _checked_shard(value, argument, subject)
         elif isinstance(argument, torch.Tensor) and argument.ndim and value.is_tensor():
             raise InputError(f"{subject} is a plain tensor; wrap it with DTensor.from_local")
     executor, tensors = fec._executor(), fec.fusion().returned()
@@ -70,47 +69,27 @@ def _meshes_of(dtensors: Sequence[DTensor]) -> dict[DeviceMesh, TorchMesh]:
     return {DeviceMesh(mesh.mesh): mesh for mesh in meshes}
 
 
-def _checked_layout(value: TensorView, dtensor: DTensor, subject: str) -> Layout:
-    from torch.distributed.tensor import Shard
-
-    mesh, shape = DeviceMesh(dtensor.device_mesh.mesh), tuple(dtensor.shape)
-    pairs = zip(value.extents, shape, strict=False)
-    if len(shape) != value.ndim or any(isinstance(n, int) and n != size for n, size in pairs):
-        raise InputError(
-            f"{subject} has the global shape {list(value.extents)}, but the DTensor's is "
-            f"{list(shape)}; pass that shape, or define the sizes that vary as -1"
-        )
+def _checked_shard(value: TensorView, dtensor: DTensor, subject: str) -> torch.Tensor:
+    _, shape, where = given = placed(dtensor)
+    assert where is not None
+    mesh, shape = where.mesh, tuple(shape)
     if value.mesh not in (None, mesh):
         raise InputError(
             f"{subject} is defined on {value.mesh}, but the DTensor is on {mesh}; "
             "give it DeviceMesh(dtensor.device_mesh.mesh)"
         )
-    axes = []
-    for placement, ranks in zip(dtensor.placements, mesh.shape, strict=True):
-        if type(placement) is not Shard and not placement.is_replicate() and ranks > 1:
-            raise InputError(
-                f"{subject} is placed as {placement!r}; redistribute it to Shard or Replicate"
-            )
-        axes.append(placement.dim % value.ndim if type(placement) is Shard else -1)
+    if where.partial:
+        raise InputError(
+            f"{subject} is placed as {dtensor.placements}; redistribute it to Shard or Replicate"
+        )
     check_sharding(value)
     defined = layout_at(value, shape) if value.mesh else Layout.replicated(mesh, value.ndim)
-    if not _deal_alike(defined, placed := nested_blocks(mesh, axes, value.ndim), shape, {}):
+    if not _deal_alike(defined, where.layout, shape, {}):
         raise InputError(
             f"{subject} is defined as {defined}, but the placements {dtensor.placements} mean "
-            f"{placed}; redistribute the DTensor, or shard the definition as it is"
+            f"{where.layout}; redistribute the DTensor, or shard the definition as it is"
         )
-    return placed
-
-
-def _local_tensor(dtensor: DTensor, layout: Layout) -> torch.Tensor:
-    with torch.no_grad():
-        local: Any = dtensor.to_local()
-    if dtensor.device_mesh.get_coordinate() is None:  # there torch holds nothing at all
-        shape = layout.local_shape(tuple(dtensor.shape), layout.mesh.ranks[0])
-        local = local.new_zeros(evaluate_all(shape, {}))
-    # What `redistribute` returns may still be on its way.
-    ready: torch.Tensor = local.wait() if hasattr(local, "wait") else local
-    return ready
+    return as_input(given)
 
 
 def _wrapped(
@@ -120,8 +99,6 @@ def _wrapped(
     meshes: dict[DeviceMesh, TorchMesh],
     sizes: Sizes,
 ) -> DTensor:
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
     mesh, shape = sharding.mesh, evaluate_all(tensor.extents, sizes)
     if mesh not in meshes:
         raise ShardingError(
@@ -135,11 +112,7 @@ def _wrapped(
             "cannot express; return an ops.set of it that is sharded in blocks, by earlier mesh "
             "dimensions first, or use fd.execute"
         )
-    placements = [Replicate() if axis < 0 else Shard(axis) for axis in axes]
-    strides = global_strides(local, shape)
-    return DTensor.from_local(
-        local, meshes[mesh], placements, shape=torch.Size(shape), stride=strides
-    )
+    return to_dtensor(local, shape, meshes[mesh], axes)
 
 
 def _deal_alike(first: Layout, second: Layout, shape: Sequence[int], sizes: Sizes) -> bool:

@@ -42,23 +42,34 @@ def unwrapped(fusion: Fusion, inputs: Sequence[object]) -> tuple[list[object], K
         if not isinstance(value, TensorView) or not isinstance(given, ShardedTensor):
             continue
         subject, where = f"input {position} ({value.name})", given._distribution
-        pairs = list(zip(value.extents, given.shape, strict=False))
-        sizes.update((str(n), size) for n, size in pairs if str(n).isidentifier())
-        if value.ndim != given.ndim or any(isinstance(n, int) and n != size for n, size in pairs):
-            raise InputError(
-                f"{subject} has the global shape {list(value.extents)}, but got "
-                f"{list(given.shape)}; pass that shape, or define the sizes that vary as -1"
-            )
+        sizes |= global_sizes(value, given.shape, subject)
         if value.mesh and (defined := layout_at(value, tuple(given.shape))) != where.layout:
             raise InputError(
                 f"{subject} is defined as {defined} on {defined.mesh}, but got {where.layout} on "
                 f"{where.mesh}; reshard it, or give that input no mesh"
             )
-        first = where.layout.local_shape(tuple(given.shape), where.mesh.ranks[0])
-        shards[position] = (
-            given.local if where.is_held() else given.local.new_empty(evaluate_all(first, {}))
-        )
+        shards[position] = as_input(given._placed)
     return shards, tuple(sizes.items())
+
+
+def global_sizes(value: TensorView, shape: Sequence[int], subject: str) -> dict[str, int]:
+    """The values that an argument of this global shape gives to the input's symbols."""
+    pairs = list(zip(value.extents, shape, strict=False))
+    if value.ndim != len(shape) or any(isinstance(n, int) and n != size for n, size in pairs):
+        raise InputError(
+            f"{subject} has the global shape {list(value.extents)}, but got {list(shape)}; "
+            "pass that shape, or define the sizes that vary as -1"
+        )
+    return {str(n): size for n, size in pairs if str(n).isidentifier()}
+
+
+def as_input(tensor: Placed) -> torch.Tensor:
+    """As in nvFuser, a rank outside the mesh passes a tensor of the first rank's shape."""
+    local, shape, where = tensor
+    if where is None or where.is_held():
+        return local
+    first = where.layout.local_shape(tuple(shape), where.mesh.ranks[0])
+    return local.new_zeros(evaluate_all(first, {}))
 
 
 def wrapped(executor: Executor, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

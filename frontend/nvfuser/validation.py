@@ -10,19 +10,14 @@ import torch
 from shardfuse.errors import ShardfuseError
 from shardfuse.frontend.checking import (
     difference_of,
+    differences,
     is_held,
-    layouts_of,
+    output_layouts,
     tolerance_of,
     whole_inputs,
 )
 from shardfuse.frontend.nvfuser.executor_cache import FusionExecutorCache
 from shardfuse.ir import ops
-from shardfuse.ir.graph.layout import Layout, layout_of
-from shardfuse.ir.graph.tensor_view import TensorView
-from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.execution.arguments import ArgumentReader
-from shardfuse.multidevice.resharding.regions import Region
-from shardfuse.runtime.reference.evaluate import evaluate_reference
 
 Execute = Callable[[], list[torch.Tensor]]
 
@@ -37,10 +32,11 @@ def validate_against(
             f"the fusion returned {len(outputs)} outputs, but {len(references)} references were "
             "given; pass one for each"
         )
-    layouts, tolerance = _output_layouts(fec), tolerance_of(fec.fusion())
+    assert fec._latest is not None
+    layouts, tolerance = output_layouts(fec._latest, len(outputs)), tolerance_of(fec.fusion())
     for position, (output, reference) in enumerate(zip(outputs, references, strict=True)):
         if is_held(layouts[position]):
-            _compare(f"output {position}", output, reference, tolerance)
+            _refuse(f"output {position}", difference_of(output, reference, tolerance))
     return outputs
 
 
@@ -49,38 +45,21 @@ def validate_op_by_op(
 ) -> list[torch.Tensor]:
     fusion = fec.fusion()
     originals = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in inputs]
-    with torch.random.fork_rng(devices=[]):  # the reference must draw the same seed
-        outputs = execute()
-    returned = iter(zip(outputs, _output_layouts(fec), strict=True))
+    outputs = execute()
+    assert fec._latest is not None
     device = next((x.device for x in [*outputs, *inputs] if isinstance(x, torch.Tensor)), None)
-    wholes = evaluate_reference(fusion, whole_inputs(fusion, originals, device))
-    tolerance = tolerance_of(fusion)
-    for tensor, whole in zip(fusion.outputs(), wholes, strict=True):
+    wholes = whole_inputs(fusion, originals, device)
+    found = differences(fusion, fec._latest, inputs, outputs, wholes)
+    for tensor, difference in zip(fusion.outputs(), found, strict=True):
+        subject = f"output {tensor.name}"
         if tensor.producer is not None and tensor.producer.op is ops.ASSIGN:
-            target = tensor.producer.inputs[1]
-            assert isinstance(target, TensorView)
-            actual = inputs[position := fusion.inputs().index(target)]
-            subject, layout = (
-                f"updated input {position}",
-                layout_of(target) if target.mesh else None,
-            )
-        else:
-            subject, (actual, layout) = f"output {tensor.name}", next(returned)
-        if layout is not None and is_held(layout):
-            rank = Communicator.instance().rank()
-            sizes = ArgumentReader(fusion, rank).read(inputs).sizes
-            whole = whole[Region.held(layout, whole.shape, rank, sizes).index(whole.device)]
-        if is_held(layout):
-            _compare(subject, actual, whole, tolerance)
+            subject = f"updated input {fusion.inputs().index(tensor.producer.inputs[1])}"
+        _refuse(subject, difference)
     return outputs
 
 
-def _output_layouts(fec: FusionExecutorCache) -> Sequence[Layout | None]:
-    return layouts_of(fec.get_output_shardings(), len(fec.fusion().returned()))
-
-
-def _compare(subject: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    if difference := difference_of(actual, expected, tolerance):
+def _refuse(subject: str, difference: str) -> None:
+    if difference:
         raise ShardfuseError(
             f"{subject} differs from its reference; fd.repro_script_for(inputs) writes a script "
             f"that repeats the call.\n{difference}"

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from numbers import Complex, Integral, Real
-from types import FrameType
 from typing import Any, NoReturn
 
 from shardfuse.errors import DefinitionError
@@ -20,6 +18,7 @@ from shardfuse.ir.graph.statement_guard import StatementGuard
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar, Val
 from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs
+from shardfuse.stack import calling_line
 
 Operand = Val | Number
 Size = Scalar | int
@@ -44,12 +43,7 @@ RECORDED_LINE: ContextVar[str | None] = ContextVar("recorded_line", default=None
 
 
 def user_line() -> str:
-    if (line := RECORDED_LINE.get()) is not None:
-        return line
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("shardfuse.frontend"):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return RECORDED_LINE.get() or calling_line()
 
 
 def check_dtype(dtype: DataType) -> DataType:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +19,9 @@ from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.ir.tiling import LocalLevel, MeshLevel, Tiling, canonical, cuts_of
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.resharding.regions import Region
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 # The mesh axes along which ranks hold partial results, each with how those are joined.
 Partial = tuple[tuple[ParallelType, str], ...]
@@ -118,16 +121,6 @@ def nested_blocks(mesh: DeviceMesh, sharded: list[int], ndim: int) -> Layout:
     return Layout(mesh, tuple(axes))
 
 
-def global_strides(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    """Dense in the shard's memory order. An axis of one element ties with the next one out."""
-    order = sorted(range(local.ndim), key=lambda n: (-local.stride()[n], local.shape[n] == 1))
-    strides, step = [0] * local.ndim, 1
-    for axis in reversed(order):
-        if local.stride(axis) or not local.numel():
-            strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
-
-
 def mesh_of(torch_mesh: Any) -> DeviceMesh:
     """The same ranks and names. Its process groups will carry our collectives."""
     if "_shardfuse_mesh" not in vars(torch_mesh):
@@ -157,3 +150,26 @@ def _of_dtensor(dtensor: Any) -> Placed:
     local = (local.wait() if hasattr(local, "wait") else local).detach()
     layout = nested_blocks(mesh, sharded, dtensor.ndim)
     return Placed(local, dtensor.shape, Distribution.of(layout, partial=tuple(partial)))
+
+
+def to_dtensor(
+    local: torch.Tensor, shape: Sequence[int], torch_mesh: Any, sharded: Sequence[int]
+) -> DTensor:
+    """With no copy. `sharded` is as in `nested_blocks`."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    placements = [Replicate() if axis < 0 else Shard(axis) for axis in sharded]
+    strides = _global_strides(local, shape) if shape else ()
+    return DTensor.from_local(
+        local, torch_mesh, placements, shape=torch.Size(shape), stride=strides
+    )
+
+
+def _global_strides(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Dense in the shard's memory order. An axis of one element ties with the next one out."""
+    order = sorted(range(local.ndim), key=lambda n: (-local.stride()[n], local.shape[n] == 1))
+    strides, step = [0] * local.ndim, 1
+    for axis in reversed(order):
+        if local.stride(axis) or not local.numel():
+            strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)

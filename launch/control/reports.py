@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from types import FrameType
 
-_LIBRARIES = ("shardfuse", "torch", "contextlib", "runpy", "threading")
 _MOST_NAMED = 8
 
 
@@ -26,16 +24,6 @@ Answers = Mapping[int, RankStatus | None]
 def named(ranks: Sequence[int]) -> str:
     more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
     return ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED]) + more
-
-
-def user_lines(frame: FrameType | None, most: int) -> list[str]:
-    """The innermost lines of a stack that are the user's."""
-    lines: list[str] = []
-    while frame is not None and len(lines) < most:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-        frame = frame.f_back
-    return lines
 
 
 def at_fault(answers: Answers) -> list[int]:

@@ -22,10 +22,11 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from shardfuse.launch.control.flight_recorder import END, Describe, FlightRecorder
-from shardfuse.launch.control.reports import RankStatus, at_fault, named, survey, user_lines
+from shardfuse.launch.control.reports import RankStatus, at_fault, named, survey
 from shardfuse.launch.control.step_check import StepCheck
 from shardfuse.launch.job import Job, store_outlives_ranks
 from shardfuse.progress import current_work
+from shardfuse.stack import user_lines
 
 # All in seconds.
 TICK = 0.25

@@ -20,9 +20,9 @@ import torch
 from shardfuse.errors import CommunicationError, InputError
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.flight_recorder import ROUND, CallRecord, Describe, WatchedTransport
-from shardfuse.launch.control.reports import user_lines
 from shardfuse.launch.transport import Collective, Kind, Wait
 from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.stack import user_lines
 
 _MOST_SHOWN = 12
 _COMPARISON = ROUND - 2  # its key in the recorder

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardfuse.launch.control.reports import user_lines
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.execution.dry_run import dry_run
+from shardfuse.stack import user_lines
 
 
 def main(size: int, rank: int, program: Sequence[str], is_module: bool, html: Path | None) -> int:

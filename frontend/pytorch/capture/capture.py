@@ -25,7 +25,6 @@ from shardfuse.frontend.pytorch.graph.nodes import (
     Given,
     Node,
     Value,
-    calling_line,
 )
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure, rebuild
@@ -33,6 +32,7 @@ from shardfuse.frontend.pytorch.placed import placed
 from shardfuse.ir.tiling import ways
 from shardfuse.progress import progress
 from shardfuse.runtime.cuda.uploads import uploaded
+from shardfuse.stack import calling_line
 
 # torch keeps some of a capture's state for the whole process.
 _ONE_AT_A_TIME = threading.RLock()

@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
-from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, calling_line, name_of
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.lowering.rules import RULES
+from shardfuse.stack import calling_line
 
 aten = torch.ops.aten
 _NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)

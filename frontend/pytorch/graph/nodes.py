@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from types import FrameType
 from typing import Any
 
 import torch
 
 from shardfuse.errors import ShardfuseError
 
-_LIBRARIES = ("torch.", "shardfuse.", "contextlib.")
 # The Recording that this thread is inside.
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
 
@@ -75,13 +72,6 @@ class Node:
         is_elementwise = torch.Tag.pointwise in getattr(self.op, "tags", ())
         is_made = not self.operands or self.name in ("_to_copy", "_unsafe_view", "empty_like")
         return not self.is_random and (self.is_view or is_elementwise or is_made)
-
-
-def calling_line() -> str:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def name_of(op: Any) -> str:

@@ -9,18 +9,19 @@ import torch
 
 from shardfuse.cache import Cache
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
-from shardfuse.frontend.pytorch.graph.nodes import Value, calling_line
+from shardfuse.frontend.pytorch.graph.nodes import Value
 from shardfuse.frontend.pytorch.placed import (
     Distribution,
     Placed,
-    global_strides,
     mesh_of,
     nested_blocks,
+    to_dtensor,
 )
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tiling import mesh_axes
 from shardfuse.launch.communicator import Communicator
+from shardfuse.stack import calling_line
 
 
 def _program(
@@ -63,7 +64,6 @@ def remember_mesh(torch_mesh: Any) -> None:
 def as_dtensor(tensor: Placed) -> torch.Tensor:
     """With no copy, unless the layout is not one of DTensor's. Then it is cut in blocks first."""
     from torch.distributed.device_mesh import DeviceMesh as TorchMesh
-    from torch.distributed.tensor import DTensor, Replicate, Shard
 
     assert tensor.distribution is not None
     mesh, layout = tensor.distribution.mesh, tensor.distribution.layout
@@ -78,7 +78,4 @@ def as_dtensor(tensor: Placed) -> torch.Tensor:
     if _TORCH_MESHES.get(key, (None,))[0] is not group:
         grid = torch.tensor(mesh.ranks).reshape(mesh.shape)
         remember_mesh(TorchMesh(key[2], grid, mesh_dim_names=mesh.names))
-    placements = [Replicate() if axis < 0 else Shard(axis) for axis in sharded]
-    local, shape = tensor.local, torch.Size(tensor.shape)
-    strides = global_strides(local, shape) if shape else ()
-    return DTensor.from_local(local, _TORCH_MESHES[key][1], placements, shape=shape, stride=strides)
+    return to_dtensor(tensor.local, tensor.shape, _TORCH_MESHES[key][1], sharded)
