@@ -21,12 +21,7 @@ class Cache(dict[Key, Value]):
         self[key] = value
         return [self.pop(next(iter(self)))] if len(self) > self.limit else []
 
-    def get_or_make(self, key: Key, make: Callable[[], Value]) -> Value:
-        if key not in self:
-            self.put(key, make())
-        return self[key]
-
     def refresh(self, key: Key, make: Callable[[], Value]) -> Value:
-        """As `get_or_make`, but a hit becomes the newest, so the least recently used goes first."""
+        """Finds or makes an entry, which becomes the newest: the least recently used goes first."""
         self.put(key, value := self.pop(key) if key in self else make())
         return value
