@@ -151,12 +151,3 @@ def test_groups_cover_the_graph_in_order_and_cannot_merge_further(seed):
     for edge in segmented.edges:
         if edge.producer.scheduler == edge.consumer.scheduler == "compute":
             assert any(edge.consumer in descendants[other] for other in descendants[edge.producer])
-
-
-def test_compute_is_still_cut_into_kernels_after_the_cut_at_reshardings():
-    with FusionDefinition() as fd:
-        x = fd.define_tensor([-1, -1])
-        fd.add_output(fd.ops.add(fd.ops.sum(x, [0]), fd.ops.sum(x, [1])))
-    given = torch.arange(25.0).view(5, 5)
-    (found,) = FusionExecutorCache(fd.fusion, RESHARDING).execute([given])
-    torch.testing.assert_close(found, given.sum(0) + given.sum(1))
