@@ -8,7 +8,7 @@ from typing import Any
 
 from shardfuse.frontend.ops.random_ops import Stream
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
-from shardfuse.frontend.pytorch.lowering.site import Rules, Site
+from shardfuse.frontend.pytorch.lowering.site import Declined, Rules, Site, decline_if
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import floor_div
@@ -45,8 +45,7 @@ def _attention(at: Site, *given: Any) -> list[TensorView]:
 @RULES.add(" ".join(_KERNELS))
 def _kernel(at: Site, *arguments: Any, **named: Any) -> Any:
     given = _by_name(at, arguments, named)
-    if (attrs := _options(at, given)) is None:
-        return NotImplemented
+    attrs = _options(at, given)
     query, seed = given["query"], at.host_seed() if attrs.dropout else None
     seeds = seed and _query_seeds(at, seed, query)
     output, sums = _record(at, _heads(at, given), given["mask"], seeds, attrs)
@@ -67,13 +66,14 @@ def _kernel(at: Site, *arguments: Any, **named: Any) -> Any:
 @RULES.add(" ".join(f"{name}_backward" for name in _KERNELS))
 def _kernel_backward(at: Site, gradient: TensorView, *arguments: Any, **named: Any) -> Any:
     given = _by_name(at, (gradient, *arguments), named)
-    if (attrs := _options(at, given)) is None or len(at.shapes) > 3:
-        if attrs is not None and attrs.dropout:
+    attrs = _options(at, given)
+    if len(at.shapes) > 3:
+        if attrs.dropout:
             raise CaptureError(
                 f"{at.node.op} at {at.node.source} has dropout and a learned bias; call "
                 "torch.nn.functional.scaled_dot_product_attention"
             )
-        return NotImplemented
+        raise Declined
     query, sums, seeds = given["query"], given["logsumexp"], None
     sums = at.narrow(at.reshape(sums, sums.extents[:3]), 2, 0, query.extents[2])
     if attrs.dropout:
@@ -94,15 +94,14 @@ def _by_name(at: Site, arguments: Sequence[Any], named: dict[str, Any]) -> dict[
     return given | {"mask": given.get("attn_mask") or given.get("attn_bias")}
 
 
-def _options(at: Site, given: dict[str, Any]) -> AttentionAttrs | None:
-    """None where only torch's own kernel does what was asked."""
+def _options(at: Site, given: dict[str, Any]) -> AttentionAttrs:
+    """Declines where only torch's own kernel does what was asked."""
     causal, scale, dropout = (given.get(name) for name in ("is_causal", "scale", "dropout_p"))
     is_square = given["query"].extents[2] == given["key"].extents[2]
     ends_at_last_key = "flash" in at.node.name and "cpu" not in at.node.name
-    if (causal and ends_at_last_key and not is_square) or given.get("return_debug_mask"):
-        return None
-    if not all(isinstance(x, int | float | None) for x in (scale, dropout)) or (scale or 1) < 0:
-        return None
+    decline_if((causal and ends_at_last_key and not is_square) or given.get("return_debug_mask"))
+    decline_if(not all(isinstance(x, int | float | None) for x in (scale, dropout)))
+    decline_if((scale or 1) < 0 or given["query"].data_type.is_float8)
     return AttentionAttrs(causal=bool(causal), scale=scale, dropout=float(dropout or 0))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
 from typing import Any
 
-from shardfuse.frontend.pytorch.lowering.site import Rules, Site, unreshaped
+from shardfuse.frontend.pytorch.lowering.site import Rules, Site, decline_if, fitting, unreshaped
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import product
@@ -31,6 +32,9 @@ def _arithmetic(name: str, at: Site, *given: Any) -> Any:
 
 
 def _of_own_type(name: str, at: Site, *given: Any) -> Any:
+    for x, number in itertools.permutations(given, 2):
+        if isinstance(x, TensorView) and isinstance(number, int):
+            fitting(number, x.data_type)
     return getattr(at.ops, name)(*given)
 
 
@@ -57,6 +61,7 @@ def _div(at: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 @RULES.add("pow prims.pow")
 def _pow(at: Site, base: Any, exponent: Any) -> Any:
+    decline_if(at.dtype is DataType.Bool)
     roots = {0.5: at.ops.sqrt, -0.5: at.ops.rsqrt, -1: at.ops.reciprocal}
     if at.dtype.is_floating and exponent in roots:
         return roots[exponent](at.computed(base))
@@ -65,7 +70,8 @@ def _pow(at: Site, base: Any, exponent: Any) -> Any:
 
 @RULES.add("round")
 def _round(at: Site, x: TensorView, decimals: int = 0) -> Any:
-    return NotImplemented if decimals else at.ops.round(x)
+    decline_if(decimals)
+    return at.ops.round(x)
 
 
 @RULES.add("where prims.where")
@@ -126,12 +132,12 @@ def _iota(at: Site, length: Any, *, start: Any, step: Any, **options: Any) -> Te
 
 @RULES.add("rand rand_like uniform randn randn_like normal_functional bernoulli")
 def _random(at: Site, *given: Any, generator: object = None, **options: Any) -> Any:
-    if generator is not None or at.dtype.is_complex:
-        return NotImplemented
+    decline_if(generator is not None or at.dtype.is_complex)
     name, sizes = at.node.name, at.sizes(at.shape)
     if name == "bernoulli":
         chance = given[-1] if given[1:] or at.node.op._overloadname == "default" else 0.5
         return at.ops.lt(at.ops.uniform(0, 1, sizes), chance)
+    decline_if(not at.dtype.is_floating or at.dtype.is_float8)
     first, second = list(given[1:]) + [0, 1][len(given) - 1 :]
     draw = at.ops.normal if name.startswith(("randn", "normal")) else at.ops.uniform
     return draw(first, second, sizes, dtype=at.dtype)
@@ -147,6 +153,7 @@ def _reducible(at: Site, x: TensorView, dim: Any) -> tuple[TensorView, list[int]
 @RULES.add("sum prod mean amax amin any all prims.sum prims.prod prims.amax prims.amin")
 def _reduce(at: Site, x: TensorView, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     name = at.node.name.removeprefix("prims.").replace("amax", "max").replace("amin", "min")
+    decline_if(name in ("max", "min") and x.data_type.is_complex)
     if name in ("any", "all") and dim == []:
         return at.cast(x, DataType.Bool)
     x, axes = _reducible(at, x if name in ("any", "all") else at.computed(x), dim)
@@ -169,8 +176,7 @@ def _extreme(at: Site, x: TensorView, dim: Any = None, keepdim: bool = False) ->
 
 @RULES.add("var var_mean")
 def _variance(at: Site, x: TensorView, dim: Any = None, **options: Any) -> Any:
-    if x.data_type.is_complex:
-        return NotImplemented
+    decline_if(x.data_type.is_complex)
     correction = 1 if options.get("correction") is None else options["correction"]
     both = at.ops.var_mean(*_reducible(at, at.computed(x), dim), correction)
     return [at.reshape(result, at.shape) for result in both[: len(at.shapes)]]
@@ -183,17 +189,25 @@ def _scan(at: Site, x: TensorView, dim: int, **options: Any) -> Any:
 
 @RULES.add("topk")
 def _topk(at: Site, x: TensorView, k: Any, dim: int = -1, largest: bool = True, *rest: Any) -> Any:
+    decline_if(not x.ndim or x.data_type is DataType.UInt64 or x.data_type.is_complex)
     return at.ops.topk(x, k, dim, largest)
 
 
 @RULES.add("sort")
 def _sort(at: Site, x: TensorView, dim: int = -1, descending: bool = False, **options: Any) -> Any:
-    return at.ops.topk(x, at.ops.size(x, dim), dim, descending)
+    return _topk(at, x, at.ops.size(x, dim) if x.ndim else 1, dim, descending)
+
+
+def _check_factors(left: TensorView, right: TensorView) -> None:
+    dtype = left.data_type
+    decline_if(right.data_type is not dtype or dtype.is_float8)
+    decline_if(dtype in (DataType.Bool, DataType.UInt64))
 
 
 @RULES.add("mm")
 def _mm(at: Site, left: TensorView, right: TensorView, bias: TensorView | None = None) -> Any:
     """On the rows as they were before torch flattened them, so that each axis keeps its cuts."""
+    _check_factors(left, right)
     (count, depth), before = left.extents, unreshaped(left).extents
     leading = (before[:end] for end in range(len(before) - 1, 0, -1))
     rows = at.reshape(left, (*next((x for x in leading if product(x) == count), [count]), depth))
@@ -202,6 +216,7 @@ def _mm(at: Site, left: TensorView, right: TensorView, bias: TensorView | None =
 
 @RULES.add("bmm")
 def _bmm(at: Site, left: TensorView, right: TensorView) -> Any:
+    _check_factors(left, right)
     whole = [unreshaped(x) for x in (left, right)]
     is_flattened = all(
         w.extents[-2:] == x.extents[-2:] for w, x in zip(whole, (left, right), strict=True)
@@ -213,8 +228,8 @@ def _bmm(at: Site, left: TensorView, right: TensorView) -> Any:
 
 @RULES.add("_grouped_mm")
 def _grouped_mm(at: Site, left: TensorView, right: TensorView, offs: Any = None, *rest: Any) -> Any:
-    if any(option is not None for option in rest[:1]):  # a bias, which torch refuses too
-        return NotImplemented
+    _check_factors(left, right)
+    decline_if(any(option is not None for option in rest[:1]))  # a bias, which torch refuses too
     return at.ops.matmul(left, right) if offs is None else at.ops.grouped_mm(left, right, offs)
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from shardfuse.frontend.pytorch.lowering.site import Rules, Site
+from shardfuse.frontend.pytorch.lowering.site import Rules, Site, decline_if, fitting
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.extent import Extent, Shape, product
@@ -21,8 +21,7 @@ def _reshape(at: Site, x: TensorView, *rest: Any) -> Any:
     if x.data_type is at.dtype:
         return at.reshape(x, at.shape)
     is_plain = all(dtype.kind in (Kind.INTEGER, Kind.FLOATING) for dtype in (x.data_type, at.dtype))
-    if not is_plain or x.data_type.itemsize != at.dtype.itemsize:
-        return NotImplemented
+    decline_if(not is_plain or x.data_type.itemsize != at.dtype.itemsize)
     return at.ops._pointwise(ops.BITCAST, at.dtype, x)
 
 
@@ -125,7 +124,7 @@ def _select_scatter(at: Site, base: TensorView, new: TensorView, dim: int, index
 
 @RULES.add("constant_pad_nd")
 def _pad(at: Site, x: TensorView, widths: Sequence[Any], value: Any = 0) -> TensorView:
-    return at.ops.pad(x, widths, value)
+    return at.ops.pad(x, widths, fitting(value, at.dtype))
 
 
 @RULES.add("flip prims.rev")
@@ -151,13 +150,25 @@ def _embedding(at: Site, weight: TensorView, indices: TensorView, *options: Any)
 
 @RULES.add("index_select")
 def _index_select(at: Site, x: TensorView, dim: int, index: TensorView) -> TensorView:
+    decline_if(not x.ndim)
     return at.reshape(at.ops.index_select(x, index, dim), at.shape)
+
+
+def _check_index(index: TensorView, x: TensorView, dim: int, *sources: TensorView) -> None:
+    """torch takes a 0-d tensor as 1-D, and checks nothing about an empty index."""
+    decline_if(not index.ndim or index.data_type.kind is not Kind.INTEGER)
+    decline_if(any(other.ndim != index.ndim for other in (x, *sources)))
+    covered = with_size(x.extents, dim % x.ndim, index.extents[dim])
+    for shape in (covered, *(source.extents for source in sources)):
+        spare = (size - used for size, used in zip(shape, index.extents, strict=True))
+        decline_if(any(isinstance(n, int) and n < 0 for n in spare))
 
 
 @RULES.add("gather")
 def _gather(at: Site, x: TensorView, dim: int, index: TensorView, **options: Any) -> Any:
     """Picks before it subtracts a row's statistic, so that a loss never makes the log-softmax."""
-    made, axis = x.producer, dim % max(x.ndim, 1)
+    _check_index(index, x, dim)
+    made, axis = x.producer, dim % x.ndim
     if made is not None and made.op is ops.SUB and len(given := operands(made)) == 2:
         rows = with_size(x.extents, axis, 1)
         is_whole = with_size(index.extents, axis, 1) == rows
@@ -168,7 +179,9 @@ def _gather(at: Site, x: TensorView, dim: int, index: TensorView, **options: Any
 
 @RULES.add("scatter scatter_add")
 def _scatter(at: Site, x: TensorView, dim: int, index: TensorView, source: Any, **how: Any) -> Any:
-    return NotImplemented if how else getattr(at.ops, at.node.name)(x, index, source, dim)
+    decline_if(how or (at.node.name == "scatter_add" and at.dtype is DataType.Bool))
+    _check_index(index, x, dim, *[source] * isinstance(source, TensorView))
+    return getattr(at.ops, at.node.name)(x, index, fitting(source, at.dtype), dim)
 
 
 class _Indexed:
@@ -215,12 +228,12 @@ def _index_put(
 ) -> Any:
     masks = [index for index in indices if index and index.data_type in _MASKS]
     if masks:
-        if len(indices) > 1 or product(values.extents) != 1:
-            return NotImplemented
+        decline_if(len(indices) > 1 or product(values.extents) != 1)
         mask = at.reshape(masks[0], masks[0].extents + (1,) * (x.ndim - masks[0].ndim))
         value = at.cast(at.reshape(values, ()), at.dtype)
         new = at.cast(at.ops.add(x, value), at.dtype) if accumulate else value
         return at.ops.where(at.cast(mask, DataType.Bool), new, x)
+    decline_if(accumulate and at.dtype is DataType.Bool)
     indexed = _Indexed(at, x, indices)
     spread, count = indexed.around(indexed.index.extents), product(indexed.index.extents)
     values = at.reshape(values, values.extents[max(values.ndim - len(spread), 0) :])

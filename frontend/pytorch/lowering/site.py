@@ -9,7 +9,7 @@ from typing import Any
 from shardfuse.frontend.ops.operators import Operators
 from shardfuse.frontend.pytorch.graph.nodes import Node
 from shardfuse.ir import ops
-from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.extent import Extent, Shape
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Scalar
@@ -17,9 +17,27 @@ from shardfuse.ir.ops.attrs import SeedAttrs, SliceAttrs
 from shardfuse.ir.ops.shapes import with_size
 
 # Takes a Site, then the op's arguments: TensorViews for tensors, and Scalars for symbolic numbers.
-# Its results are cast to the types that torch gives them. NotImplemented leaves the op to torch.
+# Its results are cast to the types that torch gives them.
 Rule = Callable[..., Any]
 _RESHAPES = (ops.RESHAPE, ops.BROADCAST, ops.SQUEEZE)
+
+
+class Declined(Exception):
+    """Leaves the op to torch. Anything else that a rule raises is an error."""
+
+
+def decline_if(condition: object) -> None:
+    if condition:
+        raise Declined
+
+
+def fitting(operand: Any, dtype: DataType) -> Any:
+    """Declines a number that the type cannot hold, such as -1 for UInt8, which torch wraps."""
+    decline_if(isinstance(operand, complex) and not dtype.is_complex and dtype is not DataType.Bool)
+    decline_if(isinstance(operand, int) and operand > DataType.Int.limits[1])
+    if isinstance(operand, int | float) and dtype.kind is Kind.INTEGER:
+        decline_if(not dtype.limits[0] <= operand < dtype.limits[1] + 1)
+    return operand
 
 
 class Rules(dict[str, Rule]):
@@ -52,7 +70,7 @@ class Site:
         return self.dtypes[0]
 
     def cast(self, operand: Any, dtype: DataType) -> Any:
-        return self.ops._cast(self.ops._value(operand), dtype)
+        return self.ops._cast(self.ops._value(fitting(operand, dtype)), dtype)
 
     def computed(self, operand: Any) -> Any:
         """In the type that torch computes the result in."""
@@ -70,7 +88,7 @@ class Site:
         return list(map(self.scalar, shape))
 
     def full(self, shape: Shape, value: Any, dtype: DataType) -> TensorView:
-        return self.ops.full(self.sizes(shape), value, dtype)
+        return self.ops.full(self.sizes(shape), fitting(value, dtype), dtype)
 
     def reshape(self, tensor: TensorView, shape: Shape) -> TensorView:
         """torch reshapes around every matrix product. Reshapes in a row are one, or none."""

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardfuse.errors import DefinitionError
 from shardfuse.frontend.ops.operators import Operators
 from shardfuse.frontend.ops.recorder import RECORDED_LINE
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value
 from shardfuse.frontend.pytorch.lowering.rules import RULES
-from shardfuse.frontend.pytorch.lowering.site import Site
+from shardfuse.frontend.pytorch.lowering.site import Declined, Site
 from shardfuse.frontend.pytorch.lowering.torch_calls import through_torch
 from shardfuse.frontend.pytorch.specs import P
 from shardfuse.ir.dtypes import DataType
@@ -76,16 +76,9 @@ class Translation:
             self.constraints[placed := self.ops.set(arguments[0])] = node.arguments[1:]
             return placed
         named = {key: self._argument(argument) for key, argument in node.named.items()}
-        try:
-            result = (
-                RULES[node.name](at, *arguments, **named) if node.name in RULES else NotImplemented
-            )
-        except DefinitionError:  # such as a type that our op does not take
-            if isinstance(node.op, str):
-                raise
-            result = NotImplemented
-        if result is not NotImplemented:
-            return result
+        if node.name in RULES:
+            with suppress(Declined):
+                return RULES[node.name](at, *arguments, **named)
         result = through_torch(at, *arguments, **named)
         if node.name not in _WARNED_OF:
             _WARNED_OF.add(node.name)
