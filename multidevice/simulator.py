@@ -34,6 +34,7 @@ from shardfuse.launch.control.roll_call import RollCall
 from shardfuse.launch.job import Job
 from shardfuse.launch.transport import Collective, Kind, Transport, Wait, as_bytes
 from shardfuse.options import read_options
+from shardfuse.runtime.torch_private import ensure_cuda_device_guard
 
 Result = TypeVar("Result")
 
@@ -67,7 +68,7 @@ def simulate(size: int, rank_program: Callable[[Communicator], Result]) -> list[
 
     # With no GPU, torch 2.11's CUDA build installs a device guard at the first capture, which dies
     # with that thread, and crashes the next capture. The caller's thread outlives the ranks'.
-    torch._C._ensureCUDADeviceGuardSet()
+    ensure_cuda_device_guard()
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(run, rank) for rank in range(size)]
     if errors:

@@ -5,8 +5,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from shardfuse.runtime.torch_private import TensorGuards
+
 Result = TypeVar("Result")
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
 
 def guard_for(tensors: Sequence[Any]) -> Callable[..., bool]:
@@ -23,7 +24,7 @@ def guard_for(tensors: Sequence[Any]) -> Callable[..., bool]:
             and is_alike(*map(given.__getitem__, distinct))
         )
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
-    guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     check: Callable[..., bool] = guards.check
     return check
 

@@ -13,6 +13,7 @@ import torch
 
 from shardfuse.errors import InputError
 from shardfuse.frontend.pytorch.specs import P, layout_for
+from shardfuse.frontend.pytorch.torch_private import local_tensor_of
 from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
@@ -145,7 +146,7 @@ def _of_dtensor(dtensor: Any) -> Placed:
                 f"a DTensor is placed as {placement!r}; redistribute it to Shard, Replicate or "
                 "Partial"
             )
-    local = dtensor._local_tensor
+    local = local_tensor_of(dtensor)
     # What `redistribute` returns may still be on its way.
     local = (local.wait() if hasattr(local, "wait") else local).detach()
     layout = nested_blocks(mesh, sharded, dtensor.ndim)

@@ -10,7 +10,6 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,7 +19,16 @@ from shardfuse.errors import CommunicationError
 from shardfuse.launch.control.channel import ControlChannel
 from shardfuse.launch.job import LOOPBACK, Job
 from shardfuse.launch.transport import Collective, IsDone, Kind, Wait, as_bytes, failure, messages
-from shardfuse.launch.transports.groups import UserGroups, is_alive, keep_on_loopback
+from shardfuse.launch.transports.groups import UserGroups, keep_on_loopback
+from shardfuse.launch.transports.torch_private import (
+    all_gather_of,
+    end_batch_of,
+    gloo_options,
+    is_alive,
+    reduce_scatter_of,
+    start_batch_of,
+    with_timeout,
+)
 
 # From a team's store, this rank's place in it, and the team.
 MakeBackend = Callable[[dist.Store, int, tuple[int, ...]], Any]
@@ -46,9 +54,7 @@ def gloo_backends(job: Job, timeout: float) -> MakeBackend:
         return [gloo.create_default_device(lazy_init=True)]
 
     def make(store: dist.Store, position: int, team: tuple[int, ...]) -> Any:
-        options = gloo._Options()
-        options._devices, options._timeout = devices(), timedelta(seconds=timeout)
-        options._threads = 2 * len(options._devices)  # as torch does
+        options = gloo_options(gloo, devices(), timeout)
         # A connection of its own, as Gloo's threads ask it while this one may block in the other.
         return gloo(store.clone(), position, len(team), options)  # type: ignore[attr-defined]
 
@@ -62,8 +68,7 @@ def nccl_backends(job: Job, timeout: float) -> MakeBackend:
     nccl: Any = dist.ProcessGroupNCCL
 
     def make(store: dist.Store, position: int, team: tuple[int, ...]) -> Any:
-        options = nccl.Options()
-        options._timeout = timedelta(seconds=timeout)
+        options = with_timeout(nccl.Options(), timeout)
         options.global_ranks_in_group = list(team)
         options.group_name = f"shardfuse-{_short_name(team)}"
         return nccl(store, position, len(team), options)
@@ -141,10 +146,10 @@ class DistributedTransport:
             receives.pop(own).copy_(sends.pop(own))
         # NCCL's sends and receives can deadlock unless they are one batch.
         if is_batch := backend.supports_coalescing and bool(sends or receives):
-            backend._start_coalescing()
+            start_batch_of(backend)()
         works = [backend.recv([piece], peer, _TAG) for peer, piece in receives.items()]
         works += [backend.send([piece], peer, _TAG) for peer, piece in sends.items()]
-        return [backend._end_coalescing()] if is_batch else works
+        return [end_batch_of(backend)()] if is_batch else works
 
     def _start(
         self, team: Any, collective: Collective, send: torch.Tensor, receive: torch.Tensor
@@ -157,7 +162,7 @@ class DistributedTransport:
                 return team.reduce(receive, collective.root_position, op)
             options: Any = dist.ReduceScatterOptions()
             options.reduceOp = op
-            return team._reduce_scatter_base(receive, send, options)
+            return reduce_scatter_of(team)(receive, send, options)
         sent, received = as_bytes(send), as_bytes(receive)
 
         def pieces_at_root(buffer: torch.Tensor) -> list[list[torch.Tensor]]:
@@ -167,7 +172,7 @@ class DistributedTransport:
 
         match collective.kind:
             case Kind.all_gather:
-                return team._allgather_base(received, sent)
+                return all_gather_of(team)(received, sent)
             case Kind.broadcast:
                 return team.broadcast(received, collective.root_position)
             case Kind.gather:

@@ -10,10 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardfuse.launch.job import Job
-
-
-def is_alive(group: dist.ProcessGroup) -> bool:
-    return group in dist.distributed_c10d._world.pg_map
+from shardfuse.launch.transports.torch_private import backend_of, is_alive
 
 
 class UserGroups:
@@ -32,9 +29,9 @@ class UserGroups:
             return None, None
         device = torch.device("cuda" if transport == "nccl" else "cpu")
         for group in filter(is_alive, [*self._groups, default]):
-            if tuple(dist.get_process_group_ranks(group)) == team and device in group._device_types:
-                backend: Any = group._get_backend(device)
-                if backend.name() == transport:
+            if tuple(dist.get_process_group_ranks(group)) == team:
+                backend = backend_of(group, device)
+                if backend is not None and backend.name() == transport:
                     return backend, group
         return None, None
 

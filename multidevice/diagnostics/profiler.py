@@ -20,9 +20,8 @@ from shardfuse.multidevice.host.host_ir import Post
 from shardfuse.runtime.kernels.kernel import Run
 from shardfuse.runtime.scheduling.schedule import LIBRARY
 from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
+from shardfuse.runtime.torch_private import is_torch_profiling
 from shardfuse.segmenter.groups import COMMUNICATION
-
-is_torch_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 class Moment:

@@ -11,8 +11,6 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardfuse.dump import Dumper
 from shardfuse.errors import CommunicationError
@@ -28,6 +26,12 @@ from shardfuse.multidevice.host.host_ir import HostProgram
 from shardfuse.options import Options, read_options
 from shardfuse.runtime.kernels.kernel import Run
 from shardfuse.runtime.scheduling.steps import View
+from shardfuse.runtime.torch_private import (
+    device_constructors,
+    dispatch_mode_count,
+    tree_leaves,
+    tree_map_only,
+)
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 META = torch.device("meta")
@@ -107,7 +111,7 @@ class _NoData(TorchFunctionMode):
         named: Mapping[str, Any] | None = None,
     ) -> Any:
         named = dict(named or {})
-        if torch._C._len_torch_dispatch_stack():  # a capture, whose tensors are fake already
+        if dispatch_mode_count():  # a capture, whose tensors are fake already
             return function(*arguments, **named)
         given = [x for x in tree_leaves((arguments, named)) if isinstance(x, torch.Tensor)]
         if any(x.is_meta for x in given):
@@ -117,7 +121,7 @@ class _NoData(TorchFunctionMode):
                 arguments = [META if isinstance(x, str | torch.device) else x for x in arguments]
             if not all(x.is_meta for x in given):
                 arguments, named = on_meta((arguments, named))
-        if named.get("device") is not None or function in _device_constructors():
+        if named.get("device") is not None or function in device_constructors():
             named["device"] = META
         result = function(*arguments, **named)
         is_list = function in (torch.arange, torch.tensor, torch.as_tensor) and not given

@@ -22,7 +22,7 @@ from shardfuse.launch.control.flight_recorder import CallRecord, FlightRecorder
 from shardfuse.multidevice.cost import rates_of
 from shardfuse.multidevice.diagnostics.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.diagnostics.explain import Plan
-from shardfuse.multidevice.diagnostics.profiler import OBSERVERS, Stopwatch, is_torch_profiling
+from shardfuse.multidevice.diagnostics.profiler import OBSERVERS, Stopwatch
 from shardfuse.multidevice.execution.agreement import Agreements
 from shardfuse.multidevice.execution.arguments import (
     Arguments,
@@ -44,6 +44,7 @@ from shardfuse.runtime.cpu.backend import cpu_backend
 from shardfuse.runtime.cuda.backend import cuda_backend
 from shardfuse.runtime.guards import Memo, guard_for
 from shardfuse.runtime.kernels.kernel import Backend, Run
+from shardfuse.runtime.torch_private import any_requires_grad, is_autocasting, is_torch_profiling
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 # Sets of global sizes that stay bound.
@@ -51,7 +52,6 @@ MAX_BOUND_SIZES = 256
 # Ways of laying out the inputs that stay bound, for each of those.
 MAX_BOUND_STRIDES = 16
 
-_is_autocasting = torch._C._is_any_autocast_enabled
 _UNSHARED = CallRecord(0, str)
 
 Switches = tuple[str, ...]
@@ -202,7 +202,7 @@ class Executor:
         known: KnownSizes,
     ) -> Key:
         try:
-            how = (device, switches, known, _is_autocasting())
+            how = (device, switches, known, is_autocasting())
             static = self._static_signature([inputs[n] for n in self._static])
             varying = (_signature(inputs[n], is_size) for n, is_size in self._varying)
             return (how, static, *varying, len(inputs))
@@ -272,8 +272,8 @@ class Executor:
             del self._bound[evicted]
         if binding.is_graphed:
             run = self._graphs.around(run, planned.plan, program, binding)
-        is_tracked = torch._C._any_requires_grad(*inputs)
-        if is_tracked or device.type != "cpu" or _is_autocasting() or binding.seed is not None:
+        is_tracked = any_requires_grad(*inputs)
+        if is_tracked or device.type != "cpu" or is_autocasting() or binding.seed is not None:
             run = self._finished(run, binding)
         self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call)
         return self._bound[key]

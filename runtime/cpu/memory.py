@@ -18,6 +18,8 @@ from typing import Any
 import numpy
 import torch
 
+from shardfuse.runtime.torch_private import empty_strided_cpu
+
 SMALLEST_BLOCK = 1 << 18
 _HUGE_PAGE = 2 << 20
 Block = Any  # a numpy array of bytes
@@ -88,12 +90,8 @@ def cpu_allocator(
     """`strides`, which must leave no gap, are row-major by default."""
     strides = strides or tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
     if (nbytes := math.prod(shape) * dtype.itemsize) < SMALLEST_BLOCK:
-        return partial(_empty_strided, shape, strides, dtype)
+        return partial(empty_strided_cpu, shape, strides, dtype)
     # Not a view, so that autograd lets the user update it in place.
-    return lambda: _empty_strided((0,), (1,), dtype).set_(
+    return lambda: empty_strided_cpu((0,), (1,), dtype).set_(
         POOL.take(nbytes).untyped_storage(), 0, shape, strides
     )
-
-
-# torch.empty takes four times as long.
-_empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -28,6 +28,7 @@ from shardfuse.runtime.cuda.nvrtc import (
 from shardfuse.runtime.kernels.disk_cache import cached_file
 from shardfuse.runtime.kernels.kernel import Capture, Kernel, Launcher
 from shardfuse.runtime.kernels.modules import Modules
+from shardfuse.runtime.torch_private import raw_stream_getter
 
 
 class _RawStream(NamedTuple):
@@ -143,10 +144,7 @@ class CudaBackend:
 
 @cache
 def cuda_backend(device: torch.device, cache_dir: Path) -> CudaBackend:
-    index = device.index
-    return CudaBackend(
-        device, gpu_of(device), lambda: torch._C._cuda_getCurrentRawStream(index), cache_dir
-    )
+    return CudaBackend(device, gpu_of(device), raw_stream_getter(device.index), cache_dir)
 
 
 def gpu_of(device: torch.device) -> Gpu:

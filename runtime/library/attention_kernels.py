@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardfuse.runtime.library.attention_tile import AttentionKernel, Stepwise, Tile
 from shardfuse.runtime.seeds import seeded
+from shardfuse.runtime.torch_private import cpu_flash_attention, fused_sdp_choice
 
 aten = torch.ops.aten
 Tensors = Sequence[torch.Tensor]
@@ -26,7 +27,7 @@ _ALIGNMENT, _BIAS_ALIGNMENT, _SUMS_ALIGNMENT = 8, 16, 32
 
 class CpuFlash:
     def forward(self, tile: Tile, needs_sums: bool) -> Tensors:
-        made: Tensors = torch._scaled_dot_product_flash_attention_for_cpu(
+        made: Tensors = cpu_flash_attention(
             *_heads(tile), 0.0, tile.is_causal, attn_mask=tile.bias, scale=tile.scale
         )
         return made[: 1 + needs_sums]
@@ -200,7 +201,7 @@ def _torchs_choice(asked: _Question) -> SDPBackend:
         query, key, value = (probe(shape, asked.is_training) for shape in asked.shapes)
         bias = probe((*query.shape[:-1], key.shape[-2])) if asked.has_bias else None
         given = (query, key, value, bias, asked.dropout, asked.is_causal)
-        return SDPBackend(torch._fused_sdp_choice(*given, enable_gqa=query.size(1) != key.size(1)))
+        return SDPBackend(fused_sdp_choice(*given, enable_gqa=query.size(1) != key.size(1)))
 
 
 def _heads(tile: Tile) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from shardfuse.errors import InputError
 from shardfuse.runtime.library.products import matmul
+from shardfuse.runtime.torch_private import assert_async
 
 # torch's kernel moves this many bytes at a time, and sets up each group in a thread of one block.
 _ALIGNMENT = 16
@@ -61,7 +62,7 @@ def _checked_on_device(ends: torch.Tensor, rows: int) -> torch.Tensor:
     """As int32, after a 0."""
     bounds = F.pad(ends.long(), (1, 0))
     most = min(rows, torch.iinfo(torch.int32).max)
-    torch._assert_async(
+    assert_async(
         (bounds[:-1] <= bounds[1:]).all() & (bounds[-1] <= most),
         "grouped_mm got bad offsets; pass where each group ends, rising from 0 to at most the "
         "number of rows",

@@ -20,8 +20,10 @@ from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError
 from shardfuse.frontend.pytorch.graph.trees import Flattener, Tensors
 from shardfuse.frontend.pytorch.specs import P, checked_spec
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard
+from shardfuse.frontend.pytorch.torch_private import children_of, state_dicts_of
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.runtime.torch_private import tree_map
 
 Module = TypeVar("Module", bound=nn.Module)
 ParallelPlan = Mapping[str, P | tuple[P, DeviceMesh]]
@@ -132,8 +134,8 @@ class _Forward:
     def _slots(self) -> list[tuple[dict[str, Any], str]]:
         modules = [self._module]
         for module in modules:  # `modules()` would build every name
-            modules += (child for child in module._modules.values() if child is not None)
-        holders = (held for m in modules for held in (m._parameters, m._buffers) if held)
+            modules += (child for child in children_of(module).values() if child is not None)
+        holders = (held for m in modules for held in state_dicts_of(m) if held)
         return [(held, name) for held in holders for name in held if held[name] is not None]
 
     def _prepare(self, arguments: Sequence[Any], named: Any) -> tuple[PreparedCall, Kind]:
@@ -157,7 +159,7 @@ class _Forward:
         structure = flattener.flatten(tuple(arguments))
         pairs = zip(flattener.leaves, specs_by_leaf(specs, structure), strict=True)
         chosen = {id(x): spec for x, spec in pairs if spec and isinstance(x, torch.Tensor)}
-        return torch.utils._pytree.tree_map(
+        return tree_map(
             lambda x: constrain(x, chosen[id(x)], self._mesh) if id(x) in chosen else x, arguments
         )
 

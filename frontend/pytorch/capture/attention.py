@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from shardfuse.frontend.pytorch.capture.masks import Masks
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
+from shardfuse.frontend.pytorch.torch_private import safe_softmax
+from shardfuse.frontend.pytorch.torch_symbolic import statically_known_true
 
 # A backward runs the forward of a checkpoint again.
 _CALL_ATTENTION = (F.multi_head_attention_forward, torch.autograd.grad)
@@ -80,7 +81,7 @@ def _attention(
     if attn_mask is not None:
         is_mask = attn_mask.dtype is torch.bool
         scores = scores.where(attn_mask, -math.inf) if is_mask else scores + attn_mask
-    return F.dropout(torch._safe_softmax(scores, -1), dropout_p).to(value.dtype) @ value
+    return F.dropout(safe_softmax(scores, -1), dropout_p).to(value.dtype) @ value
 
 
 def _repeated(heads: torch.Tensor, count: int) -> torch.Tensor:

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardfuse.frontend.pytorch.capture.attention import WholeAttention
@@ -29,9 +27,15 @@ from shardfuse.frontend.pytorch.graph.nodes import (
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure, rebuild
 from shardfuse.frontend.pytorch.placed import placed
+from shardfuse.frontend.pytorch.torch_private import (
+    FakeTensorMode,
+    compiling_flag_set,
+    enable_python_dispatcher,
+)
 from shardfuse.ir.tiling import ways
 from shardfuse.progress import progress
 from shardfuse.runtime.cuda.uploads import uploaded
+from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import calling_line
 
 # torch keeps some of a capture's state for the whole process.
@@ -220,13 +224,10 @@ def _as_compiling() -> Iterator[dict[torch.nn.Module, bool]]:
         if threading.get_ident() == thread:
             modes.setdefault(module, module.training)
 
-    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        with (
-            register_module_forward_pre_hook(note),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(has_grad),
-        ):
-            yield modes
-    finally:
-        torch.compiler._is_compiling_flag = was_compiling
+    with (
+        compiling_flag_set(),
+        register_module_forward_pre_hook(note),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_grad),
+    ):
+        yield modes

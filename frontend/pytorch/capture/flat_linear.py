@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+
+from shardfuse.frontend.pytorch.torch_private import is_in_functorch_transform
 
 
 class FlatLinear(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        is_transformed = function is F.linear and torch._C._are_functorch_transforms_active()
+        is_transformed = function is F.linear and is_in_functorch_transform()
         if not is_transformed or not args or args[0].ndim <= 2:
             return function(*args, **kwargs or {})
         rows, *others = args

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from shardfuse.frontend.pytorch.torch_private import schema_of
+
 _RENAMED = {"norm": "linalg_vector_norm", "minimum": "clamp_max", "maximum": "clamp_min"}
 
 
@@ -15,7 +17,7 @@ def is_foreach(op: Any) -> bool:
 def one_at_a_time(op: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
     count = max(len(x) for x in arguments if isinstance(x, list | tuple))
     results = [on_row(op, arguments, named, place) for place in range(count)]
-    return None if op._schema.is_mutable else results
+    return None if schema_of(op).is_mutable else results
 
 
 def stem_of(op: Any) -> str:

@@ -15,6 +15,7 @@ import sympy
 import torch
 
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value
+from shardfuse.frontend.pytorch.torch_private import schema_of
 
 Formula = Any
 Index = tuple[Formula, ...]
@@ -160,7 +161,7 @@ def _is_one(number: Any) -> bool:
 
 def _by_name(node: Node) -> dict[str, Any]:
     _require(not isinstance(node.op, str))
-    names = (argument.name for argument in node.op._schema.arguments)
+    names = (argument.name for argument in schema_of(node.op).arguments)
     return dict(zip(names, node.arguments, strict=False)) | node.named
 
 

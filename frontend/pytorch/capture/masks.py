@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from sympy.core.function import AppliedUndef
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardfuse.frontend.pytorch.capture.formulas import (
     HIDDEN,
@@ -35,6 +34,7 @@ from shardfuse.frontend.pytorch.graph.assumptions import (
     passes,
 )
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value
+from shardfuse.frontend.pytorch.torch_private import disable_current_modes
 
 
 class Parts(NamedTuple):
@@ -72,7 +72,7 @@ class Masks:
         hoped = Formulas(self._nodes, {value: partial(_if_passed, test, value) for value in read})
         if not (better := self._proved(hoped, mask, queries, keys)) or better.hides_keys:
             return parts
-        with _disable_current_modes():
+        with disable_current_modes():
             given = map(self._arguments.__getitem__, read)
             made = [Assumption(place, test, passes(test, tensor)) for place, tensor in given]
         self.assumptions.update(dict.fromkeys(made))

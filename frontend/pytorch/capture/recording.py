@@ -7,18 +7,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.lowering.rules import RULES
+from shardfuse.frontend.pytorch.torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    TorchDispatchMode,
+    UnsupportedOperatorException,
+    current_autograd_node,
+    decomposition_table,
+    disable_current_modes,
+    has_kernel,
+    next_sequence_number,
+    schema_of,
+    sequence_number_of,
+)
+from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import calling_line
 
 aten = torch.ops.aten
-_NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 class _NoRule(Exception):
@@ -48,13 +59,13 @@ class Recording(TorchDispatchMode):
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in self._contents:
             return tensor
-        if isinstance(tensor, fake_tensor.FakeTensor):
+        if isinstance(tensor, FakeTensor):
             raise CaptureError(
                 f"{self._line()} reads a tensor that an earlier capture left behind; return what "
                 "a compiled function makes, and keep it in no attribute or global"
             )
         if id(tensor) not in self._fakes:
-            with torch.utils._python_dispatch._disable_current_modes():
+            with disable_current_modes():
                 self._fakes[id(tensor)] = made = self._stand_in(tensor)
             self.lifted_inputs.append((tensor, self.add_input(made)))
         return self._fakes[id(tensor)]
@@ -84,7 +95,7 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if op.namespace == "prim" or not torch._C._dispatch_has_kernel(op.name()):
+        if op.namespace == "prim" or not has_kernel(op.name()):
             return op(*args)  # it asks for a device, a size or the like
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._constant(args[0])
@@ -98,7 +109,7 @@ class Recording(TorchDispatchMode):
                 "size, and a compiled function is captured without them; use torch.where, or do "
                 "this outside it"
             ) from None
-        except fake_tensor.UnsupportedOperatorException as error:
+        except UnsupportedOperatorException as error:
             raise CaptureError(
                 f"{error.func} at {self._line()} cannot tell its result's shape without running; "
                 "give it torch.library.register_fake, or call it outside the compiled function"
@@ -108,7 +119,7 @@ class Recording(TorchDispatchMode):
         if is_foreach(op):
             with self:
                 return one_at_a_time(op, arguments, named)
-        name, is_mutable = name_of(op), op._schema.is_mutable
+        name, is_mutable = name_of(op), schema_of(op).is_mutable
         if "as_strided" in name and (
             arguments[0].storage_offset() or not arguments[0].is_contiguous()
         ):
@@ -120,7 +131,7 @@ class Recording(TorchDispatchMode):
             )
         if is_mutable and name.endswith("_"):
             return self._in_place(op, arguments, named)
-        if is_mutable and (outs := [a.name for a in op._schema.arguments if a.is_out]):
+        if is_mutable and (outs := [a.name for a in schema_of(op).arguments if a.is_out]):
             return self._into(op, arguments, named, outs)
         with self:  # autograd spells most such ops out, but not inside a decomposition
             if (composed := op.decompose(*arguments, **named)) is not NotImplemented:
@@ -195,21 +206,21 @@ class Recording(TorchDispatchMode):
         with self:
             value = self.value(result if result.dtype is target.dtype else result.to(target.dtype))
         self._contents_of(target).write(value, self.nodes, self._line())
-        if isinstance(target, fake_tensor.FakeTensor):
+        if isinstance(target, FakeTensor):
             target.constant = None
         return target
 
     def _constant(self, real: torch.Tensor) -> torch.Tensor:
         """From `torch.tensor`. The function may update it, and must find it fresh at each call."""
         made: torch.Tensor = aten.lift_fresh.default(real)
-        if isinstance(real, fake_tensor.FakeTensor):
+        if isinstance(real, FakeTensor):
             self.define(aten.clone.default, [real], {}, [made])
         elif real.numel() > 1:
             # One from torch.from_numpy shares its memory.
             self.constants.update([id(real)] * real.untyped_storage().resizable())
             self.define(aten.clone.default, [self.fake(real)], {}, [made])
         else:
-            with torch.utils._python_dispatch._disable_current_modes():
+            with disable_current_modes():
                 number = real.item() if real.numel() else 0
             self.define(aten.full.default, [real.shape, number], {}, [made])
         return made
@@ -219,12 +230,12 @@ class Recording(TorchDispatchMode):
 
     def _line(self) -> str:
         """The user's line. A backward op has that of the op that it differentiates."""
-        if (differentiating := torch._C._current_autograd_node()) is not None:
-            line = self._forward_lines.get(differentiating._sequence_nr())
+        if (differentiating := current_autograd_node()) is not None:
+            line = self._forward_lines.get(sequence_number_of(differentiating))
             if line is not None:
                 return f"{line} (backward)"
         line = calling_line()
-        self._forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
+        self._forward_lines.setdefault(next_sequence_number() - 1, line)
         return line
 
 

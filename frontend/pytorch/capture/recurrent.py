@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardfuse.frontend.pytorch.torch_private import DispatchKey, dispatch_cache_of
+
 aten = torch.ops.aten
 State = Sequence[Tensor]  # the hidden state, then an LSTM's cell state
 # From the gates' sums for the input and for the hidden state: the next state, and the gates.
@@ -138,7 +140,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     # `flatten_parameters` only moves the weights into one buffer, for cuDNN.
     aten._cudnn_rnn_flatten_weight.default: lambda weights, *_: weights[0].new_empty(0),
 }
-_KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 
 @contextmanager
@@ -148,7 +150,7 @@ def unrolled_recurrence() -> Iterator[None]:
     def use(op: Any, kernels: dict[Any, Any]) -> None:
         op.py_kernels.clear()
         op.py_kernels.update(kernels)
-        op._dispatch_cache.clear()
+        dispatch_cache_of(op).clear()
 
     with ExitStack() as restore:
         for op, spelling in _SPELLINGS.items():

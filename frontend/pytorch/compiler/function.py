@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -22,9 +21,11 @@ from shardfuse.frontend.pytorch.graph.nodes import Given, Value
 from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure, rebuild, refill
 from shardfuse.frontend.pytorch.placed import Placed, placed
 from shardfuse.frontend.pytorch.specs import P
+from shardfuse.frontend.pytorch.torch_private import without_saved_tensors_hooks
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.guards import Memo
+from shardfuse.runtime.torch_private import is_autocasting, tree_map_only
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.capture import Capture
@@ -219,7 +220,8 @@ class Function:
     def _capture(
         self, key: Hashable, structure: Structure, leaves: Sequence[Any], varying: Sequence[Any]
     ) -> _Captured:
-        with _without_callers_hooks():
+        # A `checkpoint` around the call would count what the capture saves, and miss it on a rerun.
+        with without_saved_tensors_hooks():
             capture = _lazily("capture.capture").capture(
                 self._with_specs, structure, leaves, varying
             )
@@ -239,7 +241,7 @@ class Function:
         if self._out_specs is None:
             return result
         # A result that is an argument itself must be a new tensor, to take a spec.
-        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.ops.aten.alias, result)
+        return tree_map_only(torch.Tensor, torch.ops.aten.alias, result)
 
     def _wants(self, capture: Capture, whole: bool) -> dict[Value, Want | P]:
         specs = specs_by_leaf(self._out_specs, capture.structure)
@@ -257,24 +259,13 @@ def _lazily(module: str) -> Any:
     return importlib.import_module(f"shardfuse.frontend.pytorch.{module}")
 
 
-@contextmanager
-def _without_callers_hooks() -> Iterator[None]:
-    """A `checkpoint` around the call would count what the capture saves, and miss it on a rerun."""
-    autograd: Any = torch._C._autograd
-    with ExitStack() as restore:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            restore.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
-
-
 def _describe(tensor: torch.Tensor) -> Any:
     local, shape, distribution = placed(tensor)
     return shape, distribution, local.dtype, tensor.requires_grad, local.is_cuda
 
 
 def _torch_settings() -> Hashable:
-    autocast = torch._C._is_any_autocast_enabled() and tuple(
+    autocast = is_autocasting() and tuple(
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
     )

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardfuse.frontend.pytorch.torch_private import version_of
+from shardfuse.runtime.torch_private import assert_async
+
 Test = Callable[[torch.Tensor], torch.Tensor]
 # For each tensor on a GPU: its version, the test, and the answer.
 _ANSWERS = WeakIdKeyDictionary()
@@ -36,8 +39,8 @@ def passes(test: Test, tensor: torch.Tensor) -> bool:
     if not tensor.is_cuda or tensor.is_inference():
         return bool(test(tensor))
     *asked, answer = _ANSWERS.get(tensor, (None, False))
-    if asked != [tensor._version, test]:
-        _ANSWERS[tensor] = tensor._version, test, (answer := bool(test(tensor)))
+    if asked != [version_of(tensor), test]:
+        _ANSWERS[tensor] = version_of(tensor), test, (answer := bool(test(tensor)))
     elif answer:  # a write through .data leaves the version as it was
-        torch._assert_async(test(tensor), "a mask was changed behind torch's back; pass a new one")
+        assert_async(test(tensor), "a mask was changed behind torch's back; pass a new one")
     return bool(answer)

@@ -8,18 +8,24 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
-from torch.utils._sympy import functions
-from torch.utils._sympy.printers import PythonPrinter
 
+from shardfuse.frontend.pytorch.torch_symbolic import (
+    SYMPY_INTERP,
+    ConstantSource,
+    DimDynamic,
+    FloorDiv,
+    Mod,
+    PythonMod,
+    PythonPrinter,
+    ShapeEnv,
+)
 from shardfuse.ir import extent
 from shardfuse.ir.extent import Extent
 from shardfuse.multidevice.execution.arguments import KnownSizes
 
 # A value for each symbol, in the order that they were made.
 Numbers = Sequence[float]
-_DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod)
+_DIVISIONS = (FloorDiv, Mod, PythonMod)
 
 
 class Symbols:
@@ -123,7 +129,7 @@ class Extents:
         if formula.is_Integer:
             return int(formula)
         if count := self._even_shares.get(formula):
-            return count * self._named(functions.FloorDiv(formula, count))
+            return count * self._named(FloorDiv(formula, count))
         is_power = formula.is_Pow and formula.exp.is_Integer and formula.exp > 0
         is_polynomial = formula.is_Add or formula.is_Mul or is_power
         if not all(part.is_integer for part in formula.args):
@@ -135,9 +141,7 @@ class Extents:
             factors = parts[:1] * int(formula.exp) if is_power else parts
             return sum(parts) if formula.is_Add else extent.product(factors)
         quotient = extent.floor_div(*parts)
-        return (
-            quotient if isinstance(formula, functions.FloorDiv) else parts[0] - quotient * parts[1]
-        )
+        return quotient if isinstance(formula, FloorDiv) else parts[0] - quotient * parts[1]
 
     def _named(self, formula: Any) -> Extent:
         """A symbol of the IR's, whose value the host works out."""

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
+
+from shardfuse.frontend.pytorch.torch_private import SUPPORTED_NODES, get_node_type
 
 _LEAVES = (torch.Tensor, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ATOMS = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
@@ -64,7 +65,7 @@ class Flattener:
             return Structure("tensors", None, len(tree))
         if kind in (tuple, list, torch.Size):
             return Structure("sequence", kind, None, tuple(map(self.flatten, tree)))
-        if (node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(tree))) is not None:
+        if (node := SUPPORTED_NODES.get(get_node_type(tree))) is not None:
             children, context = node.flatten_fn(tree)
             return Structure("node", node.type, _keyed(context), tuple(map(self.flatten, children)))
         is_plain = kind.__new__ is object.__new__ or kind is SimpleNamespace
@@ -102,7 +103,7 @@ def rebuild(structure: Structure, leaves: Iterator[Any], objects: list[object]) 
     items = [rebuild(child, leaves, objects) for child in children]
     if role == "sequence":
         return kind(items)
-    return pytree.SUPPORTED_NODES[kind].unflatten_fn(items, context)
+    return SUPPORTED_NODES[kind].unflatten_fn(items, context)
 
 
 def refill(

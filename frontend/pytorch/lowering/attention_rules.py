@@ -9,6 +9,7 @@ from typing import Any
 from shardfuse.frontend.ops.random_ops import Stream
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.lowering.site import Declined, Rules, Site, decline_if
+from shardfuse.frontend.pytorch.torch_private import schema_of
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import floor_div
@@ -49,7 +50,7 @@ def _kernel(at: Site, *arguments: Any, **named: Any) -> Any:
     query, seed = given["query"], at.host_seed() if attrs.dropout else None
     seeds = seed and _query_seeds(at, seed, query)
     output, sums = _record(at, _heads(at, given), given["mask"], seeds, attrs)
-    results = zip(at.node.op._schema.returns, at.node.results, strict=True)
+    results = zip(schema_of(at.node.op).returns, at.node.results, strict=True)
     names = [result.name for result, value in results if value is not None]
     made: list[Any] = [output]
     for name, shape, dtype in list(zip(names, at.shapes, at.dtypes, strict=True))[1:]:
@@ -89,7 +90,7 @@ def _kernel_backward(at: Site, gradient: TensorView, *arguments: Any, **named: A
 
 
 def _by_name(at: Site, arguments: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
-    names = (argument.name for argument in at.node.op._schema.arguments)
+    names = (argument.name for argument in schema_of(at.node.op).arguments)
     given = dict(zip(names, arguments, strict=False)) | named
     return given | {"mask": given.get("attn_mask") or given.get("attn_bias")}
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from shardfuse.frontend.pytorch.lowering.site import Rules, Site, decline_if, fitting, unreshaped
+from shardfuse.frontend.pytorch.torch_private import overload_of
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import product
@@ -135,7 +136,7 @@ def _random(at: Site, *given: Any, generator: object = None, **options: Any) -> 
     decline_if(generator is not None or at.dtype.is_complex)
     name, sizes = at.node.name, at.sizes(at.shape)
     if name == "bernoulli":
-        chance = given[-1] if given[1:] or at.node.op._overloadname == "default" else 0.5
+        chance = given[-1] if given[1:] or overload_of(at.node.op) == "default" else 0.5
         return at.ops.lt(at.ops.uniform(0, 1, sizes), chance)
     decline_if(not at.dtype.is_floating or at.dtype.is_float8)
     first, second = list(given[1:]) + [0, 1][len(given) - 1 :]

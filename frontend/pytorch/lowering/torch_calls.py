@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.lowering.site import Site
@@ -16,6 +15,7 @@ from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar
 from shardfuse.ir.ops.attrs import ForeignAttrs
 from shardfuse.runtime.seeds import on_host, seeded
+from shardfuse.runtime.torch_private import tree_leaves, tree_map
 
 # These treat each entry of a batch by itself. With each: the rank of a batch (None: it always has
 # one), and which of its tensor operands have the batch axis.

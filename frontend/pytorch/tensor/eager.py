@@ -18,6 +18,7 @@ from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
 from shardfuse.frontend.pytorch.tensor.moves import moved
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
+from shardfuse.frontend.pytorch.torch_private import schema_of
 from shardfuse.multidevice.plan_options import PlanOptions
 
 Wrap = Callable[[Placed], torch.Tensor]
@@ -50,7 +51,7 @@ def written(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> list[to
 
 @cache
 def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    declared = enumerate(op._schema.arguments)
+    declared = enumerate(schema_of(op).arguments)
     return [(n, a.name) for n, a in declared if a.alias_info and a.alias_info.is_write]
 
 
@@ -109,7 +110,7 @@ def _run_locally(
         return own
 
     def result(own: torch.Tensor) -> torch.Tensor:
-        if op._schema.is_mutable and id(own) in originals:
+        if schema_of(op).is_mutable and id(own) in originals:
             return originals[id(own)]
         shape, cut = model.shape, where
         if where.is_replicated:

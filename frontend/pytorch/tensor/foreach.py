@@ -22,6 +22,7 @@ from shardfuse.frontend.pytorch.placed import (
     placed,
 )
 from shardfuse.frontend.pytorch.tensor.moves import moved
+from shardfuse.frontend.pytorch.torch_private import overload_of, schema_of
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tiling import MeshLevel
@@ -55,13 +56,13 @@ def run_over_lists(op: Any, arguments: Sequence[Any], named: Mapping[str, Any], 
         results.update(_on_alike_rows(op, arguments, named, wrap))
     places = range(*lengths)
     made = [results[n] if n in results else on_row(op, arguments, named, n) for n in places]
-    return None if op._schema.is_mutable else made
+    return None if schema_of(op).is_mutable else made
 
 
 @cache
 def _is_elementwise(op: Any) -> bool:
     stem = stem_of(op)
-    if stem in ("max", "min") or any(argument.is_out for argument in op._schema.arguments):
+    if stem in ("max", "min") or any(argument.is_out for argument in schema_of(op).arguments):
         return False  # torch.max is elementwise only with two operands
     plain = getattr(aten, stem, None)
     overloads = [getattr(plain, name) for name in plain.overloads()] if plain else []
@@ -80,7 +81,7 @@ def _on_alike_rows(
     given = [[x[place] for place in alike] if isinstance(x, list) else x for x in arguments]
     for slot, column in zip(slots, zip(*alike.values(), strict=True), strict=True):
         given[slot] = list(column)
-    if stem_of(op) in ("addcmul", "addcdiv") and op._overloadname == "Tensor":
+    if stem_of(op) in ("addcmul", "addcdiv") and overload_of(op) == "Tensor":
         given[-1] = arguments[-1][list(alike)]  # one factor for each row
     made = op(*given, **named)
     if made is None:
@@ -151,7 +152,7 @@ def _norms_of_shards(shards: list[torch.Tensor], ord: float, dtype: torch.dtype)
 
 def _fused_step(op: Any, lists: Sequence[Any], named: Mapping[str, Any]) -> None:
     """Its kernels walk memory, so each row must be dense, and sharded as its parameter is."""
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in schema_of(op).arguments]
     parameters = list(map(placed, lists[0]))
     only_read = ["state_steps", *["grads"] * (named.get("grad_scale") is None)]
     given, copies = [], []

@@ -11,8 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-import torch
-
+from shardfuse.frontend.pytorch.torch_private import context_of_backward_caller
 from shardfuse.launch.communicator import STAND_IN
 
 State = TypeVar("State")
@@ -62,6 +61,5 @@ def in_callers_context(backward: Backward) -> Backward:
 def _callers_context(node: Any) -> contextvars.Context:
     if threading.get_ident() == node.forward_thread:
         return contextvars.copy_context()
-    handed = torch._C._is_key_in_tls("context") and torch._C._get_obj_in_tls("context")
-    context: contextvars.Context = handed or node.forward_context
+    context: contextvars.Context = context_of_backward_caller() or node.forward_context
     return context

@@ -7,8 +7,6 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch.autograd.graph import increment_version
-from torch.optim.optimizer import _foreach_supported_types as _types_for_optimizers
-from torch.utils._foreach_utils import _foreach_supported_types as _types_for_clipping
 
 from shardfuse.errors import InputError, ShardfuseError
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
@@ -18,13 +16,19 @@ from shardfuse.frontend.pytorch.tensor.eager import run_eagerly, written
 from shardfuse.frontend.pytorch.tensor.foreach import is_over_lists, run_over_lists
 from shardfuse.frontend.pytorch.tensor.moves import as_dtensor, moved
 from shardfuse.frontend.pytorch.tensor.per_rank import in_callers_context, note_caller
+from shardfuse.frontend.pytorch.torch_private import (
+    PARAMETER_MARK,
+    disabled_torch_function,
+    foreach_types_for_clipping,
+    foreach_types_for_optimizers,
+    make_wrapper_subclass,
+)
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.sharding import check_ranks
 
 aten = torch.ops.aten
-_new_wrapper = torch.Tensor._make_wrapper_subclass
 
 
 class ShardedTensor(torch.Tensor):
@@ -36,7 +40,7 @@ class ShardedTensor(torch.Tensor):
     # True for the result of a view op that had to copy, which an update could not go through.
     _stands_for_a_view = False
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
     def __new__(cls, *arguments: object, **named: object) -> ShardedTensor:
         raise TypeError("make a ShardedTensor with shardfuse.shard or shardfuse.from_local")
@@ -108,7 +112,7 @@ class ShardedTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
         copy = wrap(self._placed._replace(local=self.local.clone()), self._spec)
-        vars(copy).update({k: v for k, v in vars(self).items() if k == "_is_param"})
+        vars(copy).update({k: v for k, v in vars(self).items() if k == PARAMETER_MARK})
         return cast(ShardedTensor, copy.requires_grad_(self.requires_grad))
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
@@ -164,8 +168,8 @@ class ShardedTensor(torch.Tensor):
 
 
 # With these, optimizers and gradient clipping choose ops over lists, as they do for plain tensors.
-_types_for_optimizers.append(ShardedTensor)
-_types_for_clipping.append(ShardedTensor)
+foreach_types_for_optimizers.append(ShardedTensor)
+foreach_types_for_clipping.append(ShardedTensor)
 
 
 def _alias(source: ShardedTensor, local: torch.Tensor) -> ShardedTensor:
@@ -191,7 +195,7 @@ def _inherit(made: ShardedTensor, source: ShardedTensor, is_view: bool) -> None:
 def wrap(tensor: Placed, spec: P | None = None) -> ShardedTensor:
     local = tensor[0]
     # Named arguments cost half as much again.
-    made = _new_wrapper(
+    made = make_wrapper_subclass(
         ShardedTensor, tensor[1], None, None, None, local.dtype, torch.strided, local.device
     )
     made._placed = tensor
