@@ -89,18 +89,7 @@ class Program:
         self._whole: list[TensorView] = []
         token = RECORDED_LINE.set(ports.source)
         try:
-            targets = {value: self._add_input(value) for value in ports.inputs}
-            for value, number in ports.filled.items():
-                full = torch.ops.aten.full.default
-                translation.add(Node(full, (number,), {}, (value,), ports.source))
-            ends = [*(value for value, _ in ports.outputs), *ports.updates.values()]
-            for node in needed(nodes, ends, translation.tensors.keys()):
-                translation.add(node)
-            taken = {*targets.values()}
-            for value, want in ports.outputs:
-                fusion.add_output(self._output(translation.tensors[value], want, taken))
-            for start, end in ports.updates.items():
-                fusion.add_output(translation.ops._assign(translation.tensors[end], targets[start]))
+            targets = self._record(nodes)
         finally:
             RECORDED_LINE.reset(token)
         for scalar in translation.floats.values():
@@ -169,6 +158,23 @@ class Program:
                 where = at_sizes(layout, shape)
             described.append((shape, where, where is None or where.is_held()))
         return described
+
+    def _record(self, nodes: Sequence[Node]) -> dict[Value, TensorView]:
+        """The inputs, the ops that are needed, the outputs and the updates. Returns the inputs."""
+        ports, translation, fusion = self._ports, self._translation, self.fusion
+        targets = {value: self._add_input(value) for value in ports.inputs}
+        for value, number in ports.filled.items():
+            full = torch.ops.aten.full.default
+            translation.add(Node(full, (number,), {}, (value,), ports.source))
+        ends = [*(value for value, _ in ports.outputs), *ports.updates.values()]
+        for node in needed(nodes, ends, translation.tensors.keys()):
+            translation.add(node)
+        taken = {*targets.values()}
+        for value, want in ports.outputs:
+            fusion.add_output(self._output(translation.tensors[value], want, taken))
+        for start, end in ports.updates.items():
+            fusion.add_output(translation.ops._assign(translation.tensors[end], targets[start]))
+        return targets
 
     def _add_input(self, value: Value) -> TensorView:
         translation, distribution = self._translation, self._ports.inputs[value]
