@@ -121,7 +121,7 @@ def flattened(inputs: Iterable[object]) -> list[object]:
         raise TypeError("inputs must be a list; write [tensor]")
     flat: list[object] = []
     for item in inputs:
-        flat += item if isinstance(item, list | tuple) else (item,)
+        flat += item if isinstance(item, (list, tuple)) else (item,)
     return flat
 
 

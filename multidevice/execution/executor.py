@@ -52,6 +52,7 @@ MAX_BOUND_SIZES = 256
 # Ways of laying out the inputs that stay bound, for each of those.
 MAX_BOUND_STRIDES = 16
 
+_observers = OBSERVERS.get  # a warm call saves the lookup
 _UNSHARED = CallRecord(0, str)
 
 Switches = tuple[str, ...]
@@ -153,7 +154,7 @@ class Executor:
         is_alike = self._is_like_latest
         if bound is not self.latest or bound is None or is_alike is None or not is_alike(*inputs):
             return None
-        if OBSERVERS.get() or is_torch_profiling():
+        if _observers() or is_torch_profiling():
             return None
         self._note(bound.call)
         return bound.run(*inputs)

@@ -44,7 +44,7 @@ def repeater(
             return None
         if _has_grad() is not has_grad or _default_dtype() is not default_dtype:
             return None
-        shards = list(arguments)
+        shards = [*arguments]
         for place, distribution in sharded:
             shards[place], _, given = shards[place]._placed
             if given is not distribution:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from shardfuse.cache import Cache
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.graph.nodes import Value
 from shardfuse.frontend.pytorch.placed import (
@@ -35,7 +34,7 @@ def _program(
     return (program := Program([], ports)), program.invocation()
 
 
-_programs: PerRank[Cache[Hashable, tuple[Program, Invocation]]] = PerRank(lambda: Cache(256))
+_programs = PerRank(lambda: lru_cache(maxsize=256)(_program))
 
 
 def moved(tensor: Placed, target: Distribution | None) -> Placed:
@@ -45,8 +44,7 @@ def moved(tensor: Placed, target: Distribution | None) -> Placed:
         return tensor
     if target is None and source is not None and source.is_everywhere():
         return Placed(local.clone(), shape, None)  # so one rank may ask alone, to print a loss
-    key = (tuple(shape), local.dtype, source, target)
-    program, call = _programs.own().refresh(key, lambda: _program(*key))
+    program, call = _programs.own()(tuple(shape), local.dtype, source, target)
     return program.run([local], call)[0]
 
 
