@@ -16,7 +16,7 @@ from shardfuse.__main__ import _parser
 from shardfuse.launch.job import Job, detect_job, meeting_point
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.options import read_options, shows_progress
-from shardfuse.runtime.reference import evaluate_reference
+from shardfuse.runtime.reference.evaluate import evaluate_reference
 from tests.launchers import SAVED
 
 MEMBERS = {
