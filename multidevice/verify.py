@@ -9,6 +9,7 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Scalar
+from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.ir.ops.shapes import Reduced
 from shardfuse.multidevice.propagation.propagate import is_chosen
 from shardfuse.segmenter.groups import COMMUNICATION
@@ -35,7 +36,8 @@ def verify_ir(fusion: Fusion, original: Fusion) -> None:
 
 def _verify_shapes(expr: Expr) -> None:
     """Sizes that differ only in spelling are left to the Fusion's requirements."""
-    if expr.op.shape is None or not operands(expr) or expr.op is ops.ATTENTION_BACKWARD:
+    has_some_groups = isinstance(expr.attrs, GroupedProductAttrs) and expr.attrs.own_groups
+    if expr.op.shape is None or not operands(expr) or has_some_groups:
         return
     shapes = [tensor.extents for tensor in operands(expr)]
     domains = expr.op.shape(shapes, expr.attrs, lambda *_: None)

@@ -72,6 +72,7 @@ def test_a_wait_that_comes_too_late_is_caught(monkeypatch):
     def all_at_the_end(steps):
         return [*steps, *(in_flight.Wait(x) for x in steps if isinstance(x, in_flight.Post))]
 
+    monkeypatch.delenv("NVFUSER_ENABLE")  # the verifier would see it first
     monkeypatch.setattr(in_flight, "_with_waits", all_at_the_end)
     with pytest.raises(CommunicationError, match="written before the wait"):
         test_streams.test_an_input_is_not_updated_while_it_is_being_sent()

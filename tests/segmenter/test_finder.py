@@ -54,6 +54,13 @@ def test_a_resharding_is_alone_and_all_else_merges():
     ]
 
 
+def test_the_flag_alone_parts_compute_from_communication():
+    segmented = SegmentCandidateFinder.segment(residual_around_a_gather())
+    assert op_names(segmented) == [["neg", "exp", "set", "tanh", "set", "add"]]
+    with pytest.raises(ShardfuseError, match="segment it with only_segment_resharding_exprs=True"):
+        simulate(2, lambda _: FusionExecutorCache(segmented).execute([torch.ones(2)]))
+
+
 def test_only_resharding_asks_no_scheduler():
     fusion = residual_around_a_gather()
 

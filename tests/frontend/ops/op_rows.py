@@ -114,6 +114,7 @@ class Row:
     theirs: Callable
     arguments: tuple = ()
     ours: Callable | None = None
+    exact: Callable | None = None  # the definition, where `theirs` has a kernel's last digits
 
     def record(self, ops, tensors, dtype):
         if self.ours is not None:

@@ -4,6 +4,7 @@ A row's own `ours` takes `fd.ops`, the inputs, and the DataType under test.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -350,7 +351,8 @@ def half_attention(dtype):
         output = F.scaled_dot_product_attention(*halves, is_causal=True)
         return output.float(), attention(*given)[1]
 
-    return attention_rows((dtype,), in_torch)
+    rows = zip(attention_rows((dtype,), in_torch), attention_rows((dtype,), attention), strict=True)
+    return [replace(row, exact=defined.theirs) for row, defined in rows]
 
 
 def half_ring(dtype):

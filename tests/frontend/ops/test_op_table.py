@@ -1,6 +1,7 @@
 """Each op against PyTorch: in each dtype it takes, dense, strided, and sharded on each axis."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,7 +33,8 @@ def on_one_rank(program, **options):
 
 def check(rows, dtype, way):
     if way == "dense":
-        on_one_rank(program := program_of(rows, dtype))
+        on_one_rank(program_of(rows, dtype))
+        program = program_of([replace(row, theirs=row.exact or row.theirs) for row in rows], dtype)
         found = evaluate_reference(program.fd.fusion, program.inputs)
         for output, expected in zip(found, program.expected, strict=True):
             torch.testing.assert_close(output, expected, equal_nan=True)

@@ -173,7 +173,7 @@ def test_the_overlap_option_reaches_the_plan(monkeypatch):
         return len(Executor(program.fd.fusion, job).explain(shards).collectives)
 
     assert simulate(2, count) == [1, 1]
-    monkeypatch.setenv("NVFUSER_ENABLE", "Overlap")
+    monkeypatch.setenv("NVFUSER_ENABLE", "Overlap,verify")
     assert min(simulate(2, count)) > 1
 
 

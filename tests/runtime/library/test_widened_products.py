@@ -7,14 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardfuse.ir import ops
-from shardfuse.ir.ops.attrs import GroupedProductAttrs
+from shardfuse.ir.ops.attrs import ProductAttrs
 from shardfuse.options import read_options
 from shardfuse.runtime.cpu.backend import cpu_backend
 from shardfuse.runtime.kernels.kernel import Strided
 from shardfuse.runtime.library import products
 from shardfuse.runtime.library.calls import LIBRARY
 
-WIDENS = GroupedProductAttrs(widens=True)
 CASES = [
     (ops.LINEAR, [2, 3, 37], [5, 37], [5]),
     (ops.LINEAR, [37], [9, 37]),
@@ -34,9 +33,7 @@ def integers(shape, dtype=torch.bfloat16):
 
 
 def exact(op, given):
-    return LIBRARY[op](
-        [x.float() if x.is_floating_point() else x for x in given], GroupedProductAttrs(), 1
-    )[0]
+    return LIBRARY[op]([x.float() if x.is_floating_point() else x for x in given], op.attrs(), 1)[0]
 
 
 class Calls(TorchDispatchMode):
@@ -54,7 +51,9 @@ def test_on_the_cpu(case, monkeypatch):
     monkeypatch.setattr(products, "_BLOCK", 80)
     op, *shapes = case
     given = list(map(integers, shapes))
-    torch.testing.assert_close(LIBRARY[op](given, WIDENS, 1)[0], exact(op, given), rtol=0, atol=0)
+    torch.testing.assert_close(
+        LIBRARY[op](given, op.attrs(widens=True), 1)[0], exact(op, given), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -63,7 +62,7 @@ def test_elsewhere_the_library_is_asked_for_float32(case):
     given = list(map(integers, shapes))
     on_meta = [x.to("meta") for x in given]
     with Calls() as calls:
-        (found,) = LIBRARY[op](on_meta, WIDENS, 1)
+        (found,) = LIBRARY[op](on_meta, op.attrs(widens=True), 1)
     assert (found.dtype, found.shape) == (torch.float32, exact(op, given).shape)
     called = {function for function, _ in calls.made}
     assert called & {torch.ops.aten.mm.dtype, torch.ops.aten.bmm.dtype} or not given[0].numel()
@@ -73,7 +72,7 @@ def test_elsewhere_the_library_is_asked_for_float32(case):
 @pytest.mark.parametrize("shapes", [([9, 37], [3, 37, 5]), ([3, 5, 37], [37, 9]), ([5, 9], [9, 4])])
 def test_grouped(shapes):
     given = [*map(integers, shapes), torch.tensor([3, 3, 8])]
-    found = LIBRARY[ops.GROUPED_MM](given, WIDENS, 1)[0]
+    found = LIBRARY[ops.GROUPED_MM](given, ops.GROUPED_MM.attrs(widens=True), 1)[0]
     torch.testing.assert_close(found, exact(ops.GROUPED_MM, given), rtol=0, atol=0)
 
 
@@ -81,7 +80,7 @@ def test_grouped(shapes):
 def test_a_weight_is_never_whole_in_float32(shapes):
     given = list(map(integers, shapes))
     with Calls() as calls:
-        LIBRARY[ops.MATMUL](given, WIDENS, 1)
+        LIBRARY[ops.MATMUL](given, ops.MATMUL.attrs(widens=True), 1)
     made = [x for _, x in calls.made if isinstance(x, torch.Tensor) and x.dtype is torch.float32]
     assert max(x.numel() for x in made) <= 2048 * 1024 / 8
 
@@ -93,5 +92,7 @@ def test_a_few_rows_are_a_routine_of_ours(dtype):
         given = integers([depth, count], dtype).t(), integers([width, depth + 3], dtype)[:, 3:]
         expected = exact(ops.LINEAR, given)
         *operands, result = (Strided((*x.shape,), x.stride(), x.dtype) for x in (*given, expected))
-        (found,) = backend.routine(ops.LINEAR, WIDENS, operands, [result])(*given)
+        (found,) = backend.routine(ops.LINEAR, ProductAttrs(widens=True), operands, [result])(
+            *given
+        )
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
