@@ -28,6 +28,7 @@ from shardfuse.ir.graph.values import Val
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tiling import ways
 from shardfuse.runtime.guards import Memo
+from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 # Global sizes that the caller knows, by symbol. Shards alone show only even ones.

@@ -26,7 +26,12 @@ from shardfuse.multidevice.host.host_ir import HostProgram
 from shardfuse.options import Options, read_options
 from shardfuse.runtime.kernels.kernel import Run
 from shardfuse.runtime.scheduling.steps import View
-from shardfuse.runtime.torch_private import dispatch_mode_count
+from shardfuse.runtime.torch_private import (
+    device_constructors,
+    dispatch_mode_count,
+    tree_leaves,
+    tree_map_only,
+)
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 META = torch.device("meta")

@@ -23,6 +23,7 @@ from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shar
 from shardfuse.frontend.pytorch.torch_private import children_of, state_dicts_of
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.runtime.torch_private import tree_map
 
 Module = TypeVar("Module", bound=nn.Module)
 ParallelPlan = Mapping[str, P | tuple[P, DeviceMesh]]

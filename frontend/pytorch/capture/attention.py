@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from shardfuse.frontend.pytorch.capture.masks import Masks
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.torch_private import safe_softmax
+from shardfuse.frontend.pytorch.torch_symbolic import statically_known_true
 
 # A backward runs the forward of a checkpoint again.
 _CALL_ATTENTION = (F.multi_head_attention_forward, torch.autograd.grad)

@@ -27,10 +27,15 @@ from shardfuse.frontend.pytorch.graph.nodes import (
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure, rebuild
 from shardfuse.frontend.pytorch.placed import placed
-from shardfuse.frontend.pytorch.torch_private import compiling_flag_set
+from shardfuse.frontend.pytorch.torch_private import (
+    FakeTensorMode,
+    compiling_flag_set,
+    enable_python_dispatcher,
+)
 from shardfuse.ir.tiling import ways
 from shardfuse.progress import progress
 from shardfuse.runtime.cuda.uploads import uploaded
+from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import calling_line
 
 # torch keeps some of a capture's state for the whole process.

@@ -34,6 +34,7 @@ from shardfuse.frontend.pytorch.graph.assumptions import (
     passes,
 )
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value
+from shardfuse.frontend.pytorch.torch_private import disable_current_modes
 
 
 class Parts(NamedTuple):

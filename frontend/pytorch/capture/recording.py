@@ -13,12 +13,19 @@ from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.lowering.rules import RULES
 from shardfuse.frontend.pytorch.torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    TorchDispatchMode,
+    UnsupportedOperatorException,
     current_autograd_node,
+    decomposition_table,
+    disable_current_modes,
     has_kernel,
     next_sequence_number,
     schema_of,
     sequence_number_of,
 )
+from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import calling_line
 
 aten = torch.ops.aten

@@ -25,7 +25,7 @@ from shardfuse.frontend.pytorch.torch_private import without_saved_tensors_hooks
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.guards import Memo
-from shardfuse.runtime.torch_private import is_autocasting
+from shardfuse.runtime.torch_private import is_autocasting, tree_map_only
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.capture import Capture

@@ -9,6 +9,16 @@ from typing import Any
 import sympy
 import torch
 
+from shardfuse.frontend.pytorch.torch_symbolic import (
+    SYMPY_INTERP,
+    ConstantSource,
+    DimDynamic,
+    FloorDiv,
+    Mod,
+    PythonMod,
+    PythonPrinter,
+    ShapeEnv,
+)
 from shardfuse.ir import extent
 from shardfuse.ir.extent import Extent
 from shardfuse.multidevice.execution.arguments import KnownSizes

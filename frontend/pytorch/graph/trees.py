@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardfuse.frontend.pytorch.torch_private import SUPPORTED_NODES, get_node_type
+
 _LEAVES = (torch.Tensor, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ATOMS = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
 

@@ -15,6 +15,7 @@ from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar
 from shardfuse.ir.ops.attrs import ForeignAttrs
 from shardfuse.runtime.seeds import on_host, seeded
+from shardfuse.runtime.torch_private import tree_leaves, tree_map
 
 # These treat each entry of a batch by itself. With each: the rank of a batch (None: it always has
 # one), and which of its tensor operands have the batch axis.

@@ -19,6 +19,8 @@ from shardfuse.frontend.pytorch.tensor.per_rank import in_callers_context, note_
 from shardfuse.frontend.pytorch.torch_private import (
     PARAMETER_MARK,
     disabled_torch_function,
+    foreach_types_for_clipping,
+    foreach_types_for_optimizers,
     make_wrapper_subclass,
 )
 from shardfuse.ir.graph.layout import Layout
