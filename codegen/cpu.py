@@ -28,8 +28,8 @@ from shardfuse.codegen.lowering.nest import (
     reachable,
     roots_of,
 )
-from shardfuse.codegen.printing.printer import Printer, Source, translation_unit
-from shardfuse.codegen.printing.spelling import C_TYPES, spell_reducer, spell_result, spell_step
+from shardfuse.codegen.printing.printer import Printer, Source
+from shardfuse.codegen.printing.spelling import C_TYPES, spell_reducer, spell_result
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Sizes, ceil_div, evaluate, product, substitute, symbol
@@ -109,16 +109,6 @@ def _unit_count(nest: LoopNest) -> Extent:
     return product(loop.size for loop in (*nest.rows[:-1], _tiles(nest)))
 
 
-def _total_type(reduction: Reduce) -> str:
-    """Long float sums are totalled in double, so their error does not grow with their length."""
-    dtype = reduction.dtype
-    return C_TYPES[_WIDE_SUMS.get(dtype, dtype) if reduction.op is ops.SUM else dtype]
-
-
-def _totalling(reduction: Reduce) -> str:
-    return spell_reducer(reduction, _total_type(reduction))
-
-
 class _CpuPrinter(Printer):
     """With `split`, the kernel runs once for each stage, and a stage ends at its reductions."""
 
@@ -160,7 +150,12 @@ class _CpuPrinter(Printer):
             f"  return sf::run(sizes[0], {stages}, {slots}, threads, work);",
             "}",
         ]
-        return Source(translation_unit("cpu.h", self.nest, kernel), self.entry, tuple(self.sizes))
+        return self.translation_unit("cpu.h", kernel)
+
+    def reducer(self, reduction: Reduce) -> str:
+        """Long float sums are totalled in double, so that error does not grow with length."""
+        wide = _WIDE_SUMS.get(reduction.dtype) if reduction.op is ops.SUM else None
+        return spell_reducer(reduction, wide)
 
     def set_up(self) -> None:
         """Prints what a thread does before its first task."""
@@ -203,17 +198,16 @@ class _CpuPrinter(Printer):
 
     def write_tile(self, stores: Sequence[Store]) -> None:
         """A pass over a tile that reduces nothing."""
-        roots, start = roots_of(stores), "begin"
+        roots = roots_of(stores)
         streamed = [store for store in stores if self.streams and _can_stream(self.nest, store)]
         if streamed:
             self.hoist(roots, lambda value: not self.nest.varies_by_lane(value))
-            self.line(f"i64 {(start := 'at')} = begin;")
+            self.line("i64 at = begin;")
             with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
                 runs = {store: self.fresh("run") for store in streamed}
                 for store, run in runs.items():
-                    self.line(
-                        f"alignas(64) {C_TYPES[store.pointer.buffer.data_type]} {run}[{LANES}];"
-                    )
+                    kind = C_TYPES[store.pointer.buffer.data_type]
+                    self.line(f"alignas(64) {kind} {run}[{LANES}];")
                 with self.lanes("at", str(LANES), roots, [s for s in stores if s not in runs]):
                     for store, run in runs.items():
                         self.line(f"{run}[e] = {self.value(store.value)};")
@@ -221,6 +215,7 @@ class _CpuPrinter(Printer):
                 for store, run in runs.items():
                     target = f"{self.pointer(store.pointer)} + {self.value(store.position)}"
                     self.line(f"sf::stream({target}, {run});")
+        start = "at" if streamed else "begin"
         with self.lanes(start, f"end - {start}", roots, stores):
             pass
 
@@ -234,8 +229,7 @@ class _CpuPrinter(Printer):
             self.line(f"{condition}{target} = {value};")
 
     def own_sums(self, store: Store) -> str:
-        length = self.size(self.nest.row_length, "row length")
-        return f"({self.pointer(store.pointer)} + task * {length})"
+        return f"({self.pointer(store.pointer)} + task * {self.row_length()})"
 
     @contextmanager
     def stage(self, number: int, totals: dict[Reduce, str], each_result: str) -> Iterator[None]:
@@ -245,7 +239,7 @@ class _CpuPrinter(Printer):
             width = self.results_per_task
             start = f"partials + tasks * {self.nest.reductions.index(reduction) * width}"
             index = task if width == 1 else f"({task}) * {width} + e"
-            return f"sf::states<{_totalling(reduction)}>({start})[{index}]"
+            return f"sf::states<{self.reducer(reduction)}>({start})[{index}]"
 
         with self.block(f"if (stage == {number})"):
             yield
@@ -254,9 +248,8 @@ class _CpuPrinter(Printer):
             self.line("continue;")
         with self.block("for (i64 other = 0; other < splits; ++other)"):
             for reduction, total in totals.items():
-                combine = f"{_totalling(reduction)}::combine"
                 share = slot(reduction, "unit * splits + other")
-                self.line(f"{each_result}{total} = {combine}({total}, {share});")
+                self.line(each_result + self.combine(reduction, total, share))
 
 
 class _RowPrinter(_CpuPrinter):
@@ -270,16 +263,14 @@ class _RowPrinter(_CpuPrinter):
         self._prefetching = next(costly, None) or next(between, None)
         self._caches = {value: self.fresh("cache") for values in self._kept for value in values}
         for value, cache in self._caches.items():
-            length = self.size(self.nest.row_length, "row length")
-            self.line(f"const sf::Scratch<{C_TYPES[value.dtype]}> {cache}({length});")
+            self.line(f"const sf::Scratch<{C_TYPES[value.dtype]}> {cache}({self.row_length()});")
             self.line(f"if ({cache}.missing()) return sf::kOutOfMemory;")
 
     def task(self, unit: str) -> None:
         if not self.nest.sums:
             self._row(unit)
             return
-        rows = self.size(self.nest.row_count, "rows")
-        length = self.size(self.nest.row_length, "row length")
+        rows, length = self.row_count(), self.row_length()
         for store in self.nest.sums:
             self.line(f"for (i64 e = 0; e < {length}; ++e) {self.own_sums(store)}[e] = 0;")
         first, last = f"{rows} * task / tasks", f"{rows} * (task + 1) / tasks"
@@ -290,9 +281,7 @@ class _RowPrinter(_CpuPrinter):
         self.decode(row, self.nest.rows)
         for number, step in enumerate(self.nest.passes):
             self.hoist(step.roots, self.nest.is_per_row)
-            totals = {reduction: self.fresh("total") for reduction in step.reductions}
-            for reduction, total in totals.items():
-                self.line(f"auto {total} = {_totalling(reduction)}::identity();")
+            totals = self.start_totals(step)
             with self.stage(number, totals, "") if self.split and totals else nullcontext():
                 self._sweep(step, self._kept[number], totals)
             for reduction, total in totals.items():
@@ -314,13 +303,10 @@ class _RowPrinter(_CpuPrinter):
                 self.write_tile(step.stores)  # only the last pass reduces nothing
                 return
             lanes = {reduction: self.fresh("lanes") for reduction in totals}
-            reducers = {
-                reduction: spell_reducer(reduction, C_TYPES[reduction.dtype])
-                for reduction in totals
-            }
             for reduction, name in lanes.items():
-                self.line(f"sf::state<{reducers[reduction]}> {name}[{LANES}];")
-                self.line(f"for (auto& lane : {name}) lane = {reducers[reduction]}::identity();")
+                reducer = spell_reducer(reduction)
+                self.line(f"sf::state<{reducer}> {name}[{LANES}];")
+                self.line(f"for (auto& lane : {name}) lane = {reducer}::identity();")
             self.line("i64 at = begin;")
             with self.block(f"for (; at + {LANES} <= end; at += {LANES})"):
                 if step is self._prefetching:
@@ -329,9 +315,8 @@ class _RowPrinter(_CpuPrinter):
             with self.block("if (at < end)"):
                 self._elements("at", "end - at", step, kept, lanes)
             for reduction, total in totals.items():
-                folded = f"sf::fold<{reducers[reduction]}, {LANES}>({lanes[reduction]})"
-                combine = f"{_totalling(reduction)}::combine"
-                self.line(f"{total} = {combine}({total}, {folded});")
+                folded = f"sf::fold<{spell_reducer(reduction)}, {LANES}>({lanes[reduction]})"
+                self.line(self.combine(reduction, total, folded))
 
     def _prefetch(self) -> None:
         """Fetches the next row, and this one's results."""
@@ -351,9 +336,7 @@ class _RowPrinter(_CpuPrinter):
         self, start: str, count: str, step: Pass, kept: Sequence[Value], lanes: dict[Reduce, str]
     ) -> None:
         with self.lanes(start, count, step.roots, step.stores):
-            for reduction, name in lanes.items():
-                element = self.value(reduction.operands[0])
-                self.line(spell_step(reduction, C_TYPES[reduction.dtype], f"{name}[e]", element))
+            self.accumulate({r: f"{name}[e]" for r, name in lanes.items()}, spell_reducer)
             for value in kept:
                 self.line(f"{self._cached(value)} = {self.value(value)};")
 
@@ -370,12 +353,12 @@ class _ColumnPrinter(_CpuPrinter):
         nest, each_lane = self.nest, "for (i64 e = 0; e < end - begin; ++e) "
         self.decode_tile(unit, nest.rows[:-1])
         for number, step in enumerate(nest.passes):
-            self.tabulate(step, COLUMNS, partial(self.lanes, "begin", "end - begin"))
+            self.precompute_per_row(step, COLUMNS, partial(self.lanes, "begin", "end - begin"))
             totals = {}
             for reduction in step.reductions:
                 name = self.fresh("totals")
-                self.line(f"sf::state<{_totalling(reduction)}> {name}[{COLUMNS}];")
-                self.line(f"{each_lane}{name}[e] = {_totalling(reduction)}::identity();")
+                self.line(f"sf::state<{self.reducer(reduction)}> {name}[{COLUMNS}];")
+                self.line(f"{each_lane}{name}[e] = {self.reducer(reduction)}::identity();")
                 totals[reduction] = f"{name}[e]"
             with self.stage(number, totals, each_lane) if self.split and totals else nullcontext():
                 self._sweep(step, totals)
@@ -388,6 +371,4 @@ class _ColumnPrinter(_CpuPrinter):
         with self.block(self.each_step(self.nest.row_length)):
             self.decode("step", self.nest.reduced)
             with self.lanes("begin", "end - begin", step.roots, step.stores):
-                for reduction, total in totals.items():
-                    element = self.value(reduction.operands[0])
-                    self.line(spell_step(reduction, _total_type(reduction), total, element))
+                self.accumulate(totals, self.reducer)

@@ -19,18 +19,17 @@ class ColumnPrinter(CudaPrinter):
 
     def body(self) -> None:
         nest, width = self.nest, self.variant.width
-        rows = self.size(nest.row_count, "rows")
         self.line(
             f"const index_t wanted = ((index_t)blockIdx.x * blockDim.x + threadIdx.x) * {width};"
         )
-        self.line(f"const bool active = wanted < {rows};")
+        self.line(f"const bool active = wanted < {self.row_count()};")
         self.line("const index_t row = active ? wanted : 0;")
         self.decode("row", nest.rows)
         if nest.reduced:
             self.line(f"__shared__ sf::Slot threads[{BLOCK}];")
-            self.line(f"const index_t steps = active ? {self.size(nest.row_length, 'length')} : 0;")
+            self.line(f"const index_t steps = active ? {self.row_length()} : 0;")
         for number, step in enumerate(nest.passes):
-            self.tabulate(step, width, self.lanes)
+            self.precompute_per_row(step, width, self.lanes)
             totals = {}
             for reduction in step.reductions:
                 name = self.fresh("totals")
@@ -41,7 +40,7 @@ class ColumnPrinter(CudaPrinter):
             with self.reducing(number, totals, "(row + e)"), self.each_step("steps"):
                 self.decode("step", nest.reduced)
                 with self.lanes(step.roots, step.stores):
-                    self.accumulate(totals)
+                    self.accumulate(totals, self.reducer)
         if nest.row_stores:
             with self.once_per_row(), self.lanes(roots_of(nest.row_stores), nest.row_stores):
                 pass
@@ -50,7 +49,7 @@ class ColumnPrinter(CudaPrinter):
         return self.unrolled("e", self.variant.width)
 
     def partial_index(self, row: str, split: str) -> str:
-        return f"(i64){split} * {self.size(self.nest.row_count, 'rows')} + {row}"
+        return f"(i64){split} * {self.row_count()} + {row}"
 
     def shared(self, reduction: Reduce) -> str:
         return "threads"
@@ -78,10 +77,8 @@ class TransposePrinter(CudaPrinter):
                     self.line(f"{name}.at[line][first + e] = {name}_pack.at[e];")
         self.line("__syncthreads();")
         self.names.update({load: f"{name}.at[first + e][line]" for load, name in tiles.items()})
-        with (
-            self._each_vector(line=across, lanes=along),
-            self.lanes(roots_of(nest.stores), nest.stores),
-        ):
+        roots = roots_of(nest.stores)
+        with self._each_vector(line=across, lanes=along), self.lanes(roots, nest.stores):
             pass
 
     @contextmanager
@@ -91,10 +88,8 @@ class TransposePrinter(CudaPrinter):
             self.line(f"const int at = (u * {BLOCK} + threadIdx.x) * {width};")
             self.line(f"const int line = at / {TILE}, first = at % {TILE};")
             for loop, offset in ((line, "line"), (lanes, "first")):
-                name, tile = (
-                    self.loop_names[loop.variable],
-                    self.loop_names[f"{loop.variable}_tile"],
-                )
+                name = self.loop_names[loop.variable]
+                tile = self.loop_names[f"{loop.variable}_tile"]
                 self.line(f"const index_t {name} = {tile} * {TILE} + {offset};")
                 self.line(f"if ({name} >= {self.loop_size(loop)}) continue;")
             yield

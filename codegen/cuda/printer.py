@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from shardfuse.codegen.cuda.schedule import (
-    BLOCK,
-    CudaVariant,
-    packed_accesses,
-)
+from shardfuse.codegen.cuda.schedule import BLOCK, CudaVariant, packed_accesses
 from shardfuse.codegen.lowering.nest import (
     Load,
     Lookup,
@@ -20,10 +16,8 @@ from shardfuse.codegen.lowering.nest import (
     Value,
     frontier,
 )
-from shardfuse.codegen.printing.printer import Printer, Source, translation_unit
-from shardfuse.codegen.printing.spelling import C_TYPES, spell_reducer, spell_result, spell_step
-
-_WRITES = {Mode.SCATTER_ADD: "sf::add_to(&{}, {});"}
+from shardfuse.codegen.printing.printer import Printer, Source
+from shardfuse.codegen.printing.spelling import C_TYPES, spell_result
 
 
 class CudaPrinter(Printer):
@@ -36,13 +30,13 @@ class CudaPrinter(Printer):
         super().__init__(nest)
         self.variant = variant
         self.packed = set(packed_accesses(nest))
+        self.can_fail = any(isinstance(value, Lookup) for value in nest.values)
 
     def source(self) -> Source:
-        can_fail = any(isinstance(value, Lookup) for value in self.nest.values)
-        if can_fail:
+        if self.can_fail:
             self.line("int failed = 0;")
         self.body()
-        if can_fail:
+        if self.can_fail:
             self.line("sf::stop_if(failed);")
         arguments = [f"{kind} {name}" for kind, name in self.arguments()]
         if self.variant.split:
@@ -57,9 +51,7 @@ class CudaPrinter(Printer):
             *self.lines,
             "}",
         ]
-        return Source(
-            translation_unit("cuda.cuh", self.nest, kernel), self.entry, tuple(self.sizes)
-        )
+        return self.translation_unit("cuda.cuh", kernel)
 
     @property
     def launch_bounds(self) -> str:
@@ -84,10 +76,7 @@ class CudaPrinter(Printer):
         return f"sf::Pack<{C_TYPES[access.pointer.buffer.data_type]}, {self.variant.width}>"
 
     def packed_loads(self, roots: Sequence[Value]) -> list[Load]:
-        def is_known(value: Value) -> bool:
-            return value in self.names or value in self.packed
-
-        found = frontier(roots, is_known)
+        found = frontier(roots, lambda value: value in self.names or value in self.packed)
         return [value for value in found if isinstance(value, Load) and value not in self.names]
 
     def read_pack(self, load: Load) -> str:
@@ -121,7 +110,10 @@ class CudaPrinter(Printer):
             for store, value in self.stored_values(stores):
                 target = f"{outputs[store]}.at[e]" if store in outputs else self.element(store)
                 condition = "" if store.mask is None else f"if ({self.value(store.mask)}) "
-                self.line(condition + _WRITES.get(store.mode, "{} = {};").format(target, value))
+                if store.mode is Mode.SCATTER_ADD:
+                    self.line(f"{condition}sf::add_to(&{target}, {value});")
+                else:
+                    self.line(f"{condition}{target} = {value};")
             self.loop_names[variable] = first
         for store, pack in outputs.items():
             with self.scope():
@@ -129,18 +121,6 @@ class CudaPrinter(Printer):
 
     def element(self, store: Store) -> str:
         return f"{self.pointer(store.pointer)}[{self.value(store.position)}]"
-
-    def accumulate(self, totals: dict[Reduce, str]) -> None:
-        for reduction, total in totals.items():
-            element = self.value(reduction.operands[0])
-            self.line(spell_step(reduction, C_TYPES[reduction.dtype], total, element))
-
-    @staticmethod
-    def reducer(reduction: Reduce) -> str:
-        return spell_reducer(reduction, C_TYPES[reduction.dtype])
-
-    def combine(self, reduction: Reduce, total: str, element: str) -> None:
-        self.line(f"{total} = {self.reducer(reduction)}::combine({total}, {element});")
 
     def each_result(self) -> AbstractContextManager[None]:
         """The loop over the rows that one thread has."""
@@ -155,11 +135,9 @@ class CudaPrinter(Printer):
         """
 
         def partial(reduction: Reduce, split: str) -> str:
-            rows = self.size(self.nest.row_count, "rows")
+            rows, index = self.row_count(), self.partial_index(row, split)
             start = f"partials + (i64){rows} * splits * {self.nest.reductions.index(reduction)}"
-            return (
-                f"sf::states<{self.reducer(reduction)}>({start})[{self.partial_index(row, split)}]"
-            )
+            return f"sf::states<{self.reducer(reduction)}>({start})[{index}]"
 
         is_split = self.variant.split and bool(totals)
         with self.block(f"if (stage == {number})") if is_split else nullcontext():
@@ -167,15 +145,10 @@ class CudaPrinter(Printer):
         if not totals:
             return
         if is_split:
-            team = self.team
-            with (
-                self.block(
-                    f"else for (int s = threadIdx.{team}; s < splits; s += blockDim.{team})"
-                ),
-                self.each_result(),
-            ):
+            loop = f"for (int s = threadIdx.{self.team}; s < splits; s += blockDim.{self.team})"
+            with self.block(f"else {loop}"), self.each_result():
                 for reduction, total in totals.items():
-                    self.combine(reduction, total, partial(reduction, "s"))
+                    self.line(self.combine(reduction, total, partial(reduction, "s")))
         with self.each_result():
             for reduction, total in totals.items():
                 combined = f"sf::reduce_along_{self.team}<{self.reducer(reduction)}>"
@@ -185,7 +158,7 @@ class CudaPrinter(Printer):
                 with self.block(f"if (active && threadIdx.{self.team} == 0)"), self.each_result():
                     for reduction, total in totals.items():
                         self.line(f"{partial(reduction, 'blockIdx.y')} = {total};")
-                if any(isinstance(value, Lookup) for value in self.nest.values):
+                if self.can_fail:
                     self.line("sf::stop_if(failed);")
                 self.line("return;")
         self.names.update({r: spell_result(r, total) for r, total in totals.items()})

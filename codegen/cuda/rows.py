@@ -21,7 +21,7 @@ class RowPrinter(CudaPrinter):
 
     def body(self) -> None:
         nest = self.nest
-        rows, length = self.size(nest.row_count, "rows"), self.size(nest.row_length, "length")
+        rows, length = self.row_count(), self.row_length()
         if nest.reductions:
             self.line(f"__shared__ sf::Slot warps[{len(nest.reductions)}][{MAX_BLOCK // WARP}];")
         self.line("const index_t worker = (index_t)blockIdx.x * blockDim.y + threadIdx.y;")
@@ -65,9 +65,7 @@ class RowPrinter(CudaPrinter):
         self.decode("row", nest.rows)
         for number, step in enumerate(nest.passes):
             self.hoist(step.roots, nest.is_per_row)
-            totals = {reduction: self.fresh("total") for reduction in step.reductions}
-            for reduction, total in totals.items():
-                self.line(f"auto {total} = {self.reducer(reduction)}::identity();")
+            totals = self.start_totals(step)
             kept = {
                 value: self._shared.get(value) or self._registers(value)
                 for value in self._kept[number]
@@ -77,7 +75,7 @@ class RowPrinter(CudaPrinter):
                     self._prefetch(step)
                 stores = [store for store in step.stores if not store.is_sum]
                 with self._each_vector("steps"), self.lanes(step.roots, stores):
-                    self.accumulate(totals)
+                    self.accumulate(totals, self.reducer)
                     for value, place in kept.items():
                         self.line(f"{place} = {self.value(value)};")
                     for store in step.stores:
@@ -91,10 +89,8 @@ class RowPrinter(CudaPrinter):
 
     def _registers(self, value: Value) -> str:
         """Zeroed, or entries past the row's end would hold their registers from row to row."""
-        name = self.fresh("kept")
-        self.line(
-            f"{C_TYPES[value.dtype]} {name}[{self.variant.unroll}][{self.variant.width}] = {{}};"
-        )
+        name, variant = self.fresh("kept"), self.variant
+        self.line(f"{C_TYPES[value.dtype]} {name}[{variant.unroll}][{variant.width}] = {{}};")
         return f"{name}[u][e]"
 
     @contextmanager
@@ -121,7 +117,7 @@ class RowPrinter(CudaPrinter):
     def element(self, store: Store) -> str:
         if not store.is_sum:
             return super().element(store)
-        start = f"(i64)worker * {self.size(self.nest.row_length, 'length')}"
+        start = f"(i64)worker * {self.row_length()}"
         return f"{self.pointer(store.pointer)}[{start} + {self.value(store.position)}]"
 
     def _prefetch(self, step: Pass) -> None:

@@ -93,9 +93,8 @@ def schedule_cuda(nest: LoopNest, sizes: Sizes, gpu: Gpu, aligned: bool = True) 
     else:
         across = min(_power_of_two(rows // width), WARP)
         down = min(BLOCK // across, _power_of_two(math.ceil(length / 4)))
-        launch = CudaLaunch(
-            variant, math.ceil(rows / width / (BLOCK // down)), (BLOCK // down, down)
-        )
+        block = (BLOCK // down, down)
+        launch = CudaLaunch(variant, math.ceil(rows / width / block[0]), block)
         steps = length // down
     # Split the rows until the device is full, but leave each thread enough to load.
     splits = min(gpu.threads // 2 // max(1, launch.blocks * math.prod(launch.block)), steps // 8)
@@ -136,12 +135,8 @@ def required_alignments(nest: LoopNest, variant: CudaVariant) -> dict[int, int]:
 
 def tiled_loads(nest: LoopNest) -> list[Load]:
     """As many of a transpose's sources as have room for a tile."""
-    tile_bytes = accumulate(TILE * (TILE + 1) * _itemsize(load) for load in nest.transposed)
-    return [
-        load
-        for load, n in zip(nest.transposed, tile_bytes, strict=True)
-        if n <= STATIC_SHARED_BYTES
-    ]
+    totals = accumulate(TILE * (TILE + 1) * _itemsize(load) for load in nest.transposed)
+    return nest.transposed[: sum(total <= STATIC_SHARED_BYTES for total in totals)]
 
 
 def packed_accesses(nest: LoopNest) -> list[Load | Store]:

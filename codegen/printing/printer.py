@@ -23,9 +23,11 @@ from shardfuse.codegen.lowering.nest import (
     Lookup,
     Loop,
     LoopNest,
+    OnlineReduce,
     Pass,
     Pointer,
     Position,
+    Reduce,
     Search,
     Store,
     Value,
@@ -35,10 +37,10 @@ from shardfuse.codegen.lowering.nest import (
 )
 from shardfuse.codegen.printing.spelling import (
     C_TYPES,
-    headers_for,
     spell,
     spell_cast,
     spell_constant,
+    spell_reducer,
 )
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Atom, Extent, Shape, maximum
@@ -51,11 +53,6 @@ class Source:
     text: str
     entry: str
     sizes: Shape
-
-
-def translation_unit(support: str, nest: LoopNest, kernel: Sequence[str]) -> str:
-    headers = [support, *headers_for({value.dtype for value in nest.values})]
-    return "\n".join([*map(header_text, headers), *kernel, ""])
 
 
 @cache
@@ -80,6 +77,16 @@ class Printer:
         self._size_names: dict[Hashable, str] = {}
         self._depth = 1
         self._variable_count = 0
+
+    def translation_unit(self, support: str, kernel: Sequence[str]) -> Source:
+        """The kernel after its headers. Those of the rarer types are only compiled if used."""
+        headers = [support]
+        if any(value.dtype.is_complex for value in self.nest.values):
+            headers.append("complex.h")
+        if any(value.dtype.is_float8 for value in self.nest.values):
+            headers.append("float8.h")
+        text = "\n".join([*map(header_text, headers), *kernel, ""])
+        return Source(text, self.entry, tuple(self.sizes))
 
     def line(self, text: str) -> None:
         self.lines.append(text if text.startswith("#") else "  " * self._depth + text)
@@ -114,20 +121,23 @@ class Printer:
     def loop_size(self, loop: Loop) -> str:
         return self.size(loop.size, loop)
 
+    def row_count(self) -> str:
+        return self.size(self.nest.row_count, "rows")
+
+    def row_length(self) -> str:
+        return self.size(self.nest.row_length, "row length")
+
     def pointer(self, pointer: Pointer) -> str:
         return f"p{self.nest.pointers.index(pointer)}"
 
     def arguments(self) -> list[tuple[str, str]]:
         """The type and the name of each pointer, then of each scalar input."""
         written = {store.pointer for store in self.nest.stores}
-        pointers = (
-            (
-                f"{'' if p in written else 'const '}{C_TYPES[p.buffer.data_type]}* __restrict__",
-                self.pointer(p),
-            )
-            for p in self.nest.pointers
-        )
-        return [*pointers, *((C_TYPES[p.dtype], self.names[p]) for p in self.nest.parameters)]
+        arguments = []
+        for pointer in self.nest.pointers:
+            const, kind = "" if pointer in written else "const ", C_TYPES[pointer.buffer.data_type]
+            arguments.append((f"{const}{kind}* __restrict__", self.pointer(pointer)))
+        return arguments + [(C_TYPES[p.dtype], self.names[p]) for p in self.nest.parameters]
 
     def decode(self, flat: str, loops: Sequence[Loop]) -> None:
         """Defines the variables of nested loops from their row-major position."""
@@ -159,7 +169,7 @@ class Printer:
                 words[draw] = f"{name}.at[{lane}]"
         return words
 
-    def tabulate(
+    def precompute_per_row(
         self, step: Pass, length: int, lanes: Callable[[list[Value]], AbstractContextManager[None]]
     ) -> None:
         """Where each lane `e` is a row: computes once, into arrays, what a pass needs of it."""
@@ -178,6 +188,28 @@ class Printer:
             for value, table in tables.items():
                 self.line(f"{table}[e] = {self.value(value)};")
         self.names.update({value: f"{table}[e]" for value, table in tables.items()})
+
+    def reducer(self, reduction: Reduce) -> str:
+        """The struct that accumulates a reduction's total."""
+        return spell_reducer(reduction)
+
+    def start_totals(self, step: Pass) -> dict[Reduce, str]:
+        """Declares a total for each of a pass's reductions, where the lanes share one row."""
+        totals = {reduction: self.fresh("total") for reduction in step.reductions}
+        for reduction, total in totals.items():
+            self.line(f"auto {total} = {self.reducer(reduction)}::identity();")
+        return totals
+
+    def accumulate(self, totals: dict[Reduce, str], reducer_of: Callable[[Reduce], str]) -> None:
+        """Takes the current element into each running total."""
+        for reduction, total in totals.items():
+            reducer, element = reducer_of(reduction), self.value(reduction.operands[0])
+            state = f"{reducer}::of({element})" if isinstance(reduction, OnlineReduce) else element
+            self.line(f"{total} = {reducer}::combine({total}, {state});")
+
+    def combine(self, reduction: Reduce, total: str, partial: str) -> str:
+        """The statement that takes a partial total into another."""
+        return f"{total} = {self.reducer(reduction)}::combine({total}, {partial});"
 
     def stored_values(self, stores: Sequence[Store]) -> list[tuple[Store, str]]:
         """Computes all before the first is written, which may update what another reads."""
@@ -221,10 +253,8 @@ class Printer:
                 size = self.size(value.size, value)
                 return f"(index_t)sf::lookup({operands[0]}, {size}, {mask}, failed)"
             case Search():
-                size, stride = (
-                    self.size(value.size, value),
-                    self.size(value.stride, (value, "stride")),
-                )
+                size = self.size(value.size, value)
+                stride = self.size(value.stride, (value, "stride"))
                 return f"sf::search({self.pointer(value.pointer)}, {size}, {stride}, {operands[0]})"
             case Load():
                 read = f"{self.pointer(value.pointer)}[{operands[0]}]"

@@ -1,7 +1,6 @@
 """How types, constants and ops are written. CUDA and C++ share this, over scalar.h."""
 
 import math
-from collections.abc import Collection
 
 from shardfuse.codegen.lowering.nest import OnlineReduce, Reduce
 from shardfuse.ir import ops
@@ -59,32 +58,16 @@ SPELLINGS = {
 REDUCERS = {ops.SUM: "sf::Sum", ops.PROD: "sf::Prod", ops.MAX: "sf::Max", ops.MIN: "sf::Min"}
 
 
-def headers_for(dtypes: Collection[DataType]) -> list[str]:
-    """Support for the rarer types, which other kernels need not compile."""
-    is_needed = {
-        "complex.h": any(dtype.is_complex for dtype in dtypes),
-        "float8.h": any(dtype.is_float8 for dtype in dtypes),
-    }
-    return [header for header in is_needed if is_needed[header]]
-
-
 def spell(op: ops.Op, dtype: DataType, arguments: list[str]) -> str:
     return SPELLINGS[op].format(*arguments, all=", ".join(arguments), type=C_TYPES[dtype])
 
 
-def spell_reducer(reduction: Reduce, kind: str) -> str:
-    """The struct that accumulates in the C type `kind`."""
-    if reduction.op is ops.MIN and reduction.dtype is DataType.Bool:
-        return f"sf::All<{kind}>"  # as a byte, its identity would be 255
+def spell_reducer(reduction: Reduce, dtype: DataType | None = None) -> str:
+    """The struct that accumulates in `dtype`, which by default is the result's."""
     name = reduction.reducer if isinstance(reduction, OnlineReduce) else REDUCERS[reduction.op]
-    return f"{name}<{kind}>"
-
-
-def spell_step(reduction: Reduce, kind: str, total: str, element: str) -> str:
-    """The statement that takes one element into a running total."""
-    reducer = spell_reducer(reduction, kind)
-    state = f"{reducer}::of({element})" if isinstance(reduction, OnlineReduce) else element
-    return f"{total} = {reducer}::combine({total}, {state});"
+    if reduction.op is ops.MIN and reduction.dtype is DataType.Bool:
+        name = "sf::All"  # as a byte, its identity would be 255
+    return f"{name}<{C_TYPES[dtype or reduction.dtype]}>"
 
 
 def spell_result(reduction: Reduce, total: str) -> str:
