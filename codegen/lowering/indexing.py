@@ -169,13 +169,10 @@ class Placements:
         if (source := _shares_memory_with(tensor)) is not None:
             placement = self._known[source]
             return placement if expr.op is ops.ASSIGN else _strided_view(expr, placement)
-        if expr.op is ops.ORDERED_COPY and expr.axes:
-            return _in_order(tensor, expr.axes)
         if expr.op is ops.ORDERED_COPY:
-            return _in_order(tensor, self._memory_order(operands(expr)[-1]))
-        if expr.op is ops.ATTENTION_BACKWARD or (
-            expr.op is ops.ATTENTION and tensor is expr.outputs[0]
-        ):
+            return _in_order(tensor, expr.axes or self._memory_order(operands(expr)[-1]))
+        is_attention_output = expr.op is ops.ATTENTION and tensor is expr.outputs[0]
+        if is_attention_output or expr.op is ops.ATTENTION_BACKWARD:
             return _in_order(tensor, self._memory_order(operands(expr)[0]))
         return None
 

@@ -78,6 +78,7 @@ class _SplitLoop(Exception):
     """Asks to start again with a loop split in two, which will spare a division."""
 
     variable: str
+    outer_size: Extent
     inner_size: Extent
 
 
@@ -104,9 +105,7 @@ def lower(exprs: Sequence[Expr], stored: Sequence[TensorView], placements: Place
             raise NotOneKernel("its chain of ops is too long") from None
         except _SplitLoop as request:
             axis, level = lowering.domain.origins[request.variable]
-            outer_size = exact_quotient(loop_sizes[axis][level], request.inner_size)
-            assert outer_size is not None
-            loop_sizes[axis][level : level + 1] = outer_size, request.inner_size
+            loop_sizes[axis][level : level + 1] = request.outer_size, request.inner_size
 
 
 def _iteration_space(
@@ -157,7 +156,8 @@ class _Lowering:
         self._indexer = Indexer(self._ranges, self._split_to_avoid_division)
         self._lookups: dict[str, Lookup] = {}
         self._interned: dict[Hashable, Value] = {}
-        self._elements: dict[tuple[Val, Index, Value | None], Value] = {}
+        self._scalars: dict[Val, Value] = {}
+        self._elements: dict[tuple[TensorView, Index, Value | None], Value] = {}
 
     def nest(self, stored: Sequence[TensorView]) -> LoopNest:
         nest = arrange_loops(self.domain.rows, self.domain.reduced, list(map(self._store, stored)))
@@ -208,7 +208,7 @@ class _Lowering:
             raise NotOneKernel(f"{result.name} must be filled before a plain loop updates it")
         index, _ = self._index_over(indices)
         given = self._element(indices, index, None)
-        place, found = self._place(expr, given, result.extents[axis], None)
+        place, found = self._locate(expr, given, result.extents[axis], None)
         pointer, position = self._address(result, (*index[:axis], place, *index[axis + 1 :]))
         mode = Mode.SCATTER if expr.op is ops.SCATTER else Mode.SCATTER_ADD
         return Store(pointer, position, self._element(updates, index, None), True, mode, found)
@@ -216,26 +216,22 @@ class _Lowering:
     def _element(self, value: Val, index: Index, mask: Value | None) -> Value:
         """The value at an index. Where `mask` is false, the index may be out of range."""
         if isinstance(value, Scalar):
-            index, mask = (), None
-        else:
-            assert isinstance(value, TensorView)
-            index = unbroadcast(index, value.extents)
-        key = (value, index, mask)
-        if key not in self._elements:
-            if isinstance(value, Scalar):
-                element = self._scalar(value)
-            elif self._placements[value].buffer.producer in self._inside:
-                element = self._compute(value, index, mask)
-            else:
-                element = self._load(value, index, mask)
-            self._elements[key] = element
+            if value not in self._scalars:
+                self._scalars[value] = self._scalar(value)
+            return self._scalars[value]
+        assert isinstance(value, TensorView)
+        index = unbroadcast(index, value.extents)
+        if (key := (value, index, mask)) not in self._elements:
+            is_computed = self._placements[value].buffer.producer in self._inside
+            obtain = self._compute if is_computed else self._load
+            self._elements[key] = obtain(value, index, mask)
         return self._elements[key]
 
     def _scalar(self, scalar: Scalar) -> Value:
         dtype = scalar.data_type
         if (expr := scalar.producer) is not None:
             # No limit on a group's ops bounds a chain of scalars, so it is done oldest first.
-            earlier = [value for value in expr.inputs if (value, (), None) not in self._elements]
+            earlier = [value for value in expr.inputs if value not in self._scalars]
             for value in scalar_ancestry(earlier):
                 self._element(value, (), None)
             return self._apply(expr.op, dtype, *(self._element(s, (), None) for s in expr.inputs))
@@ -308,16 +304,12 @@ class _Lowering:
         for piece in operands(expr):
             size, position = piece.extents[axis], index[axis] - start
             start += size
-            here: Value = self._intern(InRange(DataType.Bool, (self._position(position),), size))
-            valid = (
-                here if mask is None else self._apply(ops.BITWISE_AND, DataType.Bool, mask, here)
-            )
-            value = self._element(piece, (*index[:axis], position, *index[axis + 1 :]), valid)
-            chosen = (
-                value
-                if chosen is None
-                else self._apply(ops.WHERE, value.dtype, here, value, chosen)
-            )
+            here = self._in_range(position, size)
+            piece_index = (*index[:axis], position, *index[axis + 1 :])
+            value = self._element(piece, piece_index, self._both(mask, here))
+            if chosen is not None:
+                value = self._apply(ops.WHERE, value.dtype, here, value, chosen)
+            chosen = value
         assert chosen is not None
         return chosen
 
@@ -325,7 +317,7 @@ class _Lowering:
         (indices, table), axis = operands(expr), expr.axis
         end = axis + (1 if expr.op is ops.GATHER else indices.ndim)
         given = self._element(indices, index if expr.op is ops.GATHER else index[axis:end], mask)
-        place, found = self._place(expr, given, table.extents[axis], mask)
+        place, found = self._locate(expr, given, table.extents[axis], mask)
         value = self._element(table, (*index[:axis], place, *index[end:]), found)
         if expr.attrs_as(IndexAttrs).held_before is not None:  # the ranks' results are added up
             value = self._cast(value, value.dtype.widened)
@@ -333,7 +325,7 @@ class _Lowering:
             value = self._apply(ops.WHERE, value.dtype, found, value, zero)
         return self._cast(value, expr.outputs[0].data_type)
 
-    def _place(
+    def _locate(
         self, expr: Expr, given: Value, size: Extent, mask: Value | None
     ) -> tuple[Extent, Value]:
         """Where a global index lies in the operand, which may be a shard, and whether it does."""
@@ -341,8 +333,7 @@ class _Lowering:
             return self._lookup(given, size, mask)
         index, found = self._lookup(given, attrs.length, mask)
         before, through = at_positions((attrs.held_before,) * 2, (index, index + 1))
-        is_held = self._intern(InRange(DataType.Bool, (self._position(through - before - 1),), 1))
-        return before, self._apply(ops.BITWISE_AND, DataType.Bool, found, is_held)
+        return before, self._both(found, self._in_range(through - before - 1, 1))
 
     def _lookup(self, given: Value, size: Extent, mask: Value | None) -> tuple[Extent, Value]:
         """A checked integer, as a variable for index formulas, and whether it may be used."""
@@ -353,10 +344,13 @@ class _Lowering:
             self._lookups[variable] = Lookup(DataType.Index, inputs, size, variable)
             self._interned[key], self._ranges[variable] = self._lookups[variable], size
         place = symbol(cast(Lookup, self._interned[key]).variable)
-        found = self._intern(InRange(DataType.Bool, (self._position(place),), size))
-        if mask is None:
-            return place, found
-        return place, self._apply(ops.BITWISE_AND, DataType.Bool, mask, found)
+        return place, self._both(mask, self._in_range(place, size))
+
+    def _in_range(self, formula: Extent, size: Extent) -> Value:
+        return self._intern(InRange(DataType.Bool, (self._position(formula),), size))
+
+    def _both(self, mask: Value | None, test: Value) -> Value:
+        return test if mask is None else self._apply(ops.BITWISE_AND, DataType.Bool, mask, test)
 
     def _search(self, ascending: TensorView, wanted: Extent) -> Value:
         placement = self._placements[ascending]
@@ -422,30 +416,21 @@ class _Lowering:
 
     def _split_to_avoid_division(self, dividend: Extent, divisor: Extent) -> None:
         for variable, stride in (affine_form(dividend, self._ranges) or {}).items():
-            if variable in self.domain.origins:
-                inner = exact_quotient(divisor, stride)
-                outer = None if inner is None else exact_quotient(self._ranges[variable], inner)
-                if (
-                    inner is not None
-                    and outer is not None
-                    and _is_proper(inner)
-                    and _is_proper(outer)
-                ):
-                    raise _SplitLoop(variable, inner)
+            inner = exact_quotient(divisor, stride) if variable in self.domain.origins else None
+            if inner is not None and _is_proper(inner):
+                outer = exact_quotient(self._ranges[variable], inner)
+                if outer is not None and _is_proper(outer):
+                    raise _SplitLoop(variable, outer, inner)
 
 
 def _reads_only_its_own(nest: LoopNest, update: Store) -> bool:
     """Whether each old element is read only by the lane that replaces it, and before it does."""
-    reads = (
-        v
-        for v in nest.values
-        if isinstance(v, Load | Search) and v.pointer.buffer is update.pointer.buffer
-    )
     return all(
         isinstance(read, Load)
         and not nest.reduced
         and (read.pointer, read.position) == (update.pointer, update.position)
-        for read in reads
+        for read in nest.values
+        if isinstance(read, Load | Search) and read.pointer.buffer is update.pointer.buffer
     )
 
 

@@ -50,14 +50,13 @@ def _online_form(total: Reduce, nest: LoopNest) -> tuple[str, Value] | None:
 
 
 def _is_mean(value: Value, x: Value, nest: LoopNest) -> bool:
-    match value:
-        case Apply(op=ops.DIV, operands=(Reduce(op=ops.SUM) as total, count)) if (
-            type(total) is Reduce
-        ):
-            while isinstance(count, Apply) and count.op is ops.CAST:
-                count = count.operands[0]
-            is_length = (isinstance(count, Position) and count.formula == nest.row_length) or (
-                isinstance(count, Constant) and count.number == nest.row_length
-            )
-            return is_length and total.operands == (x,)
-    return False
+    if not isinstance(value, Apply) or value.op is not ops.DIV:
+        return False
+    total, count = value.operands
+    if type(total) is not Reduce or total.op is not ops.SUM or total.operands != (x,):
+        return False
+    while isinstance(count, Apply) and count.op is ops.CAST:
+        count = count.operands[0]
+    if isinstance(count, Position):
+        return count.formula == nest.row_length
+    return isinstance(count, Constant) and count.number == nest.row_length
