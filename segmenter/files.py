@@ -1,13 +1,12 @@
 """The envelope of a saved fusion: JSON, with a format name, a version and a checksum."""
 
-import hashlib
 import json
 import os
 import uuid
 from pathlib import Path
 
 from shardfuse.errors import FormatError
-from shardfuse.ir.formats.serialization import Json
+from shardfuse.ir.formats.serialization import Json, checksum
 from shardfuse.limits import MAX_FILE_BYTES, check_limit
 
 FORMAT = "shardfuse.segmented_fusion"
@@ -20,7 +19,7 @@ def write_file(path: Path, content: Json) -> None:
     envelope = {
         "format": FORMAT,
         "version": VERSION,
-        "sha256": _checksum(content),
+        "sha256": checksum(content),
         "content": content,
     }
     text = json.dumps(envelope, separators=(",", ":")) + "\n"
@@ -50,14 +49,10 @@ def read_file(path: Path) -> Json:
             f"{path} has format version {version!r}, and this release reads up to {VERSION}; "
             "upgrade shardfuse"
         )
-    if envelope.get("sha256") != _checksum(envelope.get("content")):
+    if envelope.get("sha256") != checksum(envelope.get("content")):
         raise FormatError(f"{path} has changed since it was saved; copy or save it again")
     return envelope["content"]
 
 
 def _check_size(path: Path, size: int) -> None:
     check_limit(str(path), size, MAX_FILE_BYTES, "bytes", "save a large fusion in several parts")
-
-
-def _checksum(content: Json) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

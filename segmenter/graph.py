@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from shardfuse.ir import ops
 from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.transforms.rewrite import topological_order
 from shardfuse.segmenter.rules import Pattern, pattern_of
 
 
@@ -20,7 +20,7 @@ class Node:
     # Lower than every consumer's, which bounds the search for a path.
     position: int
     pattern: Pattern
-    fences: list[Expr]  # its segment_sets
+    segment_sets: list[Expr]
     producers: dict[Node, None] = field(default_factory=dict)
     consumers: dict[Node, None] = field(default_factory=dict)
 
@@ -31,6 +31,10 @@ class Node:
 
 def in_order(exprs: Iterable[Expr]) -> list[Expr]:
     return sorted(exprs, key=attrgetter("number"))
+
+
+def by_position(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=attrgetter("position"))
 
 
 class GroupGraph:
@@ -60,7 +64,7 @@ class GroupGraph:
 
     def nodes(self) -> list[Node]:
         """Producers first."""
-        return sorted(self._nodes, key=attrgetter("position"))
+        return by_position(self._nodes)
 
     def links(self, producer: Node, consumer: Node) -> list[tuple[Expr, Expr]]:
         """The Exprs at the two ends of each value that passes between the nodes."""
@@ -91,7 +95,7 @@ class GroupGraph:
             del neighbour.producers[gone]
             neighbour.producers[kept] = kept.consumers[neighbour] = None
         kept.exprs += gone.exprs
-        kept.fences += gone.fences
+        kept.segment_sets += gone.segment_sets
         kept.position, kept.pattern = position, max(kept.pattern, gone.pattern)
         del self._nodes[gone]
         self.node_of.update(dict.fromkeys(gone.exprs, kept))
@@ -100,18 +104,8 @@ class GroupGraph:
     def sorted_groups(self) -> list[list[Expr]]:
         """Producers first, and otherwise in the order that the program finishes them."""
         groups = {node: in_order(node.exprs) for node in self._nodes}
-        waiting = {node: len(node.producers) for node in groups}
-        ready = sorted((groups[node][-1].number, node) for node in groups if not waiting[node])
-        ordered = []
-        while ready:
-            _, node = heapq.heappop(ready)
-            ordered.append(groups[node])
-            for consumer in node.consumers:
-                waiting[consumer] -= 1
-                if not waiting[consumer]:
-                    heapq.heappush(ready, (groups[consumer][-1].number, consumer))
-        assert len(ordered) == len(groups), "the groups form a cycle"
-        return ordered
+        nodes = sorted(groups, key=lambda node: groups[node][-1].number)
+        return [groups[node] for node in topological_order({n: n.producers for n in nodes})]
 
     def _make_room(self, producer: Node, consumer: Node) -> int:
         """Reorders the nodes between the two so that both can share the returned position."""
@@ -141,4 +135,4 @@ def _between(start: Node, end: Node, neighbours: Callable[[Node], Iterable[Node]
             if low < node.position < high and node not in found:
                 found.add(node)
                 stack.append(node)
-    return sorted(found, key=attrgetter("position"))
+    return by_position(found)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import exact_quotient, product
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
-from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.graph.values import Expr, live_exprs
 from shardfuse.segmenter.graph import in_order
 from shardfuse.segmenter.groups import Part, inputs_of
 from shardfuse.segmenter.rules import RECOMPUTE, Pattern, pattern_of
@@ -41,16 +40,14 @@ def recompute(search: Search, parts: Sequence[Part]) -> list[Part]:
             if not chain or not updated.isdisjoint(inputs_of(chain)):
                 continue
             exprs = in_order({*part.exprs, *chain})
-            fits = len(exprs) <= search.options.max_ops_per_group and search.can_merge(
-                exprs, outputs
-            )
+            is_small = len(exprs) <= search.options.max_ops_per_group
+            fits = is_small and search.can_merge(exprs, outputs)
             if search.log is not None:
                 last = part.exprs[-1].outputs[0].name
                 verdict = "copied" if fits else "refused: the group would not be one kernel"
                 search.log(f"{tensor.name} into the group of {last} by {rule}: {verdict}")
             if fits:
-                copies = part.copies | (set(exprs) - set(part.exprs))
-                part = Part(tuple(exprs), frozenset(copies))
+                part = Part(tuple(exprs), part.copies | (set(chain) - set(part.exprs)))
         rewritten.append(part)
     return _without_dead(rewritten, search.fusion.outputs())
 
@@ -97,14 +94,7 @@ def _without_dead(parts: Sequence[Part], outputs: Sequence[TensorView]) -> list[
     wanted, kept = set(outputs), []
     for part in reversed(parts):
         needed = {t for e in part.exprs if e not in part.copies for t in results(e) if t in wanted}
-        live = []
-        for expr in reversed(part.exprs):
-            if not needed.isdisjoint(results(expr)):
-                needed.update(operands(expr))
-                live.append(expr)
-        if live:
-            kept.append(
-                replace(part, exprs=tuple(reversed(live)), copies=part.copies.intersection(live))
-            )
+        if live := live_exprs(part.exprs, needed):
+            kept.append(Part(tuple(live), part.copies.intersection(live)))
             wanted.update(inputs_of(live))
     return kept[::-1]

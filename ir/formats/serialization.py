@@ -98,8 +98,11 @@ def digest(fusion: Fusion) -> str:
         fusion = rewrite(fusion, _without_saved_results)
     data = to_json(fusion)
     exprs = [{key: entry[key] for key in entry if key != "source"} for entry in data["exprs"]]
-    structure = [data["values"], data["inputs"], data["outputs"], exprs]
-    return hashlib.sha256(json.dumps(structure, sort_keys=True).encode()).hexdigest()
+    return checksum([data["values"], data["inputs"], data["outputs"], exprs])
+
+
+def checksum(data: Json) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
 def _without_saved_results(site: Site) -> None:
@@ -193,11 +196,8 @@ def _value_json(value: Val) -> Json:
         return entry | {"float": value.value.hex()}
     if isinstance(value.value, complex):
         return entry | {"complex": [value.value.real.hex(), value.value.imag.hex()]}
-    return entry | {
-        "integer": _extent_json(
-            value.value if isinstance(value.value, Symbolic) else int(value.value)
-        )
-    }
+    integer = value.value if isinstance(value.value, Symbolic) else int(value.value)
+    return entry | {"integer": _extent_json(integer)}
 
 
 def _value(data: Json, container: IrContainer) -> Val:
@@ -235,12 +235,9 @@ def _domain_json(domain: TensorDomain) -> Json:
     def transform_json(step: Transform) -> Json:
         axes = refer(*step.ends[0], *step.ends[1])
         match step:
-            case Split(inner_split=is_inner):
-                return [
-                    "inner_split" if is_inner else "outer_split",
-                    *axes,
-                    _extent_json(step.block),
-                ]
+            case Split():
+                name = "inner_split" if step.inner_split else "outer_split"
+                return [name, *axes, _extent_json(step.block)]
             case Merge():
                 return ["merge", *axes]
             case Resize():

@@ -1,10 +1,7 @@
 """What makes two Fusions the same program."""
 
-import hashlib
-import json
-
 from shardfuse.ir.extent import Extent, substitute, symbol, symbols_of
-from shardfuse.ir.formats.serialization import to_json
+from shardfuse.ir.formats.serialization import checksum, to_json
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.transforms.rewrite import copy_fusion
@@ -33,4 +30,4 @@ def structure_of(fusion: Fusion) -> str:
         str((resize(demand.left), resize(demand.right), demand.equal))
         for demand in fusion.requirements
     )
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+    return checksum(data)

@@ -12,7 +12,7 @@ from shardfuse.ir.extent import Extent, Requirement
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.domain import TensorDomain, new_axis
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
-from shardfuse.ir.graph.values import Expr, Scalar, Val
+from shardfuse.ir.graph.values import Expr, Scalar, Val, live_exprs
 from shardfuse.ir.ops import ASSIGN, COUNT_ROWS, Op
 from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs
 from shardfuse.ir.ops.shapes import Domain, Reduced
@@ -73,12 +73,7 @@ class Fusion:
         return self.ancestors(self._outputs)
 
     def ancestors(self, values: Iterable[Val]) -> list[Expr]:
-        needed, found = set(values), []
-        for expr in reversed(self.recorded):
-            if not needed.isdisjoint(expr.outputs):
-                needed.update(expr.inputs)
-                found.append(expr)
-        return found[::-1]
+        return live_exprs(self.recorded, values)
 
     def vals(self) -> list[Val]:
         used = (value for expr in self.exprs() for value in (*expr.inputs, *expr.outputs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -106,6 +106,16 @@ class Expr:
     def __repr__(self) -> str:
         arguments = ", ".join([*map(str, self.inputs), *self.attrs.describe()])
         return f"{', '.join(map(str, self.outputs))}\n   = {self.op.name}( {arguments} );"
+
+
+def live_exprs(exprs: Sequence[Expr], values: Iterable[Val]) -> list[Expr]:
+    """Those that the values depend on. Both lists have producers first."""
+    needed, found = set(values), []
+    for expr in reversed(exprs):
+        if not needed.isdisjoint(expr.outputs):
+            needed.update(expr.inputs)
+            found.append(expr)
+    return found[::-1]
 
 
 def scalar_ancestry(values: Iterable[Val]) -> list[Scalar]:

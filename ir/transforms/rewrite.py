@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from shardfuse.ir.extent import Extent, Symbolic
 from shardfuse.ir.graph.builder import Builder
@@ -16,6 +17,7 @@ from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.ops.attrs import Attrs
 
 Resize = Callable[[Extent], Extent]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -94,19 +96,24 @@ def copy_fusion(fusion: Fusion, resize: Resize = lambda size: size) -> Fusion:
 
 def deferring(exprs: Sequence[Expr], after: Mapping[Expr, Iterable[Expr]]) -> list[Expr]:
     """In their order, but that each waits for its producers, and for those that it is `after`."""
-    places = {expr: place for place, expr in enumerate(exprs)}
-    waiting, followers = [0] * len(exprs), defaultdict[Expr, list[int]](list)
-    for place, expr in enumerate(exprs):
-        for earlier in (*(value.producer for value in expr.inputs), *after.get(expr, ())):
-            if earlier is not None:
-                waiting[place] += 1
-                followers[earlier].append(place)
-    ready, ordered = [places[expr] for expr in exprs if not waiting[places[expr]]], []
+    producers = {expr: [x.producer for x in expr.inputs if x.producer] for expr in exprs}
+    return topological_order({expr: [*producers[expr], *after.get(expr, ())] for expr in exprs})
+
+
+def topological_order(predecessors: Mapping[T, Collection[T]]) -> list[T]:
+    """The keys in their own order, except that each waits for its predecessors."""
+    items = list(predecessors)
+    waiting = [len(earlier) for earlier in predecessors.values()]
+    followers = defaultdict[T, list[int]](list)
+    for place, item in enumerate(items):
+        for earlier in predecessors[item]:
+            followers[earlier].append(place)
+    ready, ordered = [place for place, count in enumerate(waiting) if not count], []
     while ready:
-        ordered.append(exprs[heapq.heappop(ready)])
+        ordered.append(items[heapq.heappop(ready)])
         for place in followers[ordered[-1]]:
             waiting[place] -= 1
             if not waiting[place]:
                 heapq.heappush(ready, place)
-    assert len(ordered) == len(exprs), "the Exprs wait for one another"
+    assert len(ordered) == len(items), "they wait for one another in a cycle"
     return ordered
