@@ -29,7 +29,7 @@ class SegmentCandidateFinder:
         log: Log | None = None,
         phases: Mapping[Expr, int] | None = None,
     ) -> SegmentedFusion:
-        """`only_segment_resharding_exprs` selects the first cut, which asks no scheduler. Else the
+        """`only_segment_resharding_exprs` cuts around reshardings and asks no scheduler. Else the
         cut is into what `can_merge` accepts, or with none, by any merge that makes no cycle.
 
         No merge crosses `phases`. Groups are chosen from symbolic sizes and hold for all inputs, so
@@ -37,8 +37,8 @@ class SegmentCandidateFinder:
         """
         options = options or SegmentCandidateFinderOptions()
         test = None if options.only_segment_resharding_exprs else can_merge
-        search = Search(fusion if test is None else narrow_edges(fusion), options, test, log)
-        search.phases = phases or {}
+        searched = fusion if test is None else narrow_edges(fusion)
+        search = Search(searched, options, test, log, phases or {})
         _merge(search)
         parts = [Part(tuple(exprs)) for exprs in search.graph.sorted_groups()]
         if test is None:

@@ -1,13 +1,11 @@
 """The passes that choose which groups to offer for a merge, and in what order."""
 
 from collections.abc import Hashable
-from operator import attrgetter
 
 from shardfuse.ir import ops
-from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Expr
-from shardfuse.segmenter.graph import Node
+from shardfuse.segmenter.graph import Node, by_position
 from shardfuse.segmenter.rules import HORIZONTAL
 from shardfuse.segmenter.search import Search
 
@@ -28,13 +26,13 @@ def keep_casts_close(search: Search) -> None:
     """
     node_of = search.graph.node_of
     for expr in search.exprs:
-        if expr.op is ops.CAST and _narrows(expr.inputs[0].data_type, expr.outputs[0].data_type):
-            wide = expr.inputs[0]
-            if (producer := wide.producer) in node_of and producer is not None:
-                is_only_reader = all(use is expr or use not in node_of for use in wide.consumers)
-                first, last = node_of[producer], node_of[expr]
-                if (producer.op is ops.CAST or is_only_reader) and first is not last:
-                    search.merge([first, last], "keeping casts together")
+        producer = expr.inputs[0].producer if _is_cast_down(expr) else None
+        if producer is None or producer not in node_of:
+            continue
+        is_only_reader = all(use is expr or use not in node_of for use in expr.inputs[0].consumers)
+        first, last = node_of[producer], node_of[expr]
+        if (producer.op is ops.CAST or is_only_reader) and first is not last:
+            search.merge([first, last], "keeping casts together")
 
 
 def combine_reductions(search: Search) -> None:
@@ -48,9 +46,7 @@ def combine_reductions(search: Search) -> None:
         earlier, latest[signature] = latest.get(signature), expr
         if earlier is None or graph.node_of[earlier] is graph.node_of[expr]:
             continue
-        first, last = sorted(
-            (graph.node_of[earlier], graph.node_of[expr]), key=attrgetter("position")
-        )
+        first, last = by_position([graph.node_of[earlier], graph.node_of[expr]])
         between = graph.on_paths(first, last, limit=search.options.max_ops_per_group)
         if between is None:
             continue
@@ -114,14 +110,15 @@ def merge_siblings(search: Search) -> bool:
             earlier = readers.setdefault(source, [])
             tried = dict.fromkeys(node_of[sibling] for sibling in earlier[-_SIBLINGS_TRIED:])
             for sibling in tried:
-                first, last = sorted(
-                    (node_of[sibling.exprs[0]], node_of[expr]), key=attrgetter("position")
-                )
+                first, last = by_position([node_of[sibling.exprs[0]], node_of[expr]])
                 if first is not last and last not in first.consumers:
                     merged |= search.merge([first, last], HORIZONTAL)
             earlier.append(expr)
     return merged
 
 
-def _narrows(source: DataType, target: DataType) -> bool:
+def _is_cast_down(expr: Expr) -> bool:
+    if expr.op is not ops.CAST:
+        return False
+    source, target = expr.inputs[0].data_type, expr.outputs[0].data_type
     return source.is_floating and target.is_floating and target.itemsize < source.itemsize

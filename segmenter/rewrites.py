@@ -40,9 +40,11 @@ def narrow_edges(fusion: Fusion) -> Fusion:
         site.keep()
         for tensor in tensors(site.outputs):
             if dtype := chosen.get(tensor.name):
-                is_fence = op is ops.SEGMENT_SET
-                half = site.build.cast(tensors(site.inputs)[0] if is_fence else tensor, dtype)
-                narrowed[tensor.name] = site.build.pointwise(op, half) if is_fence else half
+                if op is ops.SEGMENT_SET:  # the cast goes before the boundary
+                    half = site.build.cast(tensors(site.inputs)[0], dtype)
+                    narrowed[tensor.name] = site.build.pointwise(op, half)
+                else:
+                    narrowed[tensor.name] = site.build.cast(tensor, dtype)
 
     return rewrite(fusion, cast_early, fusion.container)
 

@@ -25,6 +25,7 @@ class Search:
         options: SegmentCandidateFinderOptions,
         can_merge: CanMerge | None,
         log: Log | None,
+        phases: Mapping[Expr, int],
     ) -> None:
         self.fusion = fusion
         self.options = options
@@ -32,12 +33,12 @@ class Search:
         self.log = log
         self.exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
         self.graph = GroupGraph(self.exprs)
-        is_first_cut = options.only_segment_resharding_exprs
-        self.resharding = {expr for expr in self.exprs if is_first_cut and is_resharding(expr)}
-        self.phases: Mapping[Expr, int] = {}
+        by_resharding = options.only_segment_resharding_exprs
+        self.resharding = {expr for expr in self.exprs if by_resharding and is_resharding(expr)}
+        self.phases = phases
         self._outputs = set(fusion.outputs())
         # A group never shrinks, so its size tells its versions apart.
-        self._refused: set[tuple[object, ...]] = set()
+        self._refused: set[tuple[Node, int, Node, int]] = set()
 
     def outputs_of(self, exprs: Sequence[Expr]) -> list[TensorView]:
         inside, live = set(exprs), self.graph.node_of
@@ -54,7 +55,8 @@ class Search:
 
     def merge_neighbours(self, producer: Node, consumer: Node, is_acyclic: bool = False) -> bool:
         """Merges along an edge, by the first of its rules that is on."""
-        if (key := _versions([producer, consumer])) in self._refused:
+        key = (producer, len(producer.exprs), consumer, len(consumer.exprs))
+        if key in self._refused:
             return False
         rules = ["acyclic"]
         if self.can_merge is not None:
@@ -104,13 +106,9 @@ class Search:
         return verdict.reason if isinstance(verdict, Refusal) else "no scheduler takes it"
 
 
-def _versions(nodes: Sequence[Node]) -> tuple[object, ...]:
-    return tuple((node, len(node.exprs)) for node in nodes)
-
-
 def _crosses_segment_set(nodes: Sequence[Node]) -> bool:
-    fences = [expr for node in nodes for expr in node.fences]
-    if not fences:
+    segment_sets = [expr for node in nodes for expr in node.segment_sets]
+    if not segment_sets:
         return False
     inside = {expr for node in nodes for expr in node.exprs}
-    return any(not inside.isdisjoint(fence.outputs[0].consumers) for fence in fences)
+    return any(not inside.isdisjoint(expr.outputs[0].consumers) for expr in segment_sets)

@@ -41,11 +41,8 @@ class SegmentedFusion:
         for number, part in enumerate(parts):
             made = (tensor for e in part.exprs if e not in part.copies for tensor in results(e))
             outputs = tuple(filter(wanted.__contains__, made))
-            groups.append(
-                SegmentedGroup(
-                    number, scheduler_of(part.exprs, outputs), part, inputs[number], outputs
-                )
-            )
+            scheduler = scheduler_of(part.exprs, outputs)
+            groups.append(SegmentedGroup(number, scheduler, part, inputs[number], outputs))
         self.groups = tuple(groups)
         made_by = {tensor: group for group in groups for tensor in group.outputs}
         self.edges = tuple(
@@ -96,12 +93,9 @@ class SegmentedFusion:
         data = read_file(Path(path))
         try:
             loaded = from_json(data["fusion"])
-            exprs = loaded.recorded
+            expr_at = loaded.recorded.__getitem__
             parts = [
-                Part(
-                    tuple(exprs[n] for n in group["exprs"]),
-                    frozenset(exprs[n] for n in group["copies"]),
-                )
+                Part(tuple(map(expr_at, group["exprs"])), frozenset(map(expr_at, group["copies"])))
                 for group in data["groups"]
             ]
             names = (str(group["scheduler"]) for group in data["groups"])
