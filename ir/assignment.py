@@ -115,9 +115,8 @@ class Assignment:
                 if not (share_reduced and other.reduced and not factor.reduced)
                 for axis in mesh_axes(levels)
             }
-            if taken.isdisjoint(mesh_axes(candidate[len(held) :])) and self._fits(
-                factor, candidate
-            ):
+            added = mesh_axes(candidate[len(held) :])
+            if taken.isdisjoint(added) and self._fits(factor, candidate):
                 claimed[index] = candidate
         return Assignment(self.mesh, self.shapes, self.factors, tuple(claimed))
 

@@ -6,6 +6,7 @@ An `Extent` is an int or a `Symbolic`: a polynomial over atoms, kept in one cano
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -99,17 +100,11 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Extent:
 
 
 def product(extents: Iterable[Extent]) -> Extent:
-    result: Extent = 1
-    for extent in extents:
-        result = result * extent
-    return result
+    return math.prod(extents)
 
 
 def dot(index: Iterable[Extent], strides: Iterable[Extent]) -> Extent:
-    result: Extent = 0
-    for position, stride in zip(index, strides, strict=True):
-        result = result + position * stride
-    return result
+    return sum(position * stride for position, stride in zip(index, strides, strict=True))
 
 
 def row_major_strides(shape: Shape) -> Shape:

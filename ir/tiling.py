@@ -279,9 +279,8 @@ def source_position(
         return source_position(rest, applied, level.total, at, own + position) - larger
     if isinstance(level, MeshLevel):
         start, kept = level.kept(length, at)
-        return (0 if applied > 0 else start) + source_position(
-            rest, applied - 1, kept, at, position
-        )
+        within = source_position(rest, applied - 1, kept, at, position)
+        return within if applied > 0 else start + within
     per_run = local_length(rest, level.block, at)
     run, run_length = floor_div(position, per_run), level.block
     if exact_quotient(length, level.block) is None:

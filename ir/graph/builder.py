@@ -55,9 +55,8 @@ class Builder:
     ) -> TensorView:
         """By default, the result has the last operand's type, and the shape that the op gives."""
         dtypes = [dtype or inputs[-1].data_type]
-        made = cast(
-            "TensorView", self.fusion.record(op, inputs, dtypes, self.source, attrs, shape)[0]
-        )
+        results = self.fusion.record(op, inputs, dtypes, self.source, attrs, shape)
+        made = cast("TensorView", results[0])
         if layout is not None:
             set_layout(made, layout)
         return made
@@ -78,8 +77,9 @@ class Builder:
         return self.record(op, first, *others, dtype=dtype, shape=first.extents, layout=layout)
 
     def cast(self, tensor: TensorView, dtype: DataType) -> TensorView:
-        is_so = tensor.data_type is dtype
-        return tensor if is_so else self.pointwise(ops.CAST, tensor, dtype=dtype)
+        if tensor.data_type is dtype:
+            return tensor
+        return self.pointwise(ops.CAST, tensor, dtype=dtype)
 
     def moved(self, tensor: TensorView, layout: Layout) -> TensorView:
         return self.record(ops.SET, tensor, shape=tensor.extents, layout=layout)

@@ -78,7 +78,7 @@ class Layout:
         return all(at_rest(theirs[: len(ours)]) == at_rest(ours) for ours, theirs in pairs)
 
     def on(self, mesh: DeviceMesh) -> Layout:
-        """The likest layout on another mesh. Mesh axes match by name, or else by place."""
+        """The most similar layout on another mesh. Mesh axes match by name, or else by place."""
         names = {axis: self.mesh.axis_name(axis) for axis in self.mesh_axes}
         by_name = dict(zip(mesh.names, mesh.axes, strict=True))
         spare = [axis for name, axis in by_name.items() if name not in names.values()]
@@ -157,9 +157,8 @@ def tilings_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Tiling, 
             return (RaggedLevel(*cut, axis.grouping) if axis.grouping else MeshLevel(*cut),)
         ring = step.along if isinstance(step := uses.get(axis), Swizzle1D) else None
         if (loop := swizzled(axis)).step is not None:
-            return (
-                StreamLevel(loop.parallel_type, evaluate(loop.size, {}), unit, loop.step, ring),
-            )
+            steps = evaluate(loop.size, {})
+            return (StreamLevel(loop.parallel_type, steps, unit, loop.step, ring),)
         if isinstance(split := uses.get(axis), Resize):
             return (Window(split.start, split.result.size), *read(split.result, unit))
         if not isinstance(split, Split):  # nothing after a merge or a swizzle is sharded

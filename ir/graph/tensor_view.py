@@ -16,7 +16,6 @@ from shardfuse.ir.graph.domain import IterDomain, TensorDomain
 from shardfuse.ir.graph.rfactor import rfactor
 from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
-from shardfuse.ir.ops import SET
 from shardfuse.ir.ops.shapes import Domain, Reduced
 
 if TYPE_CHECKING:
@@ -216,7 +215,7 @@ def results(expr: Expr) -> list[TensorView]:
 
 def before_sets(tensor: TensorView) -> TensorView:
     """The first tensor that had these values, before any were moved."""
-    while tensor.producer is not None and tensor.producer.op is SET:
+    while tensor.producer is not None and tensor.producer.op is ops.SET:
         tensor = operands(tensor.producer)[0]
     return tensor
 
