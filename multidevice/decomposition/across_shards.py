@@ -67,9 +67,8 @@ def _scan(site: Site) -> None:
     totals = build.reduce(reduction, shards, axis + 1)
     totals = build.moved(totals, layout.with_axis(axis, ()))
     shifted = build.padded(totals, axis, 1, 0, build.constant(start, source.data_type))
-    before = build.record(
-        scan, build.narrow(shifted, axis, 0, totals.extents[axis]), attrs=AxisAttrs(axis)
-    )
+    earlier = build.narrow(shifted, axis, 0, totals.extents[axis])
+    before = build.record(scan, earlier, attrs=AxisAttrs(axis))
     before = build.reshape(before, with_size(shards.extents, axis + 1, 1))
     own = build.record(scan, shards, attrs=AxisAttrs(axis + 1))
     whole = build.moved(build.record(ops.STEPS[reduction], own, before), layout_of(shards))

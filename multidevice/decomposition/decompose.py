@@ -127,8 +127,8 @@ class _Decomposer:
         self, expr: Expr, given: list[tuple[TensorView, Layout]], layout: Layout, output: TensorView
     ) -> None:
         placed = [self._moved(tensors([self._copies[x]])[0], wanted) for x, wanted in given]
-        routed = self._build.tensor(output.data_type, output.extents, layout)
-        self._build.define(routed, ops.ROUTED[expr.op], *placed)
+        op, dtype = ops.ROUTED[expr.op], output.data_type
+        routed = self._build.record(op, *placed, dtype=dtype, shape=output.extents, layout=layout)
         self._move_into(routed, output)
 
     def _bytes_moved(self, expr: Expr, assignment: Assignment) -> float:
@@ -158,11 +158,11 @@ class _Decomposer:
         wide = output.data_type.widened
         carried = self._partial_dtype if is_half_product else wide
         widens = is_half_product and carried is not output.data_type
+        domain, layout = (*counts, *output.logical_shape), Layout(mesh, (*parts, *result.axes))
         dtype = wide if widens else carried
-        partial = self._fusion.new_tensor(dtype, (*counts, *output.logical_shape))
+        partial = self._build.tensor(dtype, domain, layout, assignment.reductions)
         for axis in partial.axes[: len(parts)]:
             axis.rfactored = True
-        set_layout(partial, Layout(mesh, (*parts, *result.axes)), assignment.reductions)
         attrs = replace(expr.attrs_as(PartialAttrs), partial_axes=len(parts))
         if widens and isinstance(attrs, ProductAttrs):
             attrs = replace(attrs, widens=True)
@@ -206,29 +206,24 @@ class _Decomposer:
             layout = after_reduction(result, Layout(mesh, parts).mesh_axes, layout_of(output))
             set_layout(joined, layout, parts if layout.mesh == mesh else ())
         source = self._origin.source if combine is self._origin.op else self._build.source
-        self._fusion.append(
-            combine, [shares], [joined], ReductionAttrs(tuple(range(count))), source
-        )
+        attrs = ReductionAttrs(tuple(range(count)))
+        self._fusion.append(combine, [shares], [joined], attrs, source)
         return from_carried(self._build, joined, combine, partial.data_type)
 
     def _add_once(
         self, total: TensorView, addend: TensorView, assignment: Assignment, slot: int
     ) -> TensorView:
         """Adds the op's last operand to its result, whose slot is `slot`."""
-        factors = assignment.factors
-        axes = [f.axes[slot][0] for f in factors if f.axes[slot - 1]]
-        layout = layout_of(total)
+        axes = [f.axes[slot][0] for f in assignment.factors if f.axes[slot - 1]]
+        mesh, tilings = layout_of(total).mesh, layout_of(total).axes
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(total.extents))
         # An axis of size 1 cannot stay sharded through a broadcast, so it is cut afterwards.
-        kept = [
-            () if size == 1 else levels for size, levels in zip(shape, layout.axes, strict=True)
-        ]
-        placed = self._moved(addend, Layout(layout.mesh, tuple(kept[a] for a in sorted(axes))))
-        spread = self._build.tensor(addend.data_type, shape, Layout(layout.mesh, tuple(kept)))
-        self._build.define(spread, ops.BROADCAST, placed)
-        matching = zip(shape, total.extents, layout.axes, strict=True)
+        kept = tuple(() if n == 1 else levels for n, levels in zip(shape, tilings, strict=True))
+        placed = self._moved(addend, Layout(mesh, tuple(kept[axis] for axis in sorted(axes))))
+        spread = self._build.record(ops.BROADCAST, placed, shape=shape, layout=Layout(mesh, kept))
+        matching = zip(shape, total.extents, tilings, strict=True)
         cut = tuple(levels if size == whole else () for size, whole, levels in matching)
-        widened = self._build.cast(self._moved(spread, Layout(layout.mesh, cut)), total.data_type)
+        widened = self._build.cast(self._moved(spread, Layout(mesh, cut)), total.data_type)
         return self._build.pointwise(ops.ADD, total, widened)
 
     def _holder(self, tensor: TensorView, layout: Layout) -> TensorView:

@@ -36,10 +36,8 @@ class Ring:
 
 def roles_of(expr: Expr) -> tuple[str, ...]:
     """Of an attention op's operands, then of its results."""
-    is_backward, has_seed = (
-        expr.op is ops.ATTENTION_BACKWARD,
-        bool(expr.attrs_as(AttentionAttrs).dropout),
-    )
+    is_backward = expr.op is ops.ATTENTION_BACKWARD
+    has_seed = bool(expr.attrs_as(AttentionAttrs).dropout)
     return *operand_roles(len(expr.inputs), is_backward, has_seed), *result_roles(is_backward)
 
 

@@ -58,17 +58,12 @@ def gather_as_halves(
         if site.expr is chain.exprs[0]:
             shards[result] = _scatter(site, chain.scattered)
             return
-        build = site.build
-        inputs = [shards.get(x) or _cut(build, x, chain.scattered, result) for x in site.inputs]
-        shards[result] = build.record(
-            site.expr.op,
-            *inputs,
-            dtype=result.data_type,
-            shape=result.extents,
-            layout=chain.scattered,
-        )
+        build, layout = site.build, chain.scattered
+        inputs = [shards.get(x) or _cut(build, x, layout, result) for x in site.inputs]
+        shards[result] = build.tensor(result.data_type, result.extents, layout)
+        site.keep(inputs, [shards[result]])
         if site.expr is chain.exprs[-1]:
-            site.build.define(result, ops.SET, shards.pop(result))
+            build.define(result, ops.SET, shards.pop(result))
 
     placed.update(chain.exprs[-1].outputs[0].name for chain in chains.values())
     return rewrite(fusion, rule, order=_staggered(exprs, chains))
@@ -106,9 +101,8 @@ def _scattered(collective: Expr, sizes: Sizes, guards: list[Requirement]) -> Lay
     if collective.op is ops.SET:
         return source
     layout, team = layout_of(total), sum(source.axes[: len(collective.axes)], ())
-    pieces = [
-        ways(held) * math.prod(level.ways for level in stream_levels(held)) for held in layout.axes
-    ]
+    steps = [math.prod(level.ways for level in stream_levels(held)) for held in layout.axes]
+    pieces = [ways(held) * count for held, count in zip(layout.axes, steps, strict=True)]
 
     def exceeds(size: Extent, limit: int) -> bool:
         is_over = evaluate(size, sizes) > limit
