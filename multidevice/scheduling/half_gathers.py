@@ -8,7 +8,7 @@ That moves three quarters of the bytes, in two collectives. A ring gathers its s
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from shardfuse.ir import ops
@@ -23,6 +23,7 @@ from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.tiling import canonical, has_window, is_ragged, stream_levels, ways
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 from shardfuse.multidevice.cost import LARGEST_WHOLE_BYTES
+from shardfuse.multidevice.scheduling.order import append_with_producers
 
 # Uneven shards are padded, which with this many rows each adds at most an eighth.
 _FEWEST_UNEVEN_ROWS = 8
@@ -154,24 +155,16 @@ def _staggered(exprs: Sequence[Expr], chains: dict[Expr, _Chain]) -> list[Expr]:
         mm0  scatter0  mm1  gather0  scatter1  mm2  gather1  scatter2  gather2
     """
     ordered: dict[Expr, None] = {}
-    put_off: dict[Expr, None] = {}
-
-    def place(wanted: Iterable[Expr]) -> None:
-        missing = [expr for expr in wanted if expr not in ordered]
-        for later in missing:
-            earlier = dict.fromkeys(value.producer for value in later.inputs)
-            missing += [e for e in earlier if e and e not in ordered and e not in missing]
-        ordered.update(dict.fromkeys(sorted(missing, key=lambda expr: expr.number)))
-
+    deferred: dict[Expr, None] = {}
     for expr in exprs:
-        follows = expr.op.passes_values_on and expr.inputs[0].producer in put_off
+        follows = expr.op.passes_values_on and expr.inputs[0].producer in deferred
         if expr in chains and expr is chains[expr].exprs[0]:
-            place(put_off)
-            place([expr])
-            put_off = dict.fromkeys(chains[expr].exprs[1:])
-        elif expr in put_off or (follows and not is_resharding(expr)):
-            put_off[expr] = None
+            append_with_producers(ordered, deferred)
+            append_with_producers(ordered, [expr])
+            deferred = dict.fromkeys(chains[expr].exprs[1:])
+        elif expr in deferred or (follows and not is_resharding(expr)):
+            deferred[expr] = None
         else:
-            place([expr])
-    place(put_off)
+            append_with_producers(ordered, [expr])
+    append_with_producers(ordered, deferred)
     return list(ordered)

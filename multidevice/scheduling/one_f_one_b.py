@@ -26,6 +26,7 @@ from shardfuse.ir.graph.tensor_view import involved, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.transforms.rewrite import Site, rewrite
+from shardfuse.multidevice.scheduling.order import append_with_producers
 
 
 class _Task(NamedTuple):
@@ -102,14 +103,15 @@ class _Scheduler:
             for stage, task in tasks or [(waiting[0], min(waiting[0].ready))]:
                 self._run(stage, task)
         for expr in self._exprs:
-            self._emit(expr)
+            append_with_producers(self._ordered, [expr])
         return list(self._ordered)
 
     def _run(self, stage: _Stage, task: _Task) -> None:
         ready = stage.ready[task]
         stage.live.add(task.microbatch)
         while ready:
-            self._emit(expr := heapq.heappop(ready)[1])
+            _, expr = heapq.heappop(ready)
+            append_with_producers(self._ordered, [expr])
             stage.left[task.microbatch] -= 1
             for use in dict.fromkeys(use for value in expr.outputs for use in value.consumers):
                 if use in self._tasks:
@@ -123,13 +125,3 @@ class _Scheduler:
     def _make_ready(self, expr: Expr) -> None:
         stage, task = self._tasks[expr]
         heapq.heappush(stage.ready.setdefault(task, []), (expr.number, expr))
-
-    def _emit(self, expr: Expr) -> None:
-        """After whatever it needs that is in no task."""
-        missing, pending = {expr: None}, [expr]
-        for later in pending:
-            for earlier in (value.producer for value in later.inputs):
-                if earlier is not None and earlier not in self._ordered and earlier not in missing:
-                    missing[earlier] = None
-                    pending.append(earlier)
-        self._ordered |= dict.fromkeys(sorted(missing, key=lambda expr: expr.number))

@@ -39,7 +39,7 @@ OPEN = -1
 # For each operand and then each result, the layout of its chunks, or None if it stays whole.
 ChunkStrategy = tuple[Layout | None, ...]
 Seeds = Mapping[TensorView, Layout]
-Take = Callable[[Expr, Sequence[tuple[int, Layout]]], None]
+MayPass = Callable[[Expr], bool]
 
 
 def open_level(chunks: Layout) -> tuple[int, StreamLevel]:
@@ -74,7 +74,7 @@ class Stream:
         return list(filter(is_resharding, self.strategies))
 
 
-def follow(fusion: Fusion, seeds: Seeds, may_pass: Callable[[Expr], bool] | None = None) -> Stream:
+def follow(fusion: Fusion, seeds: Seeds, may_pass: MayPass = lambda expr: True) -> Stream:
     """How chunks are cut changes no result, so the seeds' may give way to some that go further."""
     first = _follow(fusion, seeds, may_pass)
     if (others := {x: _adapted(x, seeds[x], first.missed) for x in seeds}) == seeds:
@@ -83,16 +83,14 @@ def follow(fusion: Fusion, seeds: Seeds, may_pass: Callable[[Expr], bool] | None
     return max(first, second, key=lambda stream: (len(stream.collectives), len(stream.strategies)))
 
 
-def as_ring(
-    fusion: Fusion, stream: Stream, may_pass: Callable[[Expr], bool] | None = None
-) -> Stream:
+def as_ring(fusion: Fusion, stream: Stream, may_pass: MayPass = lambda expr: True) -> Stream:
     """With rings in the place of its all-gathers and sums, if any of them can be one."""
     found = (_ring_seed(expr, stream.strategies[expr]) for expr in stream.collectives)
     seeds = dict(filter(None, found))
     return _follow(fusion, seeds, may_pass) if seeds else stream
 
 
-def _follow(fusion: Fusion, seeds: Seeds, may_pass: Callable[[Expr], bool] | None) -> Stream:
+def _follow(fusion: Fusion, seeds: Seeds, may_pass: MayPass) -> Stream:
     stream, outputs = Stream(), set(fusion.outputs())
     exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
 
@@ -100,18 +98,12 @@ def _follow(fusion: Fusion, seeds: Seeds, may_pass: Callable[[Expr], bool] | Non
         """The first that passes through the Expr. Each is a slot, and that tensor's chunks."""
         keeps_order = expr.op.fixes_memory_order and expr.outputs[0] in outputs
         stays_whole = keeps_order or expr.op.updates is not None
-        if candidates and not stays_whole and (may_pass is None or may_pass(expr)):
+        if candidates and not stays_whole and may_pass(expr):
             strategies = (_through(expr, *candidate, stream.missed) for candidate in candidates)
             if strategy := next(filter(None, strategies), None):
                 stream.strategies[expr] = strategy
 
-    _follow_forward(exprs, seeds, stream, take)
-    _follow_back(exprs, outputs, stream, take)
-    return stream
-
-
-def _follow_forward(exprs: Sequence[Expr], seeds: Seeds, stream: Stream, take: Take) -> None:
-    """What is made in chunks is read in them."""
+    # Forward: what is made in chunks is read in them.
     made: dict[TensorView, Layout] = {}
     for expr in exprs:
         given = operands(expr)
@@ -121,10 +113,8 @@ def _follow_forward(exprs: Sequence[Expr], seeds: Seeds, stream: Stream, take: T
         produced = zip(results(expr), stream.strategies.get(expr, ())[len(given) :], strict=False)
         made |= {tensor: chunks for tensor, chunks in produced if chunks is not None}
 
-
-def _follow_back(exprs: Sequence[Expr], whole: set[TensorView], stream: Stream, take: Take) -> None:
-    """What is only ever read in one chunking is made in it."""
-    requested: dict[TensorView, set[Layout | None]] = {tensor: {None} for tensor in whole}
+    # Backward: what is only ever read in one chunking is made in it.
+    requested: dict[TensorView, set[Layout | None]] = {tensor: {None} for tensor in outputs}
     for expr in reversed(exprs):
         slots = enumerate(results(expr), len(operands(expr)))
         read = [(slot, requested[y]) for slot, y in slots if y in requested]
@@ -134,6 +124,7 @@ def _follow_back(exprs: Sequence[Expr], whole: set[TensorView], stream: Stream, 
         strategy = stream.strategies.get(expr)
         for slot, tensor in enumerate(operands(expr)):
             requested.setdefault(tensor, set()).add(strategy[slot] if strategy else None)
+    return stream
 
 
 def _through(

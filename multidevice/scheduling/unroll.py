@@ -80,10 +80,9 @@ class _Unroller:
         source, target = (layout_of(x) for x in involved(expr))
         is_gather = expr.op is ops.SET and source.mesh == target.mesh and target.contains(source)
         since = self._loop_body[self._lead :] if self._lead else []
+        has_call = any(earlier.op.kind is ops.OpKind.LIBRARY for earlier in since)
         has_ring = any(map(self._is_ring_gather, self._loop_body))
-        return (
-            is_gather and not has_ring and all(e.op.kind is not ops.OpKind.LIBRARY for e in since)
-        )
+        return is_gather and not has_ring and not has_call
 
     def _is_ring_gather(self, expr: Expr) -> bool:
         return expr.op is ops.SET and self._strategies[expr][0] is None
@@ -120,9 +119,13 @@ class _Unroller:
             if expr in self._totals:
                 self._finish_total(expr)
 
+    def _chunking(self, expr: Expr) -> Layout:
+        """That of the first of its tensors that is in chunks. A ring has only one."""
+        return next(filter(None, self._strategies[expr]))
+
     def _count(self, expr: Expr) -> int:
         """Rings round different mesh axes may share a loop."""
-        return open_level(next(filter(None, self._strategies[expr])))[1].ways
+        return open_level(self._chunking(expr))[1].ways
 
     def _write_step(self, expr: Expr, step: int) -> None:
         strategy, build = self._strategies[expr], self._builder(expr)
@@ -142,14 +145,13 @@ class _Unroller:
         outputs = []
         for tensor, chunks in zip(results(expr), slots, strict=True):
             assert chunks is not None
-            outputs.append(made := self._like(tensor, layout := at_step(chunks, step)))
+            outputs.append(made := _like(build, tensor, layout := at_step(chunks, step)))
             self._chunks[tensor, layout] = made
         self._fusion.append_like(expr, inputs, outputs)
 
     def _gather_step(self, expr: Expr, step: int) -> None:
         """Sends for the next block, which travels while this one is used."""
-        (result,), chunks, build = results(expr), self._strategies[expr][1], self._builder(expr)
-        assert chunks is not None
+        (result,), chunks, build = results(expr), self._chunking(expr), self._builder(expr)
         here, ahead = at_step(chunks, step), at_step(chunks, step + 1)
         if step == 0:
             (source,) = tensors([self._whole(expr.inputs[0])])
@@ -158,9 +160,7 @@ class _Unroller:
             self._chunks[result, ahead] = build.moved(self._chunks[result, here], ahead)
 
     def _sum_step(self, expr: Expr, step: int, partial: TensorView) -> None:
-        chunks, build = self._strategies[expr][0], self._builder(expr)
-        assert chunks is not None
-        chunks = chunks.with_axis(0)
+        chunks, build = self._chunking(expr).with_axis(0), self._builder(expr)
         here = at_step(chunks, step)
         total = build.record(ops.OWN_PART, partial, shape=partial.extents[1:], layout=here)
         if step == 0:
@@ -173,7 +173,7 @@ class _Unroller:
     def _accumulate(self, expr: Expr, inputs: list[Val]) -> None:
         """The stream cuts a reduced axis."""
         (result,), build, total = results(expr), self._builder(expr), self._totals.get(expr)
-        made, attrs = self._like(result, layout_of(result)), expr.attrs
+        made, attrs = _like(build, result, layout_of(result)), expr.attrs
         if (slot := expr.op.accumulator) is not None:
             inputs[slot], total = total or inputs[slot], None
         else:
@@ -190,9 +190,8 @@ class _Unroller:
         (result,), build, total = results(expr), self._builder(expr), self._totals.pop(expr)
         (copy,) = tensors([self._copies[result]])
         if self._is_ring_sum(expr):
-            chunks = self._strategies[expr][0]
-            assert chunks is not None
-            total = build.pointwise(ops.ADD, total, self._chunks[result, chunks.with_axis(0)])
+            own_part = self._chunks[result, self._chunking(expr).with_axis(0)]
+            total = build.pointwise(ops.ADD, total, own_part)
         set_layout(copy, layout_of(result))  # its reduction axes no longer say anything
         build.define(copy, ops.SET, build.cast(total, result.data_type))
 
@@ -212,10 +211,10 @@ class _Unroller:
             build.define(copy, ops.JOIN_CHUNKS, *pieces, attrs=AxisAttrs(axis))
         return copy
 
-    def _like(self, tensor: TensorView, layout: Layout) -> TensorView:
-        made = self._fusion.new_tensor(tensor.data_type, tensor.logical_shape)
-        set_layout(made, layout, tilings_of(tensor, tensor.reduction_axes))
-        return made
-
     def _builder(self, expr: Expr) -> Builder:
         return Builder(self._fusion, expr.source)
+
+
+def _like(build: Builder, tensor: TensorView, layout: Layout) -> TensorView:
+    reductions = tilings_of(tensor, tensor.reduction_axes)
+    return build.tensor(tensor.data_type, tensor.logical_shape, layout, reductions)
