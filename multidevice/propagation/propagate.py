@@ -16,6 +16,7 @@ from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
 from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.ir.tiling import RaggedLevel, Tiling, has_window, in_blocks, is_ragged, mesh_axes
 from shardfuse.ir.transforms.rewrite import copy_fusion
+from shardfuse.multidevice.resharding.reshard import beyond_common
 
 Layouts = dict[TensorView, Layout]
 
@@ -170,14 +171,10 @@ def result_assignment(
     outputs = [(slot, layouts[y]) for slot, y in enumerate(results(expr), len(operands(expr)))]
     outputs.sort(key=lambda claim: -len(claim[1].mesh_axes))
     assignment = Assignment.unsharded(expr, outputs[0][1].mesh)
-    inputs = by_priority(expr, layouts)
-    if (
-        keeps_reductions
-        and expr.op.combine
-        and (theirs := operand_assignment(expr, layouts)).partial_over
-    ):
+    reduces = keeps_reductions and expr.op.combine
+    if reduces and (theirs := operand_assignment(expr, layouts)).partial_over:
         assignment = Assignment.unsharded(expr, theirs.mesh).reducing(theirs.reductions)
-    for slot, layout in [*outputs, *inputs]:
+    for slot, layout in [*outputs, *by_priority(expr, layouts)]:
         if layout.mesh == assignment.mesh:
             assignment = assignment.following(slot, layout)
     return assignment
@@ -197,12 +194,10 @@ def _refined(layout: Layout, candidates: Sequence[Layout], unanimous: bool) -> L
             axes[axis] = ragged if axes[axis] == blocks else axes[axis]
     for candidate in candidates:
         for axis, levels in enumerate(candidate.axes if candidate.mesh == layout.mesh else ()):
-            held = len(axes[axis])
+            lost, added = beyond_common(axes[axis], levels)
             taken = Layout(layout.mesh, tuple(axes)).mesh_axes
+            is_free = not lost and set(taken).isdisjoint(mesh_axes(added))
             agreed = all((o.mesh, o.axes[axis]) == (candidate.mesh, levels) for o in candidates)
-            is_free = levels[:held] == axes[axis] and set(taken).isdisjoint(
-                mesh_axes(levels[held:])
-            )
             if is_free and (agreed or not unanimous):
                 axes[axis] = levels
     return Layout(layout.mesh, tuple(axes))

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from typing import cast
 
 from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
@@ -23,6 +24,7 @@ from shardfuse.multidevice.propagation.min_cut import Net, min_cut
 from shardfuse.multidevice.propagation.propagate import is_chosen, propagate
 
 Homes = dict[Expr, DeviceMesh]
+Pair = tuple[DeviceMesh, DeviceMesh]
 
 
 def propagate_over_stages(fusion: Fusion) -> Fusion:
@@ -54,9 +56,7 @@ def _first_homes(
 ) -> tuple[Homes, set[Expr]]:
     """Each op follows its weight, or else its latest operand. Also returns those with a weight."""
     homes, pinned, where = Homes(), set(), dict(placed)
-    weights = {
-        tensor for tensor in placed if tensor.producer is None and tensor.pins_ops is not False
-    }
+    weights = {x for x in placed if x.producer is None and x.pins_ops is not False}
     for expr in fusion.exprs():
         given = [x for x in operands(expr) if x in where]
         order = (operands(expr)[n : n + 1] for n in expr.op.priority or range(len(expr.inputs)))
@@ -109,36 +109,35 @@ def _nets(fusion: Fusion, homes: Homes, fixed: dict[TensorView, DeviceMesh]) -> 
 
 def _shorten_crossings(homes: Homes, pinned: set[Expr], nets: list[Net]) -> None:
     """Cuts afresh between each two meshes that exchange a tensor, until no cut gets cheaper."""
-
-    def mesh_of(pin: object) -> object:
-        return homes[pin] if isinstance(pin, Expr) else pin
-
-    has_changed = True
-    while has_changed:
-        has_changed = False
-        touching: dict[object, list[int]] = defaultdict(list)
-        pairs: dict[tuple[object, object], None] = {}
+    while True:
+        touching: dict[DeviceMesh, list[int]] = defaultdict(list)
+        pairs: dict[Pair, None] = {}
         for number, (_, pins) in enumerate(nets):
-            meshes = list(dict.fromkeys(filter(None, map(mesh_of, pins))))
+            meshes = list(dict.fromkeys(filter(None, (_mesh_of(pin, homes) for pin in pins))))
             pairs |= dict.fromkeys(itertools.combinations(meshes, 2))
             for mesh in meshes:
                 touching[mesh].append(number)
-        changed: set[object] = set()
+        changed: set[DeviceMesh] = set()
         for pair in pairs:
             if changed.isdisjoint(pair):
                 between = [nets[n] for n in sorted({*touching[pair[0]], *touching[pair[1]]})]
-                if _recut(homes, pinned, between, *pair):
+                if _recut(homes, pinned, between, pair):
                     changed.update(pair)
-                    has_changed = True
+        if not changed:
+            return
 
 
-def _recut(homes: Homes, pinned: set[Expr], nets: list[Net], first: object, second: object) -> bool:
-    def node(pin: object) -> object:
-        mesh = homes[pin] if isinstance(pin, Expr) else pin
-        if mesh not in (first, second):
+def _mesh_of(pin: Hashable, homes: Homes) -> DeviceMesh | None:
+    return homes[pin] if isinstance(pin, Expr) else cast("DeviceMesh | None", pin)
+
+
+def _recut(homes: Homes, pinned: set[Expr], nets: list[Net], pair: Pair) -> bool:
+    def node(pin: Hashable) -> Hashable:
+        if (mesh := _mesh_of(pin, homes)) not in pair:
             return None
         return pin if isinstance(pin, Expr) and pin not in pinned else mesh
 
+    first, second = pair
     nodes = [(nbytes, list(filter(None, map(node, pins)))) for nbytes, pins in nets]
     free = dict.fromkeys(pin for _, pins in nodes for pin in pins if isinstance(pin, Expr))
     # Moving an op costs less than any byte, so it stays where it is unless that saves one.
@@ -146,9 +145,7 @@ def _recut(homes: Homes, pinned: set[Expr], nets: list[Net], first: object, seco
     with_first = min_cut([*scaled, *((1, [expr, homes[expr]]) for expr in free)], first, second)
     moved = [expr for expr in free if (expr in with_first) != (homes[expr] == first)]
     for expr in moved:
-        other = second if homes[expr] == first else first
-        assert isinstance(other, DeviceMesh)
-        homes[expr] = other
+        homes[expr] = first if expr in with_first else second
     return bool(moved)
 
 

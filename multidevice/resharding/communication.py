@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,8 +22,8 @@ from shardfuse.multidevice.resharding.reshard import movement, reduction_kind
 class Pieces:
     """A buffer: regions of a local tensor, in order, each at the start of a slot of given size."""
 
-    regions: Sequence[Region | None] = ()
-    slots: Sequence[int] = ()
+    regions: Sequence[Region | None]
+    slots: Sequence[int]
 
     @staticmethod
     def tight(regions: Sequence[Region | None]) -> Pieces:
@@ -111,7 +111,7 @@ class Communication:
 
     def transfer(self, sizes: Sizes, is_overlapped: bool = False) -> Transfer:
         shape = evaluate_all(results(self.expr)[0].extents, sizes)
-        team, kind, is_root = self.team, self.kind, self.rank == self.root
+        team, kind = self.team, self.kind
         held, wanted = (
             {rank: Region.held(layout, shape, rank, sizes) for rank in team if rank in layout.mesh}
             for layout in (self.source, self.target)
@@ -125,12 +125,10 @@ class Communication:
             both = peer in held and self.rank in wanted
             return held[peer].part_of(wanted[self.rank]) if both else None
 
-        reduction = None if self.expr.op is ops.SET else self.expr.op.name
         if kind in (Kind.all_to_all, Kind.send_recv):
-            sent = Pieces.tight([outgoing(p) if self.serves(self.rank, p) else None for p in team])
-            received = Pieces.tight(
-                [incoming(p) if self.serves(p, self.rank) else None for p in team]
-            )
+            sends = [outgoing(peer) if self.serves(self.rank, peer) else None for peer in team]
+            receives = [incoming(peer) if self.serves(peer, self.rank) else None for peer in team]
+            sent, received = Pieces.tight(sends), Pieces.tight(receives)
             counts = tuple(sent.slots), tuple(received.slots)
             counted = Collective(kind, team, None, None, *counts, is_overlapped)
             return Transfer(counted, sent, received, is_empty=0 in shape)
@@ -138,21 +136,19 @@ class Communication:
         # Uneven shards are padded to the largest, as NCCL and Gloo need.
         scatters = kind in (Kind.reduce_scatter, Kind.scatter)
         slot = max(region.count for region in (wanted if scatters else held).values())
-        all_held, all_wanted = (
-            Pieces(
-                [side[self.rank].part_of(side[self.rank]) if self.rank in side else None], [slot]
-            )
-            for side in (held, wanted)
-        )
-        sent, received = all_held, all_wanted
-        if scatters:
-            sends = kind is Kind.reduce_scatter or is_root
-            sent = Pieces(list(map(outgoing, team)), [slot] * len(team)) if sends else Pieces()
-        elif kind in (Kind.all_gather, Kind.gather):
-            receives = kind is Kind.all_gather or is_root
-            received = (
-                Pieces(list(map(incoming, team)), [slot] * len(team)) if receives else Pieces()
-            )
+
+        def whole(own: Region | None) -> Pieces:
+            return Pieces([own and own.part_of(own)], [slot])
+
+        def by_member(region_of: Callable[[int], Region | None]) -> Pieces:
+            """Where there is a root, only it has such a buffer."""
+            members = team if self.root in (None, self.rank) else ()
+            return Pieces(list(map(region_of, members)), [slot] * len(members))
+
+        gathers = kind in (Kind.all_gather, Kind.gather)
+        sent = by_member(outgoing) if scatters else whole(held.get(self.rank))
+        received = by_member(incoming) if gathers else whole(wanted.get(self.rank))
+        reduction = None if self.expr.op is ops.SET else self.expr.op.name
         collective = Collective(kind, team, self.root, reduction, is_overlapped=is_overlapped)
         return Transfer(collective, sent, received, slot == 0)
 

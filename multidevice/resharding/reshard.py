@@ -29,11 +29,8 @@ def after_reduction(
         return cut if set(partial_over) <= set(cut.mesh_axes) else source
     team_size = math.prod(map(source.mesh.axis_size, partial_over))
     if target.mesh.size == 1 and team_size == source.mesh.size:
-        root = (
-            target.mesh
-            if target.mesh.ranks[0] in source.mesh
-            else DeviceMesh(source.mesh.ranks[:1])
-        )
+        is_member = target.mesh.ranks[0] in source.mesh
+        root = target.mesh if is_member else DeviceMesh(source.mesh.ranks[:1])
         return Layout.replicated(root, len(source.axes))
     return source
 
@@ -77,11 +74,9 @@ def _between_meshes(source: Layout, target: Layout) -> Kind:
             return Kind.broadcast
         if _is_partition(target):
             return Kind.scatter
-    return (
-        Kind.gather
-        if _is_partition(source) and source.mesh.size > target.mesh.size == 1
-        else Kind.send_recv
-    )
+    if _is_partition(source) and source.mesh.size > target.mesh.size == 1:
+        return Kind.gather
+    return Kind.send_recv
 
 
 def _is_partition(layout: Layout) -> bool:
