@@ -20,13 +20,13 @@ import torch
 from shardfuse.cache import Cache
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, symbols_of
-from shardfuse.ir.graph.tensor_view import TensorView, operands
+from shardfuse.ir.graph.tensor_view import operands
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops.attrs import ProductAttrs, SeedAttrs
 from shardfuse.multidevice.decomposition.attention_dropout import draws_by_shard
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.host.emit import Binding, EmittedProgram, function_source
-from shardfuse.multidevice.host.host_ir import CountRows, Free, Step
+from shardfuse.multidevice.host.host_ir import CountRows, Free, Step, allocated_by
 from shardfuse.runtime.cuda.graph import GraphedProgram, callers_own
 from shardfuse.runtime.kernels.kernel import Run
 from shardfuse.runtime.library.calls import reads_on_host
@@ -123,30 +123,27 @@ def _replayable_steps(
             continue
         shaped_by = (name for x in step.buffers for n in x.extents for name in symbols_of(n))
         takes_scalars = isinstance(step, Launch) and bool(step.kernel.nest.parameters)
-        is_hosts = takes_scalars or (
-            isinstance(step, LibraryCall) and _needs_host(step.expr, device)
-        )
-        replayable.append(not is_hosts and changed.isdisjoint([*shaped_by, *symbols_read(place)]))
+        calls_host = isinstance(step, LibraryCall) and _needs_host(step.expr, device)
+        needs_host = takes_scalars or calls_host
+        replayable.append(not needs_host and changed.isdisjoint([*shaped_by, *symbols_read(place)]))
     for place in reversed(range(len(steps) - 1)):  # memory goes with the kernel that fills it
-        replayable[place] = replayable[place] and (
-            replayable[place + 1] or not isinstance(steps[place], Alloc)
-        )
+        if isinstance(steps[place], Alloc):
+            replayable[place] &= replayable[place + 1]
     return replayable
 
 
 def _cut(
     program: EmittedProgram, replayable: Sequence[bool], namespace: dict[str, Any], at: Binding
 ) -> _Pieces:
-    assert at.backend.capture is not None
+    capture, device = at.backend.capture, at.backend.device
+    assert capture is not None
     body: list[str] = []
     graphs: dict[str, GraphedProgram] = {}
     for is_replayable, group in itertools.groupby(range(len(replayable)), replayable.__getitem__):
         places = list(group)
         steps = [program.program.steps[place] for place in places]
-        if (
-            not is_replayable
-            or sum(isinstance(s, Launch | LibraryCall) for s in steps) < _FEWEST_LAUNCHES
-        ):
+        launches = sum(isinstance(step, Launch | LibraryCall) for step in steps)
+        if not is_replayable or launches < _FEWEST_LAUNCHES:
             body += [program.statements[place] for place in places]
             continue
         given, made, freed = _crossing(steps)
@@ -158,9 +155,7 @@ def _cut(
         exec(function_source(name, given, [*inside, f"return [{', '.join(made)}]"]), namespace)
         written = {x.name for step in steps if isinstance(step, Launch) for x in step.written}
         updated = [place for place, buffer in enumerate(given) if buffer in written]
-        graphs[name] = GraphedProgram(
-            namespace[name], at.backend.device, at.backend.capture, updated
-        )
+        graphs[name] = GraphedProgram(namespace[name], device, capture, updated)
         body.append(f"[{', '.join(made)}] = {name}({', '.join(given)})")
         body += [f"del {buffer}" for buffer in freed]
     exec(program.source_of("run_in_pieces", body, list(graphs)), namespace)
@@ -177,14 +172,9 @@ def _crossing(steps: Sequence[Step]) -> tuple[list[str], list[str], list[str]]:
         if isinstance(step, Free):
             freed += [name for name in names if made.pop(name, True)]
             continue
-        if isinstance(step, Alloc | LibraryCall):
-            made |= dict.fromkeys(x.name for x in _new_buffers(step))
+        made |= dict.fromkeys(x.name for x in allocated_by(step))
         given |= dict.fromkeys(name for name in names if name not in made)
     return list(given), list(made), freed
-
-
-def _new_buffers(step: Alloc | LibraryCall) -> list[TensorView]:
-    return [step.buffer] if isinstance(step, Alloc) else step.written
 
 
 def _deleting(step: Free, outside: Sequence[str]) -> str:

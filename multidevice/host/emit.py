@@ -89,14 +89,7 @@ class EmittedProgram:
         self._globals: dict[str, Callable[[Binding], object]] = {}
         self._latest: _Globals | None = None
         self._new: list[str] = []  # the globals of the step being printed
-        made = (
-            view for step in program.steps if isinstance(step, LibraryCall) for view in step.outputs
-        )
-        self._row_major = {
-            *(s.buffer.name for s in program.steps if isinstance(s, Alloc) and s.strides is None),
-            *(b.name for s in program.steps if isinstance(s, Post) for b in s.written),
-            *(v.buffer.name for v in made if v.placement.is_row_major(v.tensor.extents)),
-        }
+        self._row_major = {x.name for step in program.steps for x in _row_major_buffers(step)}
         self._shaped_as = _reduced_in_place(program.steps)
         self._opening = list(filter(None, map(self._conversion, program.inputs)))
         self.statements: list[str] = []
@@ -186,18 +179,13 @@ class EmittedProgram:
             return f"{name} = {self._global('upload', _uploader)}({name})"
         return None
 
-    def _empty(self, tensor: TensorView, strides: Shape | None = None) -> str:
-        return f"{self._global('empty', partial(_allocator, tensor, strides))}()"
-
     def _statement(self, step: Step) -> str:
         match step:
-            case Alloc(buffer, reuse, strides):
-                made = (
-                    reuse.name
-                    if reuse
-                    else self._empty(self._shaped_as.get(buffer, buffer), strides)
-                )
-                return f"{buffer.name} = {made}"
+            case Alloc(buffer, reuse) if reuse is not None:
+                return f"{buffer.name} = {reuse.name}"
+            case Alloc(buffer, _, strides):
+                allocator = partial(_allocator, self._shaped_as.get(buffer, buffer), strides)
+                return f"{buffer.name} = {self._global('empty', allocator)}()"
             case Launch(kernel):
                 launch = self._global("launch", lambda at: at.wrap(step, _launcher(step, at)))
                 arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
@@ -231,24 +219,31 @@ class EmittedProgram:
     def _elements(self, view: View) -> str:
         """For a reader that takes any shape."""
         is_all = product(view.tensor.extents) == product(view.buffer.extents)
-        if (
-            is_all
-            and view.buffer.name in self._row_major
-            and view.placement.is_row_major(view.tensor.extents)
-        ):
-            return view.buffer.name
-        return self._view(view)
+        return view.buffer.name if is_all and self._is_row_major(view) else self._view(view)
 
     def _view(self, view: View) -> str:
-        tensor, buffer = view.tensor, view.buffer
-        is_same = buffer.name in self._row_major and tensor.extents == buffer.extents
-        if view.is_whole or (is_same and view.placement.is_row_major(tensor.extents)):
-            return buffer.name
+        has_same_shape = view.tensor.extents == view.buffer.extents
+        if view.is_whole or (has_same_shape and self._is_row_major(view)):
+            return view.buffer.name
         return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
+
+    def _is_row_major(self, view: View) -> bool:
+        """Whether both it and its buffer are."""
+        shape = view.tensor.extents
+        return view.buffer.name in self._row_major and view.placement.is_row_major(shape)
 
 
 def function_source(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
     return "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
+
+
+def _row_major_buffers(step: Step) -> list[TensorView]:
+    """Of those that it makes."""
+    if isinstance(step, LibraryCall):
+        return [v.buffer for v in step.outputs if v.placement.is_row_major(v.tensor.extents)]
+    if isinstance(step, Alloc) and step.strides is None:
+        return [step.buffer]
+    return step.written if isinstance(step, Post) else []
 
 
 def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
@@ -295,9 +290,8 @@ def _zeros(tensor: TensorView, at: Binding) -> Callable[[], torch.Tensor]:
 
 def _counter(expr: Expr, at: Binding) -> Callable[[torch.Tensor], Sizes]:
     counting = expr.attrs_as(RowCountAttrs).resized(lambda size: evaluate(size, at.sizes))
-    return lambda offsets: row_counts(
-        counting, group_ends(offsets, evaluate(counting.rows, {})), {}
-    )
+    rows = evaluate(counting.rows, {})
+    return lambda offsets: row_counts(counting, group_ends(offsets, rows), {})
 
 
 def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -36,13 +36,9 @@ class Post:
 
     def local_shapes(self, sizes: Sizes) -> tuple[Sequence[int] | None, Sequence[int] | None]:
         """Of the source, less the unit axes of partial results, and of the target."""
-        parts = len(self.communication.expr.axes)
-        return (
-            None
-            if self.source is None
-            else evaluate_all(self.source.tensor.extents[parts:], sizes),
-            None if self.target is None else evaluate_all(self.target.extents, sizes),
-        )
+        source, target, parts = self.source, self.target, len(self.communication.expr.axes)
+        held = None if source is None else evaluate_all(source.tensor.extents[parts:], sizes)
+        return held, None if target is None else evaluate_all(target.extents, sizes)
 
     def __str__(self) -> str:
         communication = self.communication
@@ -93,6 +89,12 @@ class CountRows:
 
 
 Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows
+
+
+def allocated_by(step: Step) -> list[TensorView]:
+    if isinstance(step, Alloc):
+        return [step.buffer]
+    return step.written if isinstance(step, LibraryCall) else []
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ are, a rank only waits for what all its team will post before they wait for anyt
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -76,23 +77,21 @@ def _is_next_chunk(post: Post, earlier: Post) -> bool:
 
 def _with_frees(steps: Sequence[Step], kept: set[TensorView]) -> tuple[Step, ...]:
     """A collective that is a buffer's last reader may work in it."""
-    last_uses = {buffer: place for place, step in enumerate(steps) for buffer in step.buffers}
     backwards: list[Step] = []
     computed, computed_at_wait = 0, {}
-    # For each buffer, the steps from here on that use it.
-    uses: dict[TensorView, int] = dict.fromkeys(last_uses, 0)
-    for place, step in reversed(list(enumerate(steps))):
+    later_uses: dict[TensorView, int] = defaultdict(int)
+    for step in reversed(steps):
         buffers = list(dict.fromkeys(step.buffers))
-        if ending := [x for x in buffers if last_uses[x] == place and x not in kept]:
+        if ending := [x for x in buffers if not later_uses[x] and x not in kept]:
             backwards.append(Free(ending))
         computed += isinstance(step, Launch | LibraryCall)
         if isinstance(step, Wait):
             computed_at_wait[id(step.post)] = computed
         elif isinstance(step, Post):
-            is_last = all(uses[x] == 1 and x not in kept for x in buffers)  # 1 is its own wait
+            is_last = all(later_uses[x] == 1 and x not in kept for x in buffers)  # its own wait
             is_overlapped = computed > computed_at_wait[id(step)]
             step = replace(step, may_overwrite=is_last, is_overlapped=is_overlapped)
         for buffer in buffers:
-            uses[buffer] += 1
+            later_uses[buffer] += 1
         backwards.append(step)
     return tuple(reversed(backwards))

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import torch
 
-from shardfuse.ir.extent import Extent, evaluate, symbol, symbols_of
+from shardfuse.ir.extent import evaluate, symbol, symbols_of
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import operands, results
 from shardfuse.ir.graph.values import Expr
@@ -22,19 +22,17 @@ class Join:
 
     labels: Sequence[Sequence[Hashable]] = ()
 
-    def __init__(self, axis: int, length: Extent, layouts: Sequence[Layout], rank: int) -> None:
-        self._axis, self._length, self._layouts, self._rank = axis, length, layouts, rank
-        blocks = (level.block for layout in layouts for level in cuts_of(layout.axes[0]))
-        self._names = sorted(symbols_of(length).union(*map(symbols_of, blocks)))
+    def __init__(self, expr: Expr, rank: int) -> None:
+        axis, (result,) = expr.axis, results(expr)
+        self._axis, self._length, self._rank = axis, result.extents[axis], rank
+        layouts = map(layout_of, (result, *operands(expr)))
+        self._layouts = [Layout(layout.mesh, (layout.axes[axis],)) for layout in layouts]
+        blocks = (level.block for layout in self._layouts for level in cuts_of(layout.axes[0]))
+        self._names = sorted(symbols_of(self._length).union(*map(symbols_of, blocks)))
         self._runs = lru_cache(maxsize=16)(self._runs_at)
 
-    @staticmethod
-    def attrs_for(expr: Expr, rank: int) -> ForeignAttrs:
-        axis, (result,) = expr.axis, results(expr)
-        layouts = map(layout_of, (result, *operands(expr)))
-        along = [Layout(layout.mesh, (layout.axes[axis],)) for layout in layouts]
-        join = Join(axis, result.extents[axis], along, rank)
-        return ForeignAttrs(join, tuple(map(symbol, join._names)))
+    def as_attrs(self) -> ForeignAttrs:
+        return ForeignAttrs(self, tuple(map(symbol, self._names)))
 
     def __repr__(self) -> str:
         return "join_chunks"
@@ -44,9 +42,8 @@ class Join:
         shape = (*first.shape[:axis], sum(x.shape[axis] for x in chunks), *first.shape[axis + 1 :])
         whole = cpu_allocator(shape, first.dtype)() if first.is_cpu else first.new_empty(shape)
         for chunk, runs in zip(chunks, self._runs(tuple(sizes)), strict=True):
-            for piece, run in zip(
-                chunk.split_with_sizes(list(map(len, runs)), axis), runs, strict=True
-            ):
+            pieces = chunk.split_with_sizes(list(map(len, runs)), axis)
+            for piece, run in zip(pieces, runs, strict=True):
                 whole.narrow(axis, run.start, len(run)).copy_(piece)
         return [whole]
 

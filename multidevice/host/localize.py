@@ -42,9 +42,8 @@ class Localizer:
         return not isinstance(value, TensorView) or self._rank in (value.mesh or ())
 
     def shard(self, tensor: TensorView, into: Fusion | None = None) -> TensorView:
-        shard = (into or self._boundary).new_tensor(
-            tensor.data_type, self._domain(tensor), tensor.name
-        )
+        fusion = into or self._boundary
+        shard = fusion.new_tensor(tensor.data_type, self._domain(tensor), tensor.name)
         shard.is_host_scalar = tensor.is_host_scalar
         return shard
 
@@ -96,37 +95,36 @@ class Localizer:
         self, build: Builder, expr: Expr, inputs: list[Val], result: Val
     ) -> tuple[ops.Op, list[Val], Attrs]:
         """The op that gives a rank's result, less any axes of partial results."""
-        given = tensors(inputs)
+        given, shape = tensors(inputs), result.extents if isinstance(result, TensorView) else ()
         match expr.op:
             case ops.SET:
-                formulas, shape = self._picked_positions(expr), tensors([result])[0].extents
+                formulas = self._picked_positions(expr)
                 if shape != given[0].extents or any(formula != POSITION for formula in formulas):
                     return ops.PICK, inputs, FormulaAttrs(formulas)
             case ops.UNPACK_SHARD:
-                (start,), shape = expr.attrs_as(SliceAttrs).starts, tensors([result])[0].extents
+                (start,) = expr.attrs_as(SliceAttrs).starts
                 return ops.RESHAPE, [build.narrow(given[0], 0, start, product(shape))], NO_ATTRS
             case ops.OWN_PART:
                 return ops.RESHAPE, inputs, NO_ATTRS
             case ops.JOIN_CHUNKS:
-                return ops.COPY_CHUNKS, inputs, Join.attrs_for(expr, self._rank)
-            case ops.STACK_SHARDS | ops.UNSTACK_SHARDS:
-                return (
-                    ops.RESHAPE,
-                    [_restacked(build, expr, inputs, tensors([result])[0])],
-                    NO_ATTRS,
-                )
+                return ops.COPY_CHUNKS, inputs, Join(expr, self._rank).as_attrs()
+            case ops.STACK_SHARDS:
+                missing = shape[expr.axis + 1] - given[0].extents[expr.axis]
+                padded = build.padded(given[0], expr.axis, 0, missing, inputs[1])
+                return ops.RESHAPE, [padded], NO_ATTRS
+            case ops.UNSTACK_SHARDS:
+                trimmed = build.narrow(given[0], expr.axis + 1, 0, shape[expr.axis])
+                return ops.RESHAPE, [trimmed], NO_ATTRS
             case op if op in ops.STEPS and all(given[0].extents[n] == 1 for n in expr.axes):
                 return ops.RESHAPE, [build.cast(given[0], result.data_type)], NO_ATTRS
-        attrs = self._in_shards_terms(expr)
-        return (
-            expr.op,
-            inputs,
-            replace(attrs, partial_axes=0) if isinstance(attrs, PartialAttrs) else attrs,
-        )
+        return expr.op, inputs, self._local_attrs(expr)
 
-    def _in_shards_terms(self, expr: Expr) -> Attrs:
-        """Some attrs deal in global positions."""
-        match attrs := expr.attrs:
+    def _local_attrs(self, expr: Expr) -> Attrs:
+        """Some attrs deal in global positions, or in axes of partial results."""
+        attrs = expr.attrs
+        if isinstance(attrs, PartialAttrs):
+            attrs = replace(attrs, partial_axes=0)
+        match attrs:
             case AttentionAttrs() if attrs.causal or attrs.dropout:
                 return self._attention_starts(expr, attrs)
             case GroupedProductAttrs():
@@ -180,14 +178,6 @@ class Localizer:
         return tuple(
             source_position(wanted, len(held), n, at, POSITION) for held, wanted, n in axes
         )
-
-
-def _restacked(build: Builder, expr: Expr, inputs: list[Val], result: TensorView) -> TensorView:
-    """The operand, padded or trimmed to as many elements as the result has."""
-    source, axis = tensors(inputs)[0], expr.axis
-    if expr.op is ops.UNSTACK_SHARDS:
-        return build.narrow(source, axis + 1, 0, result.extents[axis])
-    return build.padded(source, axis, 0, result.extents[axis + 1] - source.extents[axis], inputs[1])
 
 
 def _is_view_of_input(expr: Expr | None) -> bool:

@@ -40,11 +40,7 @@ def project(
     views: dict[str, View] = {}
     for tensor, shard, given in zip(tensors(whole.inputs()), tensors(inputs), strides, strict=True):
         if localizer.holds(tensor):
-            dense = Placement.dense(shard)
-            placement = (
-                dense if given is None else Placement(shard, _with_sizes(given, shard.extents))
-            )
-            views[shard.name] = View(shard, placement)
+            views[shard.name] = View(shard, _placement(shard, given))
     steps: list[Work] = []
     for group in segmented.groups:
         if not any(map(localizer.holds, (*group.inputs, *group.outputs))):
@@ -80,6 +76,8 @@ def project(
     return program
 
 
-def _with_sizes(strides: Shape, shape: Shape) -> Shape:
-    sizes = {f"size{axis}": size for axis, size in enumerate(shape)}
-    return tuple(substitute(stride, sizes) for stride in strides)
+def _placement(shard: TensorView, strides: Shape | None) -> Placement:
+    if strides is None:
+        return Placement.dense(shard)
+    sizes = {f"size{axis}": size for axis, size in enumerate(shard.extents)}
+    return Placement(shard, tuple(substitute(stride, sizes) for stride in strides))

@@ -6,9 +6,9 @@ from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr
-from shardfuse.multidevice.host.host_ir import Free, HostProgram, Post, Wait
+from shardfuse.multidevice.host.host_ir import Free, HostProgram, Post, Wait, allocated_by
 from shardfuse.multidevice.verify import ensure, verify_ir
-from shardfuse.runtime.scheduling.steps import Alloc, LibraryCall, View
+from shardfuse.runtime.scheduling.steps import View
 from shardfuse.segmenter.segmented_fusion import SegmentedFusion
 
 
@@ -18,9 +18,8 @@ def verify_local(fusion: Fusion) -> None:
     for tensor in fusion.tensors():
         ensure(tensor.mesh is None, "{} still has a mesh", tensor)
     for expr in fusion.exprs():
-        is_global = expr.partial_axes > 0 or (
-            expr.op.is_on_shards and expr.op is not ops.PACK_SHARDS
-        )
+        spans_shards = expr.op.is_on_shards and expr.op is not ops.PACK_SHARDS
+        is_global = spans_shards or expr.partial_axes > 0
         ensure(not is_global, "{} has no meaning on one device", expr)
 
 
@@ -37,8 +36,7 @@ def verify_program(program: HostProgram, segmented: SegmentedFusion) -> None:
             ensure(was_posted, "{} has no collective in flight", step)
             ready |= _names(step.post.written)
             continue
-        made = _names(step.written[:1] if isinstance(step, Alloc) else [])
-        made |= _names(step.written if isinstance(step, LibraryCall) else [])
+        made = _names(allocated_by(step))
         ensure(_names(step.buffers) - made <= ready, "{} uses a buffer that is not there", step)
         changed = step.buffers if isinstance(step, Free) else getattr(step, "written", [])
         travelling = _names(buffer for post in in_flight.values() for buffer in post.buffers)
