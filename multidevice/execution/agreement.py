@@ -86,11 +86,10 @@ class Agreements:
         job, extremes = self._communicator, torch.tensor([key, -key], device="cpu")
         job.recorder.calls.append(CallRecord(_COMPARISON, describe))
         transport = job.transport(extremes.device, is_private=True)
-        post = (
-            WatchedTransport(transport, job.recorder, describe) if is_watched else transport
-        ).post
+        if is_watched:
+            transport = WatchedTransport(transport, job.recorder, describe)
         greatest = Collective(Kind.all_reduce, tuple(range(job.size())), reduction="max")
-        return post(greatest, extremes.new_empty(0), extremes), extremes
+        return transport.post(greatest, extremes.new_empty(0), extremes), extremes
 
     def _exchange(self, report: dict[str, Any], describe: Describe) -> None:
         control = self._communicator.control

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -247,9 +248,8 @@ def _inferred_size(fusion: Fusion, name: str, sizes: Sizes, position: int) -> in
 
 
 def _check_writable(tensor: torch.Tensor, given: Sequence[object], subject: str) -> None:
-    repeats = any(
-        stride == 0 and n > 1 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    repeats = any(stride == 0 and size > 1 for size, stride in axes)
     if tensor.numel() and (repeats or sum(other is tensor for other in given) > 1):
         raise InputError(
             f"{subject} is updated in place, but is expanded or passed twice; pass a clone of it"
@@ -265,13 +265,10 @@ def _stride_formulas(name: str, tensor: torch.Tensor, values: dict[str, int]) ->
         return None
     formulas: list[Extent] = [0] * tensor.ndim
     dense: dict[int, Extent] = {0: 0, 1: 1}
-    for axis in sorted(
-        range(tensor.ndim), key=lambda axis: (tensor.stride(axis), tensor.size(axis))
-    ):
-        stride = tensor.stride(axis)
+    for stride, size, axis in sorted(zip(tensor.stride(), tensor.shape, itertools.count())):
         if stride not in dense:
             values[f"{name}_stride{axis}"] = stride
         formulas[axis] = dense.get(stride, symbol(f"{name}_stride{axis}"))
         if stride:
-            dense[stride * tensor.size(axis)] = formulas[axis] * symbol(f"size{axis}")
+            dense[stride * size] = formulas[axis] * symbol(f"size{axis}")
     return tuple(formulas)

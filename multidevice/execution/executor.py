@@ -11,7 +11,6 @@ from functools import partial
 import torch
 
 from shardfuse.cache import Cache
-from shardfuse.dump import Dumper
 from shardfuse.errors import InputError
 from shardfuse.ir.formats.printer import print_fusion
 from shardfuse.ir.graph.fusion import Fusion
@@ -32,7 +31,7 @@ from shardfuse.multidevice.execution.arguments import (
 )
 from shardfuse.multidevice.execution.dry_run import DryRun, on_meta, shapes_only
 from shardfuse.multidevice.execution.graphs import Graphs
-from shardfuse.multidevice.execution.planner import Planned, Planner
+from shardfuse.multidevice.execution.planner import Planned, Planner, Request
 from shardfuse.multidevice.execution.sharding import Sharding
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.host.call_seed import CallSeed
@@ -56,6 +55,8 @@ _observers = OBSERVERS.get  # a warm call saves the lookup
 _UNSHARED = CallRecord(0, str)
 
 Switches = tuple[str, ...]
+# The device, switches and global sizes that a call names, and how many inputs it has.
+How = tuple[torch.device | None, Switches, KnownSizes, int]
 Key = tuple[Hashable, ...] | None
 ChooseBackend = Callable[[torch.device, Options], Backend]
 
@@ -118,7 +119,7 @@ class Executor:
         # A frozenset keeps its hash.
         self._static_signature = Memo(lambda given: frozenset(enumerate(map(_signature, given))))
         self.latest: BoundCall | None = None
-        self._latest_how: Hashable = None
+        self._latest_how: How | None = None
         self._is_like_latest: Callable[..., bool] | None = None
         self._agreed: Cache[Hashable, _Agreed] = Cache(MAX_BOUND_SIZES)
         self._bound: dict[Key, BoundCall] = {}  # it has the keys that `_agreed` has
@@ -136,9 +137,9 @@ class Executor:
         how = (device, switches, known, len(inputs))
         if how == self._latest_how and (outputs := self.rerun(self.latest, inputs)) is not None:
             return outputs
-        key, started = self._key(inputs, device, switches, known), time.perf_counter()
+        key, started = self._key(inputs, how), time.perf_counter()
         found = self._bound.get(key)
-        bound = found or self._prepare(inputs, device, switches, known, key)
+        bound = found or self._prepare(inputs, how, key)
         is_repeated = bound is self.latest
         self.latest, self._latest_how, self._is_like_latest = bound, how, None
         self._note(bound.call)
@@ -161,16 +162,18 @@ class Executor:
 
     def is_bound(self, inputs: Sequence[object]) -> bool:
         """Whether such inputs have been run, with any switches."""
-        wanted = self._key(inputs, None, (), ())
+        wanted = self._key(inputs, (None, (), (), len(inputs)))
         return wanted is not None and any(key and key[1:] == wanted[1:] for key in self._bound)
 
     def explain(self, inputs: Sequence[object], known: KnownSizes = ()) -> Plan:
         """Plans without compiling, running, or waiting for another rank."""
-        arguments, planned, program = self._planned(inputs, known)
-        return self._planner.describe(planned, program, arguments, self._communicator.rank())
+        request = self._request(inputs, (), known)
+        planned = self._plan(request)
+        return planned.describe(self._planner.program(planned, request), request)
 
     def print_scheduled(self, inputs: Sequence[object]) -> str:
-        _, planned, emitted = self._planned(inputs, ())
+        planned = self._plan(request := self._request(inputs))
+        emitted = self._planner.program(planned, request)
         return f"{print_fusion(planned.plan.segmented.fusion)}\n\n{emitted.program}"
 
     def print_host_program(self) -> str:
@@ -180,10 +183,9 @@ class Executor:
         return str(self._planner.preview(self._communicator.rank())[0].program)
 
     def segment(self, inputs: Sequence[object]) -> SegmentedFusion:
-        arguments, options, dump = self._begin(inputs, (), ())
-        return self._planner.segment(
-            arguments.sizes, self._plan_options(arguments.device, options), options, dump
-        )
+        request = self._request(inputs)
+        plan_options = self._plan_options(request.arguments.device, request.options)
+        return self._planner.segment(request, plan_options)
 
     def output_shardings(self) -> list[Sharding]:
         """Those of the latest call; none if there was none yet, or the Fusion has no mesh."""
@@ -195,63 +197,44 @@ class Executor:
         widened = widened_output_layouts(self._planner.fusion, self.latest.binding.sizes)
         return list(map(Sharding, layouts, widened))
 
-    def _key(
-        self,
-        inputs: Sequence[object],
-        device: torch.device | None,
-        switches: Switches,
-        known: KnownSizes,
-    ) -> Key:
+    def _key(self, inputs: Sequence[object], how: How) -> Key:
         try:
-            how = (device, switches, known, is_autocasting())
             static = self._static_signature([inputs[n] for n in self._static])
             varying = (_signature(inputs[n], is_size) for n, is_size in self._varying)
-            return (how, static, *varying, len(inputs))
+            return ((how, is_autocasting()), static, *varying, len(inputs))
         except (RuntimeError, IndexError):  # an input that _prepare will name
             return None
 
-    def _begin(
-        self, inputs: Sequence[object], switches: Switches, known: KnownSizes
-    ) -> tuple[Arguments, Options, Dumper]:
+    def _request(
+        self, inputs: Sequence[object], switches: Switches = (), known: KnownSizes = ()
+    ) -> Request:
         switches += ("cuda_graph",) * self._asked.cuda_graph
         communicator, options = self._communicator, read_options().switched(switches)
         if self._dry_run is not None:
             inputs = on_meta(inputs)
         arguments = self._planner.read(inputs, communicator.rank(), communicator.size(), known)
-        return arguments, options, communicator.dumper(options)
+        return Request(arguments, communicator.rank(), options, communicator.dumper(options))
 
     def _plan_options(self, device: torch.device | None, options: Options) -> PlanOptions:
         overlap = AUTO if options.overlap and self._asked.overlap == 1 else self._asked.overlap
         if overlap != AUTO or not self._is_shared:
             return replace(self._asked, overlap=overlap)
         job = self._communicator
-        is_gpu = (
-            job.device() if device is None or device.type == "meta" else device
-        ).type == "cuda"
+        if device is None or device.type == "meta":
+            device = job.device()
         is_one_host = job.is_simulated or job.local_size() == job.size()
-        rates = rates_of(is_gpu, is_one_host, options.link_gbits)
+        rates = rates_of(device.type == "cuda", is_one_host, options.link_gbits)
         return replace(self._asked, overlap=AUTO, rates=rates)
 
-    def _planned(
-        self, inputs: Sequence[object], known: KnownSizes
-    ) -> tuple[Arguments, Planned, EmittedProgram]:
-        arguments, options, dump = self._begin(inputs, (), known)
-        plan_options = self._plan_options(arguments.device, options)
-        rank = self._communicator.rank()
-        planned = self._planner.plan(arguments.sizes, plan_options, dump)
-        return arguments, planned, self._planner.program(planned, arguments, rank, options, dump)
+    def _plan(self, request: Request) -> Planned:
+        plan_options = self._plan_options(request.arguments.device, request.options)
+        return self._planner.plan(request.arguments.sizes, plan_options, request.dump)
 
-    def _prepare(
-        self,
-        inputs: Sequence[object],
-        device: torch.device | None,
-        switches: Switches,
-        known: KnownSizes,
-        key: Key,
-    ) -> BoundCall:
+    def _prepare(self, inputs: Sequence[object], how: How, key: Key) -> BoundCall:
+        device, switches, known, _ = how
         planner = self._planner
         try:
-            arguments, options, dump = self._begin(inputs, switches, known)
+            arguments, _, options, dump = request = self._request(inputs, switches, known)
             dump("fusion_args", partial(fusion_arguments, planner.fusion, inputs, arguments.sizes))
             refuse_fakes(inputs)
             device = self._device(arguments.device, device)
@@ -263,7 +246,7 @@ class Executor:
             planned = (
                 agreed.planned if agreed else planner.plan(arguments.sizes, plan_options, dump)
             )
-            program, binding, run = self._bind(planned, arguments, device, options, dump)
+            program, binding, run = self._bind(planned, request, device)
         except Exception as error:
             if self._has_peers:
                 self._agreements.announce_failure(error)
@@ -275,7 +258,7 @@ class Executor:
             run = self._graphs.around(run, planned.plan, program, binding)
         is_tracked = any_requires_grad(*inputs)
         if is_tracked or device.type != "cpu" or is_autocasting() or binding.seed is not None:
-            run = self._finished(run, binding)
+            run = _isolated(run, binding)
         self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call)
         return self._bound[key]
 
@@ -292,16 +275,11 @@ class Executor:
         return agreed
 
     def _bind(
-        self,
-        planned: Planned,
-        arguments: Arguments,
-        device: torch.device,
-        options: Options,
-        dump: Dumper,
+        self, planned: Planned, request: Request, device: torch.device
     ) -> tuple[EmittedProgram, Binding, Run]:
-        communicator = self._communicator
-        backend, rank = self._choose_backend(device, options), communicator.rank()
-        program = self._planner.program(planned, arguments, rank, options, dump)
+        arguments, _, options, dump = request
+        communicator, backend = self._communicator, self._choose_backend(device, options)
+        program = self._planner.program(planned, request)
         transport = partial(communicator.transport, device)
         if (draws := self._planner.seeds) and device not in self._seeds and not self._dry_run:
             is_for_host = any(expr.attrs_as(SeedAttrs).number for expr in draws)
@@ -314,8 +292,7 @@ class Executor:
         if self._dry_run is None:
             with _made_current(device):
                 return program, binding, program.bind(binding)
-        describe = partial(self._planner.describe, planned, program, arguments, rank)
-        self._dry_run.show_once(program, describe)
+        self._dry_run.show_once(program, partial(planned.describe, program, request))
         return program, binding, shapes_only(program.program, sizes)
 
     def _observed(
@@ -329,27 +306,19 @@ class Executor:
             if self._dry_run is None:
                 with _made_current(device):
                     run = bound.program.bind(replace(bound.binding, wrap=stopwatch.timed))
-                run = self._finished(run, bound.binding)
+                run = _isolated(run, bound.binding)
             bound.timed = stopwatch, run
         stopwatch, run = bound.timed
         # torch's profiler sees inside a CUDA graph; a clock between the steps cannot.
         is_replayed = bound.binding.is_graphed and not OBSERVERS.get()
         return stopwatch.call(bound.run if is_replayed else run, inputs, compile_seconds)
 
-    def _finished(self, run: Run, binding: Binding) -> Run:
-        seeded = run if binding.seed is None else _seeded(run, binding.seed)
-        return _isolated(seeded, binding.backend.device)
-
     def _device(self, found: torch.device | None, asked: torch.device | None) -> torch.device:
         if self._dry_run is not None:
             return torch.device("cpu")
         if asked is not None and asked.type == "cuda" and asked.index is None:
             asked = torch.device("cuda", torch.cuda.current_device())
-        if (
-            found is not None
-            and asked is not None
-            and (found.type, found.index or 0) != (asked.type, asked.index or 0)
-        ):
+        if found and asked and (found.type, found.index or 0) != (asked.type, asked.index or 0):
             raise InputError(
                 f"the inputs are on {found}, but device={asked}; move them there, or drop device="
             )
@@ -371,26 +340,24 @@ def _signature(argument: object, is_size: bool = False) -> Hashable:
     return type(argument), argument if is_size and isinstance(argument, Hashable) else None
 
 
-def _seeded(run: Run, seed: CallSeed) -> Run:
-    def seeded(*inputs: object) -> list[torch.Tensor]:
-        seed.renew()
-        return run(*inputs)
-
-    return seeded
-
-
 def _made_current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def _isolated(run: Run, device: torch.device) -> Run:
-    """Keeps the caller's autograd, autocast and current GPU from changing what a program does."""
+def _isolated(run: Run, binding: Binding) -> Run:
+    """Keeps the caller's autograd, autocast and current GPU from changing what a program does.
+
+    A program that draws random numbers also gets a new seed for each call.
+    """
+    device, seed = binding.backend.device, binding.seed
 
     def isolated(*inputs: object) -> list[torch.Tensor]:
         if torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
                 return isolated(*inputs)
         with torch.no_grad(), _made_current(device):
+            if seed is not None:
+                seed.renew()
             return run(*inputs)
 
     return isolated

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -53,6 +54,15 @@ from shardfuse.segmenter import (
 MAX_PLANS, MAX_PROGRAMS = 32, 64
 
 
+class Request(NamedTuple):
+    """One call on one rank."""
+
+    arguments: Arguments
+    rank: int
+    options: Options
+    dump: Dumper
+
+
 @dataclass(eq=False)
 class Planned:
     plan: GlobalPlan
@@ -62,9 +72,15 @@ class Planned:
     def local_sizes(self, arguments: Arguments, processors: int) -> dict[str, int]:
         """A value for every symbol of a host program."""
         row_counts = even_row_counts(self.plan.countings, arguments.sizes)
-        return (
-            arguments.sizes | arguments.stride_values | row_counts | {str(PROCESSORS): processors}
-        )
+        sizes = arguments.sizes | arguments.stride_values | row_counts
+        return sizes | {str(PROCESSORS): processors}
+
+    def describe(self, emitted: EmittedProgram, request: Request) -> Plan:
+        device = request.arguments.device or torch.device("cpu")
+        gpu = gpu_of(device)
+        processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
+        sizes = self.local_sizes(request.arguments, processors)
+        return describe(self.plan.segmented.fusion, emitted.program, request.rank, sizes, gpu)
 
 
 class Planner:
@@ -104,10 +120,10 @@ class Planner:
         self._check_shardings()
         if rank is None:
             rank = next((t.mesh.ranks[0] for t in self.fusion.tensors() if t.mesh is not None), 0)
-        arguments = typical_arguments(self.fusion)
-        planned = self.plan(arguments.sizes, PlanOptions(), NO_DUMPS)
-        emitted = self.program(planned, arguments, rank, read_options(), NO_DUMPS)
-        return emitted, self.describe(planned, emitted, arguments, rank)
+        request = Request(typical_arguments(self.fusion), rank, read_options(), NO_DUMPS)
+        planned = self.plan(request.arguments.sizes, PlanOptions(), NO_DUMPS)
+        emitted = self.program(planned, request)
+        return emitted, planned.describe(emitted, request)
 
     def plan(self, sizes: Sizes, plan_options: PlanOptions, dump: Dumper) -> Planned:
         """A new plan is forgotten unless it is `keep`-ed."""
@@ -117,10 +133,9 @@ class Planner:
         dump("python_definition", partial(python_definition, self._source))
         dump("fusion_ir_original", partial(print_fusion, self.fusion))
         if isinstance(self._source, Fusion):
+            verify = read_options().verify
             with progress("planning"):
-                plan = GlobalPlan.make(
-                    self.fusion, sizes, plan_options, dump, read_options().verify
-                )
+                plan = GlobalPlan.make(self.fusion, sizes, plan_options, dump, verify)
         else:
             plan = GlobalPlan.following(self._source)
             dump("fusion_ir", partial(print_fusion, plan.propagated))
@@ -131,9 +146,8 @@ class Planner:
         """Only for a plan that all ranks have, or they would come to plan at different sizes."""
         self._kept.put(planned, None)
 
-    def program(
-        self, planned: Planned, arguments: Arguments, rank: int, options: Options, dump: Dumper
-    ) -> EmittedProgram:
+    def program(self, planned: Planned, request: Request) -> EmittedProgram:
+        arguments, rank, options, dump = request
         key = (arguments.strides, options.rules_off)
         if key not in planned.programs:
             segmented, rules = planned.plan.segmented, self._rules(options)
@@ -145,28 +159,17 @@ class Planner:
             dump("host_ir", program.__str__)
             dump("host_ir_lowering", lambda: emitted.source)
             if not dump.names.isdisjoint(("cpu_kernel", "cuda_kernel")):
-                plan = self.describe(planned, emitted, arguments, rank)
+                plan = planned.describe(emitted, request)
                 sources = dict.fromkeys(kernel.cpu_source for kernel in plan.kernels)
                 dump("cpu_kernel", lambda: "\n".join(sources))
                 dump("cuda_kernel", lambda: plan.cuda_source)
         return planned.programs[key]
 
-    @staticmethod
-    def describe(
-        planned: Planned, emitted: EmittedProgram, arguments: Arguments, rank: int
-    ) -> Plan:
-        device = arguments.device or torch.device("cpu")
-        gpu = gpu_of(device)
-        processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
-        sizes = planned.local_sizes(arguments, processors)
-        return describe(planned.plan.segmented.fusion, emitted.program, rank, sizes, gpu)
-
-    def segment(
-        self, sizes: Sizes, plan_options: PlanOptions, options: Options, dump: Dumper
-    ) -> SegmentedFusion:
+    def segment(self, request: Request, plan_options: PlanOptions) -> SegmentedFusion:
         """Into compute and communication; or, with no mesh, into kernels for row-major inputs."""
         if not isinstance(self._source, Fusion):
             return self._source
+        sizes, options, dump = request.arguments.sizes, request.options, request.dump
         if self.meshes:
             segmented = self.plan(sizes, plan_options, dump).plan.segmented
         else:
