@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -14,15 +15,13 @@ from shardfuse.codegen.cuda.schedule import Gpu, schedule_cuda
 from shardfuse.codegen.lowering.nest import Load, LoopNest, Store
 from shardfuse.ir.extent import Sizes, evaluate, product
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.tensor_view import results
+from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.ops import OpKind
 from shardfuse.multidevice.diagnostics.report import Entry, html_report
 from shardfuse.multidevice.host.host_ir import HostProgram, Post
 from shardfuse.multidevice.host.staging import is_direct
 from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
-
-Row = tuple[str, str, str, str]
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,12 @@ class CollectiveReport:
     # Whether this rank computes while it is in flight.
     is_overlapped: bool = False
 
-    def _row(self) -> Row:
+    def _entry(self) -> Entry:
         over = f" over {', '.join(self.mesh_axes)}" if self.mesh_axes else ""
         staged = " (staged by torch copies)" if self.is_staged else ""
         overlapped = " (overlapped)" if self.is_overlapped else ""
-        return "collective", self.kind + over, _bytes(self.nbytes), self.cause + staged + overlapped
+        detail = self.cause + staged + overlapped
+        return Entry("collective", self.kind + over, _bytes(self.nbytes), detail)
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,9 @@ class KernelReport:
     cpu_source: str = field(repr=False)
     cuda_source: str = field(repr=False)
 
-    def _sources(self) -> tuple[str, str]:
-        return self.cuda_source, self.cpu_source
-
-    def _row(self) -> Row:
-        return "kernel", self.scheduler, _bytes(self.bytes_moved), " ".join(dict.fromkeys(self.ops))
+    def _entry(self) -> Entry:
+        detail, sources = " ".join(dict.fromkeys(self.ops)), (self.cuda_source, self.cpu_source)
+        return Entry("kernel", self.scheduler, _bytes(self.bytes_moved), detail, sources)
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,8 @@ class LibraryCallReport:
     op: str
     source: str
 
-    def _row(self) -> Row:
-        return "library", self.op, "", f"at {self.source}"
+    def _entry(self) -> Entry:
+        return Entry("library", self.op, "", f"at {self.source}")
 
 
 @dataclass(frozen=True)
@@ -92,10 +90,7 @@ class Plan:
 
     def html(self, path: str | PathLike[str] | None = None) -> str:
         """Returns a report as one self-contained page, and writes it to `path` if one is given."""
-        steps = [
-            Entry(*step._row(), step._sources() if isinstance(step, KernelReport) else None)
-            for step in self.steps
-        ]
+        steps = [step._entry() for step in self.steps]
         page = html_report(self._heading(), steps, self._program, self._fusion)
         if path is not None:
             Path(path).write_text(page, encoding="utf-8", errors="replace")
@@ -113,9 +108,10 @@ class Plan:
         printer.text(str(self))
 
     def __str__(self) -> str:
-        rows = [step._row() for step in self.steps]
-        what, size = (max((len(row[n]) for row in rows), default=0) for n in (1, 2))
-        lines = (f"  {a:<10}  {b:<{what}}  {c:>{size}}  {d}" for a, b, c, d in rows)
+        rows = [step._entry() for step in self.steps]
+        names = max((len(row.name) for row in rows), default=0)
+        sizes = max((len(row.size) for row in rows), default=0)
+        lines = (f"  {r.kind:<10}  {r.name:<{names}}  {r.size:>{sizes}}  {r.detail}" for r in rows)
         return "\n".join([self._heading(), *lines])
 
 
@@ -132,13 +128,11 @@ def describe(fusion: Fusion, program: HostProgram, rank: int, sizes: Sizes, gpu:
 
 
 def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:
-    touched = dict.fromkeys((access.pointer.buffer for access in accesses), 0)
+    touched: Counter[TensorView] = Counter()
     for access in accesses:
         varies = nest.variables[access.position]
-        steps = product(
-            loop.size for loop in (*nest.rows, *nest.reduced) if loop.variable in varies
-        )
-        touched[access.pointer.buffer] += evaluate(steps, sizes)
+        loops = (loop for loop in (*nest.rows, *nest.reduced) if loop.variable in varies)
+        touched[access.pointer.buffer] += evaluate(product(loop.size for loop in loops), sizes)
     return sum(
         min(count, evaluate(product(buffer.extents), sizes)) * buffer.data_type.itemsize
         for buffer, count in touched.items()

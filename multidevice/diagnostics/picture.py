@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -57,22 +56,19 @@ class Picture:
 
         def label(row: Sequence[Band]) -> str:
             spans = [_span(span) for span, _ in row]
-            return (
-                ", ".join([*spans[:across], "*", *spans[across:]])
-                if len(row) > 1
-                else "".join(spans)
-            )
+            if len(spans) > 1:
+                spans.insert(across, "*")
+            return ", ".join(spans)
+
+        def cells(row: Sequence[Band]) -> list[frozenset[int]]:
+            in_row = holders.intersection(*(ranks for _, ranks in row))
+            return [in_row & ranks for _, ranks in columns[:_MOST_COLUMNS]]
 
         mesh = dict(zip(layout.mesh.names, layout.mesh.shape, strict=True))
         self._title = f"Ranks that hold {list(shape)}, sharded as {layout} over {mesh}"
         self._heads = [_span(span) if shape else "" for span, _ in columns[:_MOST_COLUMNS]]
-        self._rows = [
-            (
-                label(row),
-                [ranks.intersection(*(r for _, r in row)) for _, ranks in columns[:_MOST_COLUMNS]],
-            )
-            for row in itertools.islice(itertools.product(*down), _MOST_ROWS if holders else 0)
-        ]
+        shown = itertools.islice(itertools.product(*down), _MOST_ROWS if holders else 0)
+        self._rows = [(label(row), cells(row)) for row in shown]
         rows, self._notes = math.prod(map(len, down)), []
         if rows > _MOST_ROWS or len(columns) > _MOST_COLUMNS:
             self._notes.append(f"This is the first corner of {rows} x {len(columns)} parts.")
@@ -115,12 +111,11 @@ def _bands(held: dict[int, tuple[range, ...]]) -> list[Band]:
     for rank, spans in held.items():
         alike.setdefault(spans, set()).add(rank)
     cuts = sorted({end for spans in alike for span in spans for end in (span.start, span.stop)})
+    places = {cut: place for place, cut in enumerate(cuts)}
     owners: list[frozenset[int]] = [frozenset()] * (len(cuts) - 1)
     for spans, ranks in alike.items():
         for span in spans:
-            for n in range(
-                bisect.bisect_left(cuts, span.start), bisect.bisect_left(cuts, span.stop)
-            ):
+            for n in range(places[span.start], places[span.stop]):
                 owners[n] |= ranks
     return list(zip(itertools.starmap(range, itertools.pairwise(cuts)), owners, strict=True))
 

@@ -47,7 +47,7 @@ class Entry:
     name: str
     size: str
     detail: str
-    sources: tuple[str, str] | None  # CUDA and C++
+    sources: tuple[str, str] | None = None  # CUDA and C++
 
 
 def html_report(heading: str, steps: Sequence[Entry], program: HostProgram, fusion: Fusion) -> str:
@@ -105,9 +105,8 @@ def _graph(
 
 def _edges(program: HostProgram) -> Iterator[tuple[int, int, str]]:
     made_by: dict[str, int] = {}
-    for row, step in enumerate(
-        s for s in program.steps if isinstance(s, Launch | LibraryCall | Post)
-    ):
+    shown = (step for step in program.steps if isinstance(step, Launch | LibraryCall | Post))
+    for row, step in enumerate(shown):
         for name in dict.fromkeys(buffer.name for buffer in step.buffers):
             if name in made_by:
                 yield made_by[name], row, name

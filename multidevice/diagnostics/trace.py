@@ -16,6 +16,7 @@ from shardfuse.segmenter.groups import COMMUNICATION
 Event = dict[str, Any]
 
 _ROWS = ("calls", "compute", COMMUNICATION)
+_DETAILS = ("scheduler", "source", "input_bytes", "output_bytes")  # of a TimedStep
 
 
 @contextmanager
@@ -55,17 +56,11 @@ def _events(calls: Sequence[TimedCall], rank: int) -> list[Event]:
             add("plan and compile", "calls", start - seconds * 1e6, seconds * 1e3)
         add("fusion", "calls", start, call.start.ms_until(call.end), source=call.origin)
         for step in call.steps:
-            add(
-                step.name,
-                COMMUNICATION if step.scheduler == COMMUNICATION else "compute",
-                wall
-                - step.start.ms_until(on_device[call.device] if step.start.event else now) * 1e3,
-                step.start.ms_until(step.end),
-                scheduler=step.scheduler,
-                source=step.source,
-                input_bytes=step.input_bytes,
-                output_bytes=step.output_bytes,
-            )
+            row = COMMUNICATION if step.scheduler == COMMUNICATION else "compute"
+            clock = on_device[call.device] if step.start.event else now
+            start = wall - step.start.ms_until(clock) * 1e3
+            details = {name: getattr(step, name) for name in _DETAILS}
+            add(step.name, row, start, step.start.ms_until(step.end), **details)
     return events
 
 
