@@ -84,9 +84,9 @@ def _address(environ: Mapping[str, str]) -> str:
 
 def _slurm_step(environ: Mapping[str, str]) -> dict[str, str]:
     """The step's own size, and this host's part of it, from a list such as `2(x3),1`."""
-    found = (
-        {_SLURM[1]: environ["SLURM_STEP_NUM_TASKS"]} if "SLURM_STEP_NUM_TASKS" in environ else {}
-    )
+    found = {}
+    if "SLURM_STEP_NUM_TASKS" in environ:
+        found[_SLURM[1]] = environ["SLURM_STEP_NUM_TASKS"]
     listed = environ.get("SLURM_STEP_TASKS_PER_NODE") or environ.get("SLURM_TASKS_PER_NODE", "")
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
     counts = [count for count, times in runs for _ in range(int(times or 1))]

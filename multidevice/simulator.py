@@ -86,7 +86,7 @@ class _Message:
     is_done: bool = False
 
 
-class _Loan:
+class _InFlightBuffer:
     """A buffer in flight. Like NCCL, it keeps nothing alive."""
 
     def __init__(self, buffer: torch.Tensor, collective: Collective) -> None:
@@ -97,8 +97,8 @@ class _Loan:
         self._contents = as_bytes(buffer.view(-1)).clone()
         self._collective = collective
 
-    def returned(self) -> torch.Tensor:
-        """Its bytes."""
+    def release(self) -> torch.Tensor:
+        """Checks that it was left alone, and returns its bytes."""
         if not self._contents.numel():
             return self._contents
         if (storage := self._storage()) is None:
@@ -113,19 +113,19 @@ class _Network:
     def __init__(self, size: int) -> None:
         self.left: set[int] = set()
         self._running = size
-        self._lines: list[deque[_Message]] = [deque() for _ in range(size)]
+        self._queues: list[deque[_Message]] = [deque() for _ in range(size)]
         self._awaited: dict[int, _Message] = {}
         self._changed = threading.Condition()
 
     def post(self, rank: int, message: _Message) -> None:
         with self._changed:
-            self._lines[rank].append(message)
+            self._queues[rank].append(message)
             moved = [rank]
-            for first in (self._lines[peer][0] for peer in moved if self._lines[peer]):
+            for first in (self._queues[peer][0] for peer in moved if self._queues[peer]):
                 team = first.collective.team
-                lines = [self._lines[peer] for peer in team]
-                if all(line and line[0].collective.team == team for line in lines):
-                    _deliver(messages := [line.popleft() for line in lines])
+                queues = [self._queues[peer] for peer in team]
+                if all(queue and queue[0].collective.team == team for queue in queues):
+                    _deliver(messages := [queue.popleft() for queue in queues])
                     for done in messages:
                         done.is_done = True
                     moved += team
@@ -141,8 +141,8 @@ class _Network:
                 self._changed.notify_all()
             self._changed.wait_for(lambda: message.is_done or is_stuck())
             if not message.is_done:
-                lines = enumerate(self._lines)
-                stuck = (f"rank {peer} in {line[0].collective}" for peer, line in lines if line)
+                queues = enumerate(self._queues)
+                stuck = (f"rank {peer} in {q[0].collective}" for peer, q in queues if q)
                 raise CommunicationError(f"deadlock: {'; '.join(stuck)}")
             del self._awaited[rank]
 
@@ -207,14 +207,14 @@ class _SimulatedCommunicator(Communicator):
         message = _Message(collective, send.clone(), receive.clone().view(-1))
         if receive.is_contiguous():
             as_bytes(receive.view(-1)).fill_(0xFF)
-        loans = _Loan(send, collective), _Loan(receive, collective)
+        buffers_in_flight = _InFlightBuffer(send, collective), _InFlightBuffer(receive, collective)
         self._in_flight[message] = None
         self._network.post(self.rank(), message)
 
         def wait() -> None:
             self._network.wait(self.rank(), message)
             del self._in_flight[message]
-            _, target = (loan.returned() for loan in loans)
+            _, target = (buffer.release() for buffer in buffers_in_flight)
             target.copy_(as_bytes(message.receive))
 
         return wait

@@ -34,16 +34,16 @@ class ControlChannel:
     def exchange(self, message: str, purpose: str | Describe) -> list[str]:
         """Returns every rank's message of this round."""
         describe = (lambda: purpose) if isinstance(purpose, str) else purpose
-        roll_call, first = self._leave(message, describe)
+        roll_call, first = self._start_round(message, describe)
         self._recorder.waiting(describe, self._wait, roll_call, describe)
         others = dict(map(json.loads, peek(self._store, self._key("others")).splitlines()))
-        self._finish(roll_call)
+        self._finish_round(roll_call)
         return [others.get(rank, first) for rank in range(self._job.size)]
 
     def announce(self, message: str, purpose: str) -> None:
         """Takes part in a round without waiting for it, as a rank that is about to raise must."""
-        roll_call, _ = self._leave(message, lambda: purpose)
-        self._finish(roll_call)
+        roll_call, _ = self._start_round(message, lambda: purpose)
+        self._finish_round(roll_call)
 
     def gather(self, data: bytes, purpose: str) -> list[bytes]:
         """On rank 0, every rank's data, which may be large. The others get an empty list."""
@@ -66,7 +66,7 @@ class ControlChannel:
     def _key(self, name: str) -> str:
         return f"round/{self.rounds}/{name}"
 
-    def _leave(self, message: str, describe: Describe) -> tuple[RollCall, str]:
+    def _start_round(self, message: str, describe: Describe) -> tuple[RollCall, str]:
         """Starts a round. Also returns its first message."""
         self.rounds += 1
         self._recorder.calls.append(CallRecord(ROUND, describe))
@@ -90,7 +90,7 @@ class ControlChannel:
                 "(or raise SHARDFUSE_TIMEOUT)"
             ) from error
 
-    def _finish(self, roll_call: RollCall) -> None:
+    def _finish_round(self, roll_call: RollCall) -> None:
         """The last rank out of a round clears it."""
         if self._store.add(self._key("finished"), 1) == self._job.size:
             for key in (*roll_call.keys, *map(self._key, ("first", "others", "finished"))):

@@ -54,7 +54,7 @@ class Watchdog:
         self._timeout = timeout
         self._steps = StepCheck(job, self._store)
         self._stderr = os.dup(2)  # a test runner may capture the original
-        self._turn = threading.RLock()
+        self._tick_lock = threading.RLock()
         self._stopped = threading.Event()
         self._is_leaving = self._has_failed = False
         self._answered = self._busy_ticks = 0
@@ -68,7 +68,7 @@ class Watchdog:
         for counter in ("inquiries", "busy"):
             self._store.add(counter, 0)
         self._store.compare_set("verdict", "", "null")
-        self._store.set(f"process/{job.rank}", json.dumps([_family(), os.getpid()]))
+        self._store.set(f"process/{job.rank}", json.dumps([_launcher_id(), os.getpid()]))
         self._thread = threading.Thread(target=self._watch, name="shardfuse-watchdog", daemon=True)
         self._thread.start()
         threading.Thread(target=self._stand_by, name="shardfuse-standby", daemon=True).start()
@@ -80,7 +80,7 @@ class Watchdog:
     def blame_self(self, cause: str) -> None:
         """Tells the others to end. This rank follows when its exit handlers reach `leave`."""
         self._exit_by = time.monotonic() + 2 * GRACE
-        with self._turn, contextlib.suppress(RuntimeError):
+        with self._tick_lock, contextlib.suppress(RuntimeError):
             self._stopped.set()
             self._has_failed = True
             self._publish(f"rank {self._job.rank} {cause}", [self._job.rank])
@@ -119,7 +119,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._stopped.wait(TICK):
-            with self._turn, self._ending_if_store_is_lost():
+            with self._tick_lock, self._ending_if_store_is_lost():
                 if not self._stopped.is_set():
                     self._tick()
 
@@ -148,12 +148,12 @@ class Watchdog:
         if busy != self._busy_ticks or was_suspended:
             self._busy_ticks, self._busy_at = busy, now
         self._ticked_at = now
-        self._follow_gpu(now)
+        self._track_gpu(now)
         if verdict is not None:
-            self._follow(*verdict)
+            self._end_on_verdict(*verdict)
         self._answer(inquiries)
         if difference is not None:
-            self._judge(
+            self._report_fault(
                 f"the ranks are out of step:\n{difference}",
                 f"{_SAME_CALLS}.",
                 self._steps.ended_early,
@@ -162,19 +162,21 @@ class Watchdog:
             self._failed_at = self._failed_at or now
             if now - self._failed_at > GRACE:
                 remedy = "Check that every rank is alive, and the network between them."
-                self._judge(self._recorder.failure, remedy)
+                self._report_fault(self._recorder.failure, remedy)
         cause = f"rank {self._job.rank} waited {self._timeout:g} s"
         for since in filter(None, (self._recorder.waiting_since, self._steps.ahead_since)):
             if self._is_overdue(since, now):
-                self._judge(cause, f"{_SAME_CALLS}. If one is only slow, raise SHARDFUSE_TIMEOUT.")
+                self._report_fault(
+                    cause, f"{_SAME_CALLS}. If one is only slow, raise SHARDFUSE_TIMEOUT."
+                )
         if self._gpu_wait is not None and self._is_overdue(self._gpu_wait[1], now):
             remedy = (
                 "Check the GPUs and the links between them (NCCL_DEBUG=WARN shows NCCL's view). "
                 "If a rank is only slow, raise SHARDFUSE_TIMEOUT."
             )
-            self._judge(f"{cause} on its GPU", remedy)
+            self._report_fault(f"{cause} on its GPU", remedy)
 
-    def _follow_gpu(self, now: float) -> None:
+    def _track_gpu(self, now: float) -> None:
         """A collective's time starts when those before it have ended."""
         queued = self._recorder.queued
         while queued and queued[0][0]():
@@ -190,11 +192,11 @@ class Watchdog:
     def _check_all_are_alive(self) -> None:
         if None in self._inquire().values():
             remedy = "End every rank by returning or with sys.exit, not os._exit."
-            self._judge("not every rank has finished", remedy)
+            self._report_fault("not every rank has finished", remedy)
 
-    def _judge(self, cause: str, remedy: str, culprits: list[int] | None = None) -> None:
+    def _report_fault(self, cause: str, remedy: str, culprits: list[int] | None = None) -> None:
         """The first rank to find a fault reports it. The others go on, to answer its inquiry."""
-        if self._store.add("judges", 1) > 1 and not self._judge_is_overdue():
+        if self._store.add("reporters", 1) > 1 and not self._reporter_is_overdue():
             return
         answers = self._inquire()
         culprits = at_fault(answers) if culprits is None else culprits
@@ -204,7 +206,7 @@ class Watchdog:
         self._publish(report, culprits)
         self._end(culprits)
 
-    def _judge_is_overdue(self) -> bool:
+    def _reporter_is_overdue(self) -> bool:
         """The rank that was to report may have died meanwhile."""
         self._deferred_at = self._deferred_at or time.monotonic()
         return time.monotonic() - self._deferred_at > 2 * GRACE
@@ -246,9 +248,9 @@ class Watchdog:
     def _publish(self, report: str, culprits: Sequence[int]) -> None:
         self._store.compare_set("verdict", "null", json.dumps([report, culprits, self._job.rank]))
 
-    def _follow(self, report: str, culprits: Sequence[int], judge: int) -> NoReturn:
+    def _end_on_verdict(self, report: str, culprits: Sequence[int], reporter: int) -> NoReturn:
         job = self._job
-        is_elsewhere = not 0 <= judge - job.rank < job.local_size
+        is_elsewhere = not 0 <= reporter - job.rank < job.local_size
         if job.launcher == "torchrun" and job.local_rank == 0 and is_elsewhere:
             self.write(f"\nshardfuse: {report}\n\n")  # each host has a log of its own
         self._end(culprits)
@@ -260,8 +262,10 @@ class Watchdog:
             sys.stdout.flush()
         with contextlib.suppress(OSError, RuntimeError):
             for rank in culprits[: self._job.local_size]:
-                family, process = json.loads(self._store.get(f"process/{rank}"))
-                if family == _family():  # torchrun would wait 30 s for a stopped rank to end
+                launcher_id, process = json.loads(self._store.get(f"process/{rank}"))
+                if (
+                    launcher_id == _launcher_id()
+                ):  # torchrun would wait 30 s for a stopped rank to end
                     os.kill(process, signal.SIGCONT)
         time.sleep(TICK if self._job.rank in culprits or not culprits else 4 * TICK)
         os._exit(1)
@@ -283,6 +287,6 @@ class Watchdog:
         )
 
 
-def _family() -> str:
+def _launcher_id() -> str:
     """Equal for the ranks that one launcher has started on one host."""
     return f"{socket.gethostname()}/{os.getppid()}"

@@ -84,7 +84,7 @@ def _short_name(team: tuple[int, ...]) -> str:
 @dataclass
 class _Team:
     backend: Any
-    lender: dist.ProcessGroup | None = None  # the user's group, if the backend is borrowed
+    user_group: dist.ProcessGroup | None = None  # if the backend is borrowed from it
     is_connected: bool = False
 
 
@@ -120,7 +120,7 @@ class DistributedTransport:
             try:
                 for work in works:
                     work.wait()
-                return _test_of_end(works[-1]) if self.name == "nccl" and works else None
+                return _completion_test(works[-1]) if self.name == "nccl" and works else None
             except RuntimeError as error:
                 raise failure(collective, self._rank, error) from error
 
@@ -128,7 +128,7 @@ class DistributedTransport:
 
     def close(self) -> None:
         for team in self._teams.values():
-            if team.lender is None:
+            if team.user_group is None:
                 team.backend.shutdown()
         self._teams.clear()
 
@@ -152,44 +152,43 @@ class DistributedTransport:
         return [end_batch_of(backend)()] if is_batch else works
 
     def _start(
-        self, team: Any, collective: Collective, send: torch.Tensor, receive: torch.Tensor
+        self, backend: Any, collective: Collective, send: torch.Tensor, receive: torch.Tensor
     ) -> Any:
         if collective.reduction is not None:
             op = _REDUCTIONS[collective.reduction]
             if collective.kind is Kind.all_reduce:
-                return team.allreduce(receive, op)
+                return backend.allreduce(receive, op)
             if collective.kind is Kind.reduce:
-                return team.reduce(receive, collective.root_position, op)
+                return backend.reduce(receive, collective.root_position, op)
             options: Any = dist.ReduceScatterOptions()
             options.reduceOp = op
-            return reduce_scatter_of(team)(receive, send, options)
+            return reduce_scatter_of(backend)(receive, send, options)
         sent, received = as_bytes(send), as_bytes(receive)
 
         def pieces_at_root(buffer: torch.Tensor) -> list[list[torch.Tensor]]:
-            return (
-                [list(buffer.chunk(len(collective.team)))] if self._rank == collective.root else []
-            )
+            is_root = self._rank == collective.root
+            return [list(buffer.chunk(len(collective.team)))] if is_root else []
 
         match collective.kind:
             case Kind.all_gather:
-                return all_gather_of(team)(received, sent)
+                return all_gather_of(backend)(received, sent)
             case Kind.broadcast:
-                return team.broadcast(received, collective.root_position)
+                return backend.broadcast(received, collective.root_position)
             case Kind.gather:
                 options = dist.GatherOptions()
                 options.rootRank = collective.root_position
-                return team.gather(pieces_at_root(received), [sent], options)
+                return backend.gather(pieces_at_root(received), [sent], options)
             case Kind.scatter:
                 options = dist.ScatterOptions()
                 options.rootRank = collective.root_position
-                return team.scatter([received], pieces_at_root(sent), options)
+                return backend.scatter([received], pieces_at_root(sent), options)
         sends = [count * send.itemsize for count in collective.send_counts]
         receives = [count * receive.itemsize for count in collective.receive_counts]
-        return team.alltoall_base(received, sent, receives, sends, dist.AllToAllOptions())
+        return backend.alltoall_base(received, sent, receives, sends, dist.AllToAllOptions())
 
     def _team(self, ranks: tuple[int, ...]) -> _Team:
         team = self._teams.get(ranks)
-        if team is None or (team.lender is not None and not is_alive(team.lender)):
+        if team is None or (team.user_group is not None and not is_alive(team.user_group)):
             team = self._teams[ranks] = self._new_team(ranks)
         return team
 
@@ -211,7 +210,7 @@ class DistributedTransport:
         return _Team(self._make_backend(store, position, ranks))
 
 
-def _test_of_end(work: Any) -> IsDone | None:
+def _completion_test(work: Any) -> IsDone | None:
     """NCCL's wait holds up the current stream, not the host, so the watchdog has to follow it.
 
     It gets the future that torch's own thread completes. Unlike the work, that holds no tensor,

@@ -87,7 +87,7 @@ def _topk(site: Site) -> None:
         dtypes = [tensor.data_type, DataType.Int]
         return tensors(site.fusion.record(ops.TOPK, [tensor], dtypes, build.source, wanted))
 
-    def everyones(candidates: TensorView) -> TensorView:
+    def all_gathered(candidates: TensorView) -> TensorView:
         everywhere = build.moved(candidates, layout.with_axis(axis, (), ()))
         ranks, each = candidates.extents[axis : axis + 2]
         return build.reshape(everywhere, with_size(source.extents, axis, ranks * each))
@@ -102,9 +102,9 @@ def _topk(site: Site) -> None:
     positions = stacked(build, positions, axis, DataType.Int.limits[1])
     count = minimum(attrs.count, shards.extents[axis + 1])
     values, picks = best(shards, axis + 1, count, attrs.descending)
-    positions = everyones(build.record(ops.GATHER, picks, positions, attrs=IndexAttrs(axis + 1)))
+    positions = all_gathered(build.record(ops.GATHER, picks, positions, attrs=IndexAttrs(axis + 1)))
     positions, order = best(positions, axis, positions.extents[axis], descending=False)
-    values = build.record(ops.GATHER, order, everyones(values), attrs=IndexAttrs(axis))
+    values = build.record(ops.GATHER, order, all_gathered(values), attrs=IndexAttrs(axis))
     values, picks = best(values, axis, attrs.count, attrs.descending)
     build.define(site.outputs[0], ops.SET, values)
     build.define(site.outputs[1], ops.GATHER, picks, positions, attrs=IndexAttrs(axis))

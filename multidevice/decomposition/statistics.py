@@ -60,12 +60,12 @@ def _first_pass(second: Expr) -> Expr | None:
     (x, centre), (axis,) = operands(centred), second.axes
     if centre.extents != with_size(x.extents, axis, 1):
         return None
-    statistic = _unspread(centre)
+    statistic = _before_broadcast(centre)
     if term.op is ops.MUL:
         mean = _made_by(statistic, ops.DIV)
         if mean is None or _as_size(mean.inputs[1]) != x.extents[axis]:
             return None
-        statistic = _unspread(mean.inputs[0])
+        statistic = _before_broadcast(mean.inputs[0])
     first = _made_by(statistic, ops.MAX if term.op is ops.EXP else ops.SUM)
     return first if first and (first.inputs, first.attrs) == ((x,), second.attrs) else None
 
@@ -74,7 +74,7 @@ def _made_by(value: Val, *kinds: ops.Op) -> Expr | None:
     return value.producer if value.producer and value.producer.op in kinds else None
 
 
-def _unspread(value: Val) -> Val:
+def _before_broadcast(value: Val) -> Val:
     while view := _made_by(value, *_KEEPING_AN_AXIS):
         value = view.inputs[0]
     return value
@@ -113,7 +113,7 @@ class _Rows:
         total = self.build.reduce(op, tensor, axis)
         return self.build.record(ops.BROADCAST, total, shape=with_size(tensor.extents, axis, 1))
 
-    def everyones(self, own: Sequence[TensorView]) -> list[TensorView]:
+    def all_gathered(self, own: Sequence[TensorView]) -> list[TensorView]:
         together = self.build.cat(own, self.axis + 1)
         gathered = self.build.moved(together, layout_of(self.x).with_axis(self.axis, (), ()))
         return [self.build.narrow(gathered, self.axis + 1, n, 1) for n in range(len(own))]
@@ -130,7 +130,7 @@ def _exponentials(site: Site) -> TensorView:
     # A shard that is empty, or all -inf, adds nothing.
     centre = rows(ops.WHERE, rows(ops.EQ, peak, -math.inf), 0, peak)
     own = rows.reduced(ops.SUM, rows(ops.EXP, rows(ops.SUB, shards, centre)))
-    peaks, sums = rows.everyones([peak, own])
+    peaks, sums = rows.all_gathered([peak, own])
     highest = rows.reduced(ops.MAX, peaks, over_ranks=True)
     rescaled = rows(ops.MUL, sums, rows(ops.EXP, rows(ops.SUB, peaks, highest)))
     return rows.finish(highest, rows.reduced(ops.SUM, rescaled, over_ranks=True))
@@ -150,7 +150,7 @@ def _squares(site: Site) -> TensorView:
     # Beside the squares goes what rounding the mean has left, or a large mean would spoil them.
     own = [rows.reduced(ops.SUM, t) for t in (deviation, rows(ops.MUL, deviation, deviation))]
     count = build.record(ops.EXPAND, count, shape=total.extents)
-    counts, totals, leftovers, squares = rows.everyones([count, total, *own])
+    counts, totals, leftovers, squares = rows.all_gathered([count, total, *own])
     whole, size = (rows.reduced(ops.SUM, tensor, over_ranks=True) for tensor in (totals, counts))
     means = rows(ops.DIV, totals, rows(ops.MAXIMUM, counts, 1))
     gap = rows(ops.SUB, means, rows(ops.DIV, whole, size))

@@ -42,7 +42,7 @@ class Agreements:
         if self._compares:
             posted = self._post(0, lambda: purpose, is_watched=False)
             # The others may never come, and the error should not wait for them.
-            waiting = threading.Thread(target=_quietly, args=posted, daemon=True)
+            waiting = threading.Thread(target=_wait_ignoring_errors, args=posted, daemon=True)
             waiting.start()
             waiting.join(None if self._communicator.is_simulated else 0)
         self._communicator.control.announce(json.dumps({"error": text}), purpose)
@@ -68,16 +68,16 @@ class Agreements:
             return 1 + int(_digest([rounds[mode], *facts])[:13], 16) if mode in rounds else 0
 
         rounds, as_new = self._rounds.setdefault(plan, {}), partial(describe, "a new")
-        if not (self._is_everyones(key(), as_new) if self._compares else key()):
+        if not (self._all_ranks_have(key(), as_new) if self._compares else key()):
             self._exchange({"facts": [*facts, mode], "plan": plan.fingerprint}, as_new)
             rounds[mode] = self._communicator.control.rounds
             if is_on_cpu and not self._compares and not self._communicator.is_simulated:
-                self._is_everyones(0, as_new)  # it connects the ranks, which a failing one cannot
+                self._all_ranks_have(0, as_new)  # it connects the ranks, which a failing one cannot
             self._compares = is_on_cpu
         return CallRecord(key(), partial(describe, "a repeated"))
 
-    def _is_everyones(self, key: int, describe: Describe) -> bool:
-        """0 is nobody's."""
+    def _all_ranks_have(self, key: int, describe: Describe) -> bool:
+        """A key of 0 never matches."""
         wait, extremes = self._post(key, describe, is_watched=True)
         wait()
         return key != 0 and extremes.tolist() == [key, -key]
@@ -101,7 +101,7 @@ class Agreements:
             _raise_difference(_parsed(control.exchange(json.dumps(report), describe)))
 
 
-def _quietly(wait: Wait, held_meanwhile: torch.Tensor) -> None:
+def _wait_ignoring_errors(wait: Wait, held_meanwhile: torch.Tensor) -> None:
     with suppress(CommunicationError):
         wait()
 

@@ -359,8 +359,8 @@ def _poster(step: Post, at: Binding) -> Callable[..., object]:
         return exchange.post
     line = f"{step}\n  backend={transport.name}{traffic}\n  {communication.cause}"
 
-    def post_aloud(*given: Any) -> object:
+    def post_and_dump(*given: Any) -> object:
         at.dump("communication", lambda: line)
         return exchange.post(*given)
 
-    return post_aloud
+    return post_and_dump

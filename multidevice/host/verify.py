@@ -26,8 +26,8 @@ def verify_local(fusion: Fusion) -> None:
 def verify_program(program: HostProgram, segmented: SegmentedFusion) -> None:
     """Collectives keep the global order, and no step touches memory that is not its to touch."""
     posts = [step.communication.expr for step in program.steps if isinstance(step, Post)]
-    everyones = iter(group.exprs[0] for group in segmented.groups)
-    ensure(all(expr in everyones for expr in posts), "the collectives have left the global order")
+    order = iter(group.exprs[0] for group in segmented.groups)
+    ensure(all(expr in order for expr in posts), "the collectives have left the global order")
     ready = {tensor.name for tensor in tensors(program.inputs)}
     in_flight: dict[Expr, Post] = {}
     for step in program.steps:
