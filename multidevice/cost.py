@@ -79,10 +79,10 @@ def bytes_reduced(
 ) -> float:
     """The same for joining partial results."""
     held = whole_bytes(tensor, sizes) / math.prod(map(ways, source.axes))
-    return _round_a_team(held, math.prod(map(source.mesh.axis_size, over)), source == target)
+    return _ring_bytes(held, math.prod(map(source.mesh.axis_size, over)), source == target)
 
 
-def _round_a_team(nbytes: float, team: int, is_all_reduce: bool) -> float:
+def _ring_bytes(nbytes: float, team: int, is_all_reduce: bool) -> float:
     """An all-reduce is a reduce-scatter and an all-gather."""
     return nbytes * (1 - 1 / team) * (2 if is_all_reduce else 1)
 
@@ -92,7 +92,7 @@ def seconds_hidden(
 ) -> float:
     """What overlap saves: all but one chunk of the shorter side, less what chunks cost."""
     whole = max(shard_bytes(tensor, sizes) for tensor in involved(collective.expr))
-    moved = _round_a_team(whole, len(collective.team), collective.kind is Kind.all_reduce)
+    moved = _ring_bytes(whole, len(collective.team), collective.kind is Kind.all_reduce)
     is_half = operands(products[0])[0].data_type.itemsize <= 2
     flops = sum(_flops(expr, sizes) for expr in products)
     moving, computing = moved / rates.link, flops / (rates.half_flops if is_half else rates.flops)
