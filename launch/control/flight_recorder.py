@@ -1,7 +1,5 @@
 """What a rank notes of its own progress, at the cost of an append, for its watchdog to read."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The words in which a job's end is explained."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Finds ranks that are out of step: each one compares its calls with those of the rank before."""
 
-from __future__ import annotations
-
 import json
 import time
 import zlib

@@ -4,8 +4,6 @@ Transports hang, abort or return garbage when ranks differ, and cannot say which
 So every wait is bounded here, through the store, and their own timeouts are only a last resort.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

@@ -6,8 +6,6 @@ What is left to communicate is a `set`, or a reduction of axes that hold one par
                    one sum for each rank         all-reduce
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What `explain` returns: all that a call will do on this rank, and why."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

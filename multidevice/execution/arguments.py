@@ -1,7 +1,5 @@
 """Checks a call's arguments against a Fusion, and reads sizes and strides from them."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import reprlib

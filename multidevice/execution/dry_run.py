@@ -1,7 +1,5 @@
 """One rank of a job of any size, alone and with no data: calls are planned, and nothing runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace

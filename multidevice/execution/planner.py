@@ -4,8 +4,6 @@ A global plan serves all sizes within its guards, and has a host program for eac
 strides and each choice of the segmenter's rules.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """One rank's host program, as data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

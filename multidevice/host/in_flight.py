@@ -4,8 +4,6 @@ Posts never pass one another, so every rank keeps the one global order. Wherever
 are, a rank only waits for what all its team will post before they wait for anything later.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Copies the steps of a stream into one shard."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 

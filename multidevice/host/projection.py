@@ -1,7 +1,5 @@
 """Projects the global order of groups onto one rank."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

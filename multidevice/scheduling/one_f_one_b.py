@@ -11,8 +11,6 @@ microbatch only while fewer are unfinished on it than there are stages from it t
 Only dependencies tell a forward from a backward, so any program gets a valid order.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field

@@ -10,8 +10,6 @@ of its readers, as chunks that were all sent at once would all arrive late.
     ring gather   hop1  mm0  hop2  mm1  mm2             a hop passes on the block that came last
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
