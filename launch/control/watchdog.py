@@ -151,11 +151,8 @@ class Watchdog:
             self._end_on_verdict(*verdict)
         self._answer(inquiries)
         if difference is not None:
-            self._report_fault(
-                f"the ranks are out of step:\n{difference}",
-                f"{_SAME_CALLS}.",
-                self._steps.ended_early,
-            )
+            cause = f"the ranks are out of step:\n{difference}"
+            self._report_fault(cause, f"{_SAME_CALLS}.", self._steps.ended_early)
         if self._recorder.failure is not None:
             self._failed_at = self._failed_at or now
             if now - self._failed_at > GRACE:
@@ -164,9 +161,8 @@ class Watchdog:
         cause = f"rank {self._job.rank} waited {self._timeout:g} s"
         for since in filter(None, (self._recorder.waiting_since, self._steps.ahead_since)):
             if self._is_overdue(since, now):
-                self._report_fault(
-                    cause, f"{_SAME_CALLS}. If one is only slow, raise SHARDFUSE_TIMEOUT."
-                )
+                remedy = f"{_SAME_CALLS}. If one is only slow, raise SHARDFUSE_TIMEOUT."
+                self._report_fault(cause, remedy)
         if self._gpu_wait is not None and self._is_overdue(self._gpu_wait[1], now):
             remedy = (
                 "Check the GPUs and the links between them (NCCL_DEBUG=WARN shows NCCL's view). "
@@ -260,10 +256,8 @@ class Watchdog:
             sys.stdout.flush()
         with contextlib.suppress(OSError, RuntimeError):
             for rank in culprits[: self._job.local_size]:
-                launcher_id, process = json.loads(self._store.get(f"process/{rank}"))
-                if (
-                    launcher_id == _launcher_id()
-                ):  # torchrun would wait 30 s for a stopped rank to end
+                launcher, process = json.loads(self._store.get(f"process/{rank}"))
+                if launcher == _launcher_id():  # torchrun would wait 30 s for a stopped rank to end
                     os.kill(process, signal.SIGCONT)
         time.sleep(TICK if self._job.rank in culprits or not culprits else 4 * TICK)
         os._exit(1)

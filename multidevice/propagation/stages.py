@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
-from typing import cast
+from collections.abc import Collection, Iterator, Sequence
 
 from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
@@ -20,11 +19,13 @@ from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 from shardfuse.multidevice.cost import typical_bytes
-from shardfuse.multidevice.propagation.min_cut import Net, min_cut
+from shardfuse.multidevice.propagation.min_cut import min_cut
 from shardfuse.multidevice.propagation.propagate import is_chosen, propagate
 
 Homes = dict[Expr, DeviceMesh]
 Pair = tuple[DeviceMesh, DeviceMesh]
+Pin = Expr | DeviceMesh | None
+Net = tuple[int, Sequence[Pin]]
 
 
 def propagate_over_stages(fusion: Fusion) -> Fusion:
@@ -127,12 +128,12 @@ def _shorten_crossings(homes: Homes, pinned: set[Expr], nets: list[Net]) -> None
             return
 
 
-def _mesh_of(pin: Hashable, homes: Homes) -> DeviceMesh | None:
-    return homes[pin] if isinstance(pin, Expr) else cast("DeviceMesh | None", pin)
+def _mesh_of(pin: Pin, homes: Homes) -> DeviceMesh | None:
+    return homes[pin] if isinstance(pin, Expr) else pin
 
 
 def _recut(homes: Homes, pinned: set[Expr], nets: list[Net], pair: Pair) -> bool:
-    def node(pin: Hashable) -> Hashable:
+    def node(pin: Pin) -> Pin:
         if (mesh := _mesh_of(pin, homes)) not in pair:
             return None
         return pin if isinstance(pin, Expr) and pin not in pinned else mesh
@@ -141,7 +142,7 @@ def _recut(homes: Homes, pinned: set[Expr], nets: list[Net], pair: Pair) -> bool
     nodes = [(nbytes, list(filter(None, map(node, pins)))) for nbytes, pins in nets]
     free = dict.fromkeys(pin for _, pins in nodes for pin in pins if isinstance(pin, Expr))
     # Moving an op costs less than any byte, so it stays where it is unless that saves one.
-    scaled: list[Net] = [(nbytes * (len(free) + 1), pins) for nbytes, pins in nodes]
+    scaled = [(nbytes * (len(free) + 1), pins) for nbytes, pins in nodes]
     with_first = min_cut([*scaled, *((1, [expr, homes[expr]]) for expr in free)], first, second)
     moved = [expr for expr in free if (expr in with_first) != (homes[expr] == first)]
     for expr in moved:
