@@ -34,13 +34,13 @@ class AttentionOps(MatrixOps):
         scale: Operand | None = None,
     ) -> tuple[TensorView, TensorView, TensorView, TensorView]:
         """Returns the output, the logsumexp, and the dropout's seed and offset (else 0)."""
-        self._check_heads("sdpfa_fwd", query, key, value, *([] if bias is None else [bias]))
+        self._check_heads(query, key, value, *([] if bias is None else [bias]))
         if mask is not None and self._tensor(mask).data_type is not DataType.Bool:
-            raise self._error("sdpfa_fwd", f"the mask {mask} must be Bool; pass numbers as bias")
+            raise self._error(f"the mask {mask} must be Bool; pass numbers as bias")
         added = self.where(mask, bias, -math.inf) if mask and bias else mask or bias
         if added is not None and added.ndim > query.ndim:
-            raise self._error("sdpfa_fwd", f"{added} has more axes than the scores; squeeze it")
-        stream = self._stream("sdpfa_fwd") if self._drops("sdpfa_fwd", dropout_p) else None
+            raise self._error(f"{added} has more axes than the scores; squeeze it")
+        stream = self._stream() if self._drops(dropout_p) else None
         seeds = [] if stream is None else [self._query_seeds(stream, query)]
         if None not in (self._number(dropout_p), self._number(is_causal)):
             scaled, attrs = self._for_torch(query, dropout_p, is_causal, scale)
@@ -74,11 +74,11 @@ class AttentionOps(MatrixOps):
         scale: Operand | None,
     ) -> tuple[TensorView, TensorView, TensorView]:
         """The gradients of the query, the key and the value."""
-        self._check_heads("sdpfa_bwd", query, key, value, grad_output, output)
+        self._check_heads(query, key, value, grad_output, output)
         seeds = []
-        if self._drops("sdpfa_bwd", dropout_p):
+        if self._drops(dropout_p):
             seed = self.select(philox_seed, 0, 0) if self._tensor(philox_seed).ndim else philox_seed
-            seeds.append(self._query_seeds(self._stream("sdpfa_bwd", seed, philox_offset), query))
+            seeds.append(self._query_seeds(self._stream(seed, philox_offset), query))
         if None not in (self._number(dropout_p), self._number(is_causal)):
             scaled, attrs = self._for_torch(query, dropout_p, is_causal, scale)
             # A Float log-sum-exp is too coarse for Double, whose forward then runs again.
@@ -108,14 +108,14 @@ class AttentionOps(MatrixOps):
             self._ordered_like(self.matmul(self._transposed(kept), grad_output), value),
         )
 
-    def _check_heads(self, op: str, query: TensorView, *others: TensorView) -> None:
-        given = self._of_one_type(op, query, *others)
+    def _check_heads(self, query: TensorView, *others: TensorView) -> None:
+        given = self._of_one_type(query, *others)
         if {x.ndim for x in given[:3]} != {max(query.ndim, 2)} or not query.data_type.is_floating:
-            raise self._error(op, f"{given} must be floating [..., H, S, E], of one rank")
+            raise self._error(f"{given} must be floating [..., H, S, E], of one rank")
 
-    def _drops(self, op: str, dropout_p: Operand | None) -> bool:
+    def _drops(self, dropout_p: Operand | None) -> bool:
         if (chance := self._number(dropout_p)) is not None and not 0 <= chance <= 1:
-            raise self._error(op, f"dropout_p is {chance}; give a chance from 0 to 1")
+            raise self._error(f"dropout_p is {chance}; give a chance from 0 to 1")
         return chance != 0
 
     def _for_torch(

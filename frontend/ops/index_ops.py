@@ -14,10 +14,8 @@ from shardfuse.ir.ops.attrs import IndexAttrs
 class IndexOps(ReductionOps):
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         """The axes of `index` take the place of axis `dim`."""
-        attrs = IndexAttrs(self._axis("index_select", dim, self._tensor(arg).ndim))
-        return self._record_tensor(
-            ops.INDEX_SELECT, self._indices("index_select", index), arg, attrs=attrs
-        )
+        attrs = IndexAttrs(self._axis(dim, self._tensor(arg).ndim))
+        return self._record_tensor(ops.INDEX_SELECT, self._indices(index), arg, attrs=attrs)
 
     def embedding_fwd(
         self,
@@ -32,7 +30,7 @@ class IndexOps(ReductionOps):
         """Of the options, only `max_norm` and its `norm_type` bear on the forward pass."""
         indices, table = self._tensor(input), self._tensor(weight)
         if indices.data_type.kind is not Kind.INTEGER or table.ndim != 2:
-            raise self._error("embedding_fwd", f"{indices} must hold integers, and {table} be 2-D")
+            raise self._error(f"{indices} must hold integers, and {table} be 2-D")
         rows = self.index_select(table, indices, 0)
         if max_norm is None:
             return rows
@@ -47,7 +45,7 @@ class IndexOps(ReductionOps):
     def select(self, arg: TensorView, index: Size, dim: int) -> TensorView:
         """Entry `index` of axis `dim`, which goes. A negative index counts from the end."""
         tensor, scalar = self._tensor(arg), self._value(index)
-        axis = self._axis("select", dim, tensor.ndim)
+        axis = self._axis(dim, tensor.ndim)
         if not isinstance(scalar, Scalar) or scalar.data_type.kind is not Kind.INTEGER:
             raise TypeError(f"select takes an integer scalar as its index, not {scalar}")
         if not isinstance(scalar.value, int):  # as data, a new value needs no new plan
@@ -60,15 +58,13 @@ class IndexOps(ReductionOps):
         return self.squeeze(self.slice(tensor, starts, ends, manual_normalization=True), [axis])
 
     def gather(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
-        axis = self._shared_axis("gather", dim, arg, index)
+        axis = self._shared_axis(dim, arg, index)
         source = self._trimmed(arg, index, keep=axis)
-        return self._record_tensor(
-            ops.GATHER, self._indices("gather", index), source, attrs=IndexAttrs(axis)
-        )
+        return self._record_tensor(ops.GATHER, self._indices(index), source, attrs=IndexAttrs(axis))
 
     def take_along_axis(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         """As gather, but the other axes broadcast."""
-        axis = self._shared_axis("take_along_axis", dim, arg, index)
+        axis = self._shared_axis(dim, arg, index)
 
         def expanded_like(tensor: TensorView, other: TensorView) -> TensorView:
             sizes = zip(tensor.extents, other.shape(), strict=True)
@@ -77,7 +73,7 @@ class IndexOps(ReductionOps):
             )
 
         inputs = (
-            expanded_like(self._indices("take_along_axis", index), arg),
+            expanded_like(self._indices(index), arg),
             expanded_like(arg, index),
         )
         return self._record_tensor(ops.GATHER, *inputs, attrs=IndexAttrs(axis))
@@ -86,18 +82,18 @@ class IndexOps(ReductionOps):
         """`arg`, with each element of `src` put where `index` says along `dim`."""
         if not isinstance(src, TensorView):
             src = self.full(self._tensor(index).shape(), src, self._tensor(arg).data_type)
-        axis = self._shared_axis("scatter", dim, arg, index, src)
+        axis = self._shared_axis(dim, arg, index, src)
         if src.data_type is not arg.data_type:
-            raise self._error("scatter", f"{arg} and {src} must have one dtype; cast one")
+            raise self._error(f"{arg} and {src} must have one dtype; cast one")
         return self._scattered(ops.SCATTER, arg, index, src, axis)
 
     def scatter_add(
         self, arg: TensorView, index: TensorView, src: TensorView, dim: int
     ) -> TensorView:
         """`arg`, with each element of `src` added where `index` says along `dim`."""
-        axis = self._shared_axis("scatter_add", dim, arg, index, src)
+        axis = self._shared_axis(dim, arg, index, src)
         if src.data_type is not arg.data_type:
-            raise self._error("scatter_add", f"{arg} and {src} must have one dtype; cast one")
+            raise self._error(f"{arg} and {src} must have one dtype; cast one")
         if arg.data_type is DataType.Bool:
             self._refuse(arg, "cast to an integer type first")
         wide = DataType.Int32 if arg.data_type.is_small_integer else arg.data_type.widened
@@ -110,11 +106,9 @@ class IndexOps(ReductionOps):
     ) -> TensorView:
         """Row `k` is the sum of the rows of `data` whose id is `k`. The ids may be in any order."""
         if self._tensor(segment_ids).ndim != 1 or not self._tensor(data).ndim:
-            raise self._error(
-                "segment_sum", f"{segment_ids} must have one id for each row of {data}"
-            )
+            raise self._error(f"{segment_ids} must have one id for each row of {data}")
         self._require_equal(
-            "segment_sum", "the numbers of ids and of rows", segment_ids.extents[0], data.extents[0]
+            "the numbers of ids and of rows", segment_ids.extents[0], data.extents[0]
         )
         rows = self.cast(data, data.data_type.widened)  # Float8_e8m0fnu has no zero
         zeros = self.full([num_segments, *data.shape()[1:]], 0, rows.data_type)
@@ -122,50 +116,48 @@ class IndexOps(ReductionOps):
         return self._tensor(self._cast(self.scatter_add(zeros, ids, rows, 0), data.data_type))
 
     def one_hot(self, arg: TensorView, num_classes: Size) -> TensorView:
-        indices, classes = self._indices("one_hot", arg), self._shape("one_hot", [num_classes])
+        indices, classes = self._indices(arg), self._shape([num_classes])
         return self._tensor(
             self._record(ops.ONE_HOT, [indices], DataType.Int, shape=indices.extents + classes)
         )
 
     def csr_gather(self, indptr: TensorView, indices: TensorView, dense: TensorView) -> TensorView:
         """The elements of the matrix `dense` at the entries of a CSR pattern."""
-        rows = self._csr_rows("csr_gather", indptr, self._indices("csr_gather", indices))
+        rows = self._csr_rows(indptr, self._indices(indices))
         if self._tensor(dense).ndim != 2:
-            raise self._error("csr_gather", f"{dense} must be a matrix")
-        self._require_equal(
-            "csr_gather", "the numbers of rows", indptr.extents[0] - 1, dense.extents[0]
-        )
+            raise self._error(f"{dense} must be a matrix")
+        self._require_equal("the numbers of rows", indptr.extents[0] - 1, dense.extents[0])
         width, indices = dense.size(1), self.cast(indices, DataType.Int)
         is_column = self.logical_and(self.ge(indices, 0), self.lt(indices, width))
         flat = self.where(is_column, self.add(self.mul(rows, width), indices), -1)
         return self.index_select(self.reshape(dense, [self.mul(dense.size(0), width)]), flat, 0)
 
     def csr_row_sum(self, indptr: TensorView, values: TensorView) -> TensorView:
-        rows = self._csr_rows("csr_row_sum", indptr, values)
+        rows = self._csr_rows(indptr, values)
         return self.segment_sum(values, rows, self.sub(indptr.size(0), 1))
 
     def _scattered(
         self, op: ops.Op, start: TensorView, index: TensorView, src: TensorView, axis: int
     ) -> TensorView:
-        given = self._indices(op.name, index), self._trimmed(src, index), start
+        given = self._indices(index), self._trimmed(src, index), start
         return self._record_tensor(op, *given, attrs=IndexAttrs(axis))
 
-    def _csr_rows(self, op: str, indptr: TensorView, entries: TensorView) -> TensorView:
-        if self._indices(op, indptr).ndim != 1 or self._tensor(entries).ndim != 1:
-            raise self._error(op, f"{indptr} and {entries} must have one axis each")
+    def _csr_rows(self, indptr: TensorView, entries: TensorView) -> TensorView:
+        if self._indices(indptr).ndim != 1 or self._tensor(entries).ndim != 1:
+            raise self._error(f"{indptr} and {entries} must have one axis each")
         return self._tensor(
             self._record(ops.CSR_ROWS, [indptr], DataType.Int, shape=entries.extents)
         )
 
-    def _indices(self, op: str, index: TensorView) -> TensorView:
+    def _indices(self, index: TensorView) -> TensorView:
         if self._tensor(index).data_type.kind is not Kind.INTEGER:
-            raise self._error(op, f"{index} must hold integers; cast it")
+            raise self._error(f"{index} must hold integers; cast it")
         return index
 
-    def _shared_axis(self, op: str, dim: int, *given: TensorView) -> int:
+    def _shared_axis(self, dim: int, *given: TensorView) -> int:
         if len({self._tensor(tensor).ndim for tensor in given}) > 1:
-            raise self._error(op, f"{list(given)} must have the same number of axes")
-        return self._axis(op, dim, given[0].ndim)
+            raise self._error(f"{list(given)} must have the same number of axes")
+        return self._axis(dim, given[0].ndim)
 
     def _trimmed(
         self, tensor: TensorView, index: TensorView, keep: int | None = None

@@ -15,11 +15,11 @@ class LossOps(AttentionOps):
         reduction: str = "mean",
     ) -> TensorView:
         """As in torch: the classes are axis 1, or the only axis, and `target` holds indices."""
-        dtype = self._floating_type("cross_entropy", input)
-        if self._indices("cross_entropy", target).ndim != input.ndim - 1:
-            raise self._error("cross_entropy", f"{target} must have one axis less than {input}")
+        dtype = self._floating_type(input)
+        if self._indices(target).ndim != input.ndim - 1:
+            raise self._error(f"{target} must have one axis less than {input}")
         if reduction not in ("mean", "sum", "none"):
-            raise self._error("cross_entropy", f"{reduction!r} is not mean, sum or none")
+            raise self._error(f"{reduction!r} is not mean, sum or none")
         logits, axis = self.cast(input, dtype.widened), min(1, input.ndim - 1)
         counts = self.ne(target, ignore_index)
         classes = self._kept(self.where(counts, target, 0), [axis])

@@ -18,20 +18,17 @@ class MatrixOps(RandomOps):
     def linear(
         self, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None
     ) -> TensorView:
-        given = self._of_one_type("linear", arg1, arg2, *([] if bias is None else [bias]))
+        given = self._of_one_type(arg1, arg2, *([] if bias is None else [bias]))
         if not arg1.ndim or arg2.ndim not in (2, 3) or (bias and bias.ndim != arg2.ndim - 1):
             raise self._error(
-                "linear",
-                f"{given} must be an input [..., K], a weight [N, K] and perhaps a bias [N]",
+                f"{given} must be an input [..., K], a weight [N, K] and perhaps a bias [N]"
             )
         return self._record_tensor(ops.LINEAR, *given)
 
     def matmul(self, arg1: TensorView, arg2: TensorView) -> TensorView:
-        given = self._of_one_type("matmul", arg1, arg2)
+        given = self._of_one_type(arg1, arg2)
         if not arg1.ndim or not arg2.ndim:
-            raise self._error(
-                "matmul", f"{given} must have at least one axis each; use mul for 0-d"
-            )
+            raise self._error(f"{given} must have at least one axis each; use mul for 0-d")
         return self._record_tensor(ops.MATMUL, *given)
 
     def scaled_mm(
@@ -66,17 +63,14 @@ class MatrixOps(RandomOps):
         `offsets` has each group's end. With scales, it takes and returns what `scaled_mm` does.
         """
         ranks = (self._tensor(mat1).ndim, self._tensor(mat2).ndim)
-        if ranks not in ((2, 3), (3, 2), (2, 2)) or self._indices("grouped_mm", offsets).ndim != 1:
+        if ranks not in ((2, 3), (3, 2), (2, 2)) or self._indices(offsets).ndim != 1:
             raise self._error(
-                "grouped_mm",
-                f"{mat1} and {mat2} must be matrices (one may be a stack), and {offsets} 1-D",
+                f"{mat1} and {mat2} must be matrices (one may be a stack), and {offsets} 1-D"
             )
         if scale1 is None or scale2 is None:
             if any(extra is not None for extra in (scale1, scale2, alpha, bias, beta)):
-                raise self._error(
-                    "grouped_mm", "give both scales, or only the first three arguments"
-                )
-            given = [*self._of_one_type("grouped_mm", mat1, mat2), offsets]
+                raise self._error("give both scales, or only the first three arguments")
+            given = [*self._of_one_type(mat1, mat2), offsets]
             return self._record(ops.GROUPED_MM, given, mat1.data_type)
         if ranks == (2, 2):  # each group has scales of its own, which do not vary along K
             product = self.grouped_mm(self._scaled(mat1, 1), self._scaled(mat2, 1), offsets)
@@ -106,10 +100,10 @@ class MatrixOps(RandomOps):
             product = self.add(product, self._scaled(bias, 1 if beta is None else beta))
         return self.cast(product, check_dtype(dtype)), None, None
 
-    def _of_one_type(self, op: str, *arguments: TensorView) -> list[TensorView]:
+    def _of_one_type(self, *arguments: TensorView) -> list[TensorView]:
         given = list(map(self._tensor, arguments))
         if len({tensor.data_type for tensor in given}) > 1 or given[0].data_type is DataType.Bool:
-            raise self._error(op, f"{given} must have one dtype, and not Bool; cast them")
+            raise self._error(f"{given} must have one dtype, and not Bool; cast them")
         if given[0].data_type.is_float8:
             self._refuse(given[0], "cast it, or give it scales in scaled_mm or grouped_mm")
         if given[0].data_type is DataType.UInt64:

@@ -18,7 +18,7 @@ def _scan(reduction: ops.Op, step: str) -> Callable[..., TensorView]:
     ) -> TensorView:
         """Sums and products of integers and bools are Int, as in `sum`. Halves round once."""
         op, tensor = ops.SCANS[reduction], self._tensor(arg)
-        attrs, dtype = AxisAttrs(self._axis(op.name, dim, tensor.ndim)), tensor.data_type
+        attrs, dtype = AxisAttrs(self._axis(dim, tensor.ndim)), tensor.data_type
         if reduction in (ops.MAX, ops.MIN):
             tensor = self._comparable(tensor)
         else:
@@ -26,7 +26,7 @@ def _scan(reduction: ops.Op, step: str) -> Callable[..., TensorView]:
             tensor = self.cast(tensor, dtype.widened)
         result = self._record_tensor(op, tensor, attrs=attrs)
         if init is not None:
-            result = getattr(self, step)(result, self._filling(op.name, init, dtype))
+            result = getattr(self, step)(result, self._filling(init, dtype))
         return self._tensor(self._cast(result, dtype))
 
     return method
@@ -41,8 +41,8 @@ class OrderOps(IndexOps):
     ) -> tuple[TensorView, TensorView]:
         """Values and indices, always sorted. The earlier of equals wins; NaN is the largest."""
         tensor = self._comparable(arg)
-        axis, (count,) = self._axis("topk", dim, tensor.ndim), self._shape("topk", [k])
-        self._require_at_least("topk", f"axis {axis} of {arg.name}", [tensor.extents[axis]], count)
+        axis, (count,) = self._axis(dim, tensor.ndim), self._shape([k])
+        self._require_at_least(f"axis {axis} of {arg.name}", [tensor.extents[axis]], count)
         attrs = TopKAttrs(axis, count, descending=bool(largest))
         dtypes = [tensor.data_type, DataType.Int]
         values, indices = self._fusion.record(ops.TOPK, [tensor], dtypes, user_line(), attrs)
@@ -52,7 +52,7 @@ class OrderOps(IndexOps):
         self, arg: TensorView, dim: int, descending: bool = False, stable: bool = False
     ) -> TensorView:
         """Always stable."""
-        axis = self._axis("argsort", dim, self._tensor(arg).ndim)
+        axis = self._axis(dim, self._tensor(arg).ndim)
         return self.topk(arg, arg.size(axis), axis, descending)[1]
 
     def _comparable(self, arg: TensorView) -> TensorView:

@@ -186,7 +186,7 @@ class PointwiseOps(Recorder):
     def where(self, condition: Operand, a: Operand, b: Operand, /) -> Any:
         test, branches = self._value(condition), [self._value(a), self._value(b)]
         if test.data_type is not DataType.Bool:
-            raise self._error("where", f"the condition {test} must be Bool; compare or cast it")
+            raise self._error(f"the condition {test} must be Bool; compare or cast it")
         # Beside a tensor, Python floats are Float.
         dtype = promoted([test, *branches])
         return self._pointwise(ops.WHERE, dtype, test, *(self._cast(v, dtype) for v in branches))

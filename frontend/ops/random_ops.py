@@ -36,10 +36,8 @@ class RandomOps(OrderOps):
         dtype: DataType = DataType.Float,
     ) -> TensorView:
         """In [minval, maxval)."""
-        stream = self._stream("uniform", rng_seed, rng_offset)
-        return self._uniform(
-            stream, self._indices_of("uniform", shape, dtype), minval, maxval, dtype
-        )
+        stream = self._stream(rng_seed, rng_offset)
+        return self._uniform(stream, self._indices_of(shape, dtype), minval, maxval, dtype)
 
     def normal(
         self,
@@ -51,43 +49,41 @@ class RandomOps(OrderOps):
         rng_offset: Operand | None = None,
         dtype: DataType = DataType.Float,
     ) -> TensorView:
-        stream = self._stream("normal", rng_seed, rng_offset)
-        standard = self._normal(stream, self._indices_of("normal", shape, dtype), dtype)
+        stream = self._stream(rng_seed, rng_offset)
+        standard = self._normal(stream, self._indices_of(shape, dtype), dtype)
         return self._tensor(self._cast(self.add(self.mul(standard, std), mean), dtype))
 
     def rand_like(self, arg: TensorView, /) -> TensorView:
-        dtype = self._drawable("rand_like", self._tensor(arg).data_type)
-        return self._uniform(self._stream("rand_like"), self._indices_like(arg), 0, 1, dtype)
+        dtype = self._drawable(self._tensor(arg).data_type)
+        return self._uniform(self._stream(), self._indices_like(arg), 0, 1, dtype)
 
     def randn_like(self, arg: TensorView, /) -> TensorView:
-        dtype = self._drawable("randn_like", self._tensor(arg).data_type)
-        standard = self._normal(self._stream("randn_like"), self._indices_like(arg), dtype)
+        dtype = self._drawable(self._tensor(arg).data_type)
+        standard = self._normal(self._stream(), self._indices_like(arg), dtype)
         return self._tensor(self._cast(standard, dtype))
 
-    def _stream(
-        self, op: str, seed: Operand | None = None, offset: Operand | None = None
-    ) -> Stream:
+    def _stream(self, seed: Operand | None = None, offset: Operand | None = None) -> Stream:
         if seed is None and offset is None:
             drawn = self._record(ops.SEED, [], DataType.Int, shape=())
             # All the ops of one call share its seed.
             count = sum(expr.op is ops.SEED for expr in self._fusion.recorded)
             return Stream(drawn, self._value(count))
         if seed is None or offset is None:
-            raise self._error(op, "give both rng_seed and rng_offset, or neither")
+            raise self._error("give both rng_seed and rng_offset, or neither")
         given = [self._value(seed), self._value(offset)]
         if any(v.data_type.kind is not Kind.INTEGER or getattr(v, "ndim", 0) for v in given):
-            raise self._error(op, "the seed and the offset must be integer scalars or 0-d tensors")
+            raise self._error("the seed and the offset must be integer scalars or 0-d tensors")
         return Stream(*(self.cast(value, DataType.Int) for value in given))
 
-    def _drawable(self, op: str, dtype: DataType) -> DataType:
+    def _drawable(self, dtype: DataType) -> DataType:
         """As in torch, the 8-bit types are left out: their rounding would skew the draws."""
         if not check_dtype(dtype).is_floating or dtype.is_float8:
-            raise self._error(op, f"it does not make {dtype}; draw Float, and cast the result")
+            raise self._error(f"it does not make {dtype}; draw Float, and cast the result")
         return dtype
 
-    def _indices_of(self, op: str, sizes: Sequence[Size], dtype: DataType) -> Val:
-        self._drawable(op, dtype)
-        return self._flat_indices(self._shape(op, sizes))
+    def _indices_of(self, sizes: Sequence[Size], dtype: DataType) -> Val:
+        self._drawable(dtype)
+        return self._flat_indices(self._shape(sizes))
 
     def _indices_like(self, tensor: TensorView) -> Val:
         return self._flat_indices(tensor.extents, tensor)

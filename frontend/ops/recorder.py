@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Complex, Integral, Real
 from typing import Any, NoReturn
@@ -76,38 +77,46 @@ def constant(fusion: Fusion, number: object, dtype: DataType | None = None) -> S
     return fusion.constant(dtype, int(whole))
 
 
-def atomic(method: Callable[..., Any], name: str = "") -> Callable[..., Any]:
-    """An op that raises leaves nothing behind in the Fusion."""
-
+def _as_op(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(method)
-    def guarded(self: Recorder, *arguments: object, **named: object) -> Any:
-        self._open_ops.append(name or method.__name__)
-        try:
-            with StatementGuard(self._fusion) as guard:
-                result = method(self, *arguments, **named)
-                guard.keep()
-        finally:
-            self._open_ops.pop()
-        return result
+    def recorded(self: Recorder, *arguments: object, **named: object) -> Any:
+        with self._recording(name):
+            return method(self, *arguments, **named)
 
-    return guarded
+    return recorded
 
 
 class Recorder:
     def __init_subclass__(cls) -> None:
         for name, member in list(vars(cls).items()):
             if callable(member) and not name.startswith("_"):
-                setattr(cls, name, atomic(member, name))
+                setattr(cls, name, _as_op(member, name))
 
     def __init__(self, fusion: Fusion) -> None:
         self._fusion = fusion
         self._open_ops: list[str] = []  # the one that the user called, then those it is made of
 
-    def _error(self, op: str, problem: str) -> DefinitionError:
-        return DefinitionError(f"{op} at {user_line()}: {problem}")
+    @contextmanager
+    def _recording(self, op: str) -> Iterator[None]:
+        """Errors inside name this op, and leave nothing behind in the Fusion."""
+        self._open_ops.append(op)
+        try:
+            with StatementGuard(self._fusion) as guard:
+                yield
+                guard.keep()
+        finally:
+            self._open_ops.pop()
+
+    def _located(self, text: str) -> str:
+        return f"{self._open_ops[-1]} at {user_line()}: {text}"
+
+    def _error(self, problem: str) -> DefinitionError:
+        return DefinitionError(self._located(problem))
 
     def _refuse(self, value: Val, remedy: str) -> NoReturn:
-        raise self._error(self._open_ops[0], f"it does not take {value.data_type}; {remedy}")
+        """Names the op that the user called, not one that it is made of."""
+        problem = f"it does not take {value.data_type}; {remedy}"
+        raise DefinitionError(f"{self._open_ops[0]} at {user_line()}: {problem}")
 
     def _real(self, operand: Operand) -> Val:
         if (value := self._value(operand)).data_type.is_complex:
@@ -129,17 +138,15 @@ class Recorder:
             raise TypeError(f"expected a tensor at {user_line()}, not the scalar {value}")
         return value
 
-    def _axis(self, op: str, axis: int, ndim: int) -> int:
+    def _axis(self, axis: int, ndim: int) -> int:
         if not -ndim <= operator.index(axis) < ndim:
-            raise self._error(
-                op, f"there is no axis {axis} among {ndim}; use {-ndim} to {ndim - 1}"
-            )
+            raise self._error(f"there is no axis {axis} among {ndim}; use {-ndim} to {ndim - 1}")
         return operator.index(axis) % ndim
 
-    def _axes(self, op: str, given: Iterable[int], ndim: int) -> tuple[int, ...]:
-        axes = tuple(self._axis(op, axis, ndim) for axis in given)
+    def _axes(self, given: Iterable[int], ndim: int) -> tuple[int, ...]:
+        axes = tuple(self._axis(axis, ndim) for axis in given)
         if len(set(axes)) < len(axes):
-            raise self._error(op, f"{list(axes)} repeats an axis; name each one once")
+            raise self._error(f"{list(axes)} repeats an axis; name each one once")
         return axes
 
     def _extent(self, size: Size) -> Extent:
@@ -151,30 +158,29 @@ class Recorder:
             return scalar.value
         if (expr := scalar.producer) is None:
             return extent.symbol(scalar.name)
-        if expr.op not in _SIZE_ARITHMETIC:
-            names = ", ".join(op.name for op in _SIZE_ARITHMETIC)
-            raise self._error(expr.op.name, f"a size cannot be computed so; use only {names}")
-        arguments = [self._extent(value) for value in expr.inputs if isinstance(value, Scalar)]
-        if expr.op in (ops.DIV, ops.FMOD):  # they round towards zero, and floor_div downwards
-            self._require_at_least(expr.op.name, "an operand that gives a size", arguments, 0)
+        with self._recording(expr.op.name):
+            if expr.op not in _SIZE_ARITHMETIC:
+                names = ", ".join(op.name for op in _SIZE_ARITHMETIC)
+                raise self._error(f"a size cannot be computed so; use only {names}")
+            arguments = [self._extent(value) for value in expr.inputs if isinstance(value, Scalar)]
+            if expr.op in (ops.DIV, ops.FMOD):  # they round towards zero, and floor_div downwards
+                self._require_at_least("an operand that gives a size", arguments, 0)
         return _SIZE_ARITHMETIC[expr.op](*arguments)
 
-    def _shape(self, op: str, sizes: Iterable[Size], placeholder: bool = False) -> Shape:
+    def _shape(self, sizes: Iterable[Size], placeholder: bool = False) -> Shape:
         """With `placeholder`, the constant -1 is let through."""
         shape = tuple(map(self._extent, sizes))
         checked = [size for size in shape if not (placeholder and size == -1)]
-        self._require_at_least(op, "a size", checked, 0)
+        self._require_at_least("a size", checked, 0)
         return shape
 
-    def _require_at_least(self, op: str, what: str, sizes: Iterable[Extent], least: Extent) -> None:
+    def _require_at_least(self, what: str, sizes: Iterable[Extent], least: Extent) -> None:
         unproven = (size for size in sizes if not extent.never_negative(size - least))
-        subject = f"{op} at {user_line()}: {what}"
+        subject = self._located(what)
         self._fusion.require({Requirement(least, size, equal=False): subject for size in unproven})
 
-    def _require_equal(self, op: str, what: str, left: Extent, right: Extent) -> None:
-        self._fusion.require(
-            {Requirement(left, right, equal=True): f"{op} at {user_line()}: {what}"}
-        )
+    def _require_equal(self, what: str, left: Extent, right: Extent) -> None:
+        self._fusion.require({Requirement(left, right, equal=True): self._located(what)})
 
     def _record(
         self,

@@ -52,13 +52,13 @@ class ReductionOps(ShapeOps):
         if not self._tensor(arg).data_type.is_inexact:
             self._refuse(arg, "cast it to a floating type first")
         tensor = self.cast(arg, arg.data_type.widened)
-        axes, count = self._counted("mean", tensor, dims)
+        axes, count = self._counted(tensor, dims)
         mean = self.truediv(self._reduce(ops.SUM, tensor, axes or None, keepdim), count)
         return self._tensor(self._cast(mean, arg.data_type))
 
     def softmax(self, arg: TensorView, dim: int) -> TensorView:
-        dtype = self._floating_type("softmax", arg)
-        tensor, axes = self.cast(arg, dtype.widened), (self._axis("softmax", dim, arg.ndim),)
+        dtype = self._floating_type(arg)
+        tensor, axes = self.cast(arg, dtype.widened), (self._axis(dim, arg.ndim),)
         # Unlike `max`, this may be of no elements.
         peak = self._record_tensor(ops.MAX, tensor, attrs=ReductionAttrs(axes))
         weights = self.exp(self.sub(tensor, self._kept(peak, axes)))
@@ -73,7 +73,7 @@ class ReductionOps(ShapeOps):
 
     def welford(self, arg: TensorView, dims: Dims) -> tuple[TensorView, TensorView, TensorView]:
         """The mean, the sum of squared deviations from it, and the count, in one pass."""
-        tensor, axes, count = self._statistics_of("welford", arg, dims)
+        tensor, axes, count = self._statistics_of(arg, dims)
         if count.value == 1:
             mean = self._reduce(ops.SUM, tensor, axes or None)
             squares = self.sub(mean, mean)
@@ -88,7 +88,7 @@ class ReductionOps(ShapeOps):
         self, arg: TensorView, dims: Dims, correction: float = 1, keepdim: bool = False
     ) -> tuple[TensorView, TensorView]:
         """Two passes, which keeps the variance accurate however large the mean."""
-        tensor, axes, count = self._statistics_of("var_mean", arg, dims)
+        tensor, axes, count = self._statistics_of(arg, dims)
         mean = self.truediv(self._reduce(ops.SUM, tensor, axes), count)
         deviation = self.sub(tensor, spread := self._kept(mean, axes))
         squares = self._reduce(ops.SUM, self.mul(deviation, deviation), axes)
@@ -101,26 +101,26 @@ class ReductionOps(ShapeOps):
         return self.var_mean(arg, dims, correction, keepdim)[0]
 
     def _position_of(self, op: ops.Op, arg: TensorView, dim: int, keepdim: bool) -> TensorView:
-        axis = self._axis(f"arg{op}", dim, self._tensor(arg).ndim)
+        axis = self._axis(dim, self._tensor(arg).ndim)
         is_best = self.logical_or(self.eq(arg, self._reduce(op, arg, axis, True)), self.isnan(arg))
         candidates = self.where(is_best, self._positions(arg, axis), arg.size(axis))
         return self._reduce(ops.MIN, candidates, axis, keepdim)
 
-    def _floating_type(self, op: str, arg: TensorView) -> DataType:
+    def _floating_type(self, arg: TensorView) -> DataType:
         if not self._tensor(arg).data_type.is_floating:
-            raise self._error(op, f"{arg} must be floating; cast it first")
+            raise self._error(f"{arg} must be floating; cast it first")
         return arg.data_type
 
     def _statistics_of(
-        self, op: str, arg: TensorView, dims: Dims
+        self, arg: TensorView, dims: Dims
     ) -> tuple[TensorView, tuple[int, ...], Scalar]:
         tensor = self._tensor(arg)
         if tensor.data_type not in (DataType.Float, DataType.Double):
             self._refuse(tensor, f"cast {tensor.name} to Float or Double first")
-        return tensor, *self._counted(op, tensor, dims)
+        return tensor, *self._counted(tensor, dims)
 
-    def _counted(self, op: str, tensor: TensorView, dims: Dims) -> tuple[tuple[int, ...], Scalar]:
-        axes = self._reduced_axes(op, tensor, dims)
+    def _counted(self, tensor: TensorView, dims: Dims) -> tuple[tuple[int, ...], Scalar]:
+        axes = self._reduced_axes(tensor, dims)
         count = product(tensor.extents[axis] for axis in axes)
         return axes, Scalar.of_extent(tensor.container, count)
 
@@ -133,12 +133,12 @@ class ReductionOps(ShapeOps):
         dtype: DataType = DataType.Null,
     ) -> TensorView:
         tensor = self._tensor(arg)
-        axes = self._reduced_axes(op.name, tensor, dims)
+        axes = self._reduced_axes(tensor, dims)
         if op in (ops.MAX, ops.MIN):
             if dtype is not DataType.Null:
-                raise self._error(op.name, "it takes no dtype; cast the operand or the result")
+                raise self._error("it takes no dtype; cast the operand or the result")
             what = f"a reduced axis of {tensor.name}"
-            self._require_at_least(op.name, what, (tensor.extents[axis] for axis in axes), 1)
+            self._require_at_least(what, (tensor.extents[axis] for axis in axes), 1)
         elif dtype is not DataType.Null or not tensor.data_type.is_inexact:
             dtype = DataType.Int if dtype is DataType.Null else check_dtype(dtype)
             tensor = self._tensor(self._cast(tensor, dtype))
@@ -148,15 +148,13 @@ class ReductionOps(ShapeOps):
         result = self._record_tensor(op, tensor, attrs=ReductionAttrs(axes))
         return self._kept(result, axes) if keepdim else result
 
-    def _reduced_axes(self, op: str, tensor: TensorView, dims: Dims) -> tuple[int, ...]:
+    def _reduced_axes(self, tensor: TensorView, dims: Dims) -> tuple[int, ...]:
         if dims is None:
             return tuple(range(tensor.ndim))
         given = dims if isinstance(dims, Sequence) else [operator.index(dims)]
         if not given:
-            raise self._error(
-                op, "dims is empty; name the axes, or leave it out to reduce them all"
-            )
-        return tuple(sorted(self._axes(op, given, tensor.ndim)))
+            raise self._error("dims is empty; name the axes, or leave it out to reduce them all")
+        return tuple(sorted(self._axes(given, tensor.ndim)))
 
     def _kept(self, reduced: TensorView, axes: Sequence[int]) -> TensorView:
         return self.broadcast(reduced, [axis in axes for axis in range(reduced.ndim + len(axes))])

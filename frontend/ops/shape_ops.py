@@ -22,7 +22,7 @@ _LONGEST_CAT = 32
 class ShapeOps(PointwiseOps):
     def size(self, arg: TensorView, dim: int) -> Scalar:
         tensor = self._tensor(arg)
-        return tensor.size(self._axis("size", dim, tensor.ndim))
+        return tensor.size(self._axis(dim, tensor.ndim))
 
     def shape(self, arg: TensorView) -> list[Scalar]:
         return self._tensor(arg).shape()
@@ -39,8 +39,7 @@ class ShapeOps(PointwiseOps):
         tensor = self._tensor(arg)
         if sum(not is_new for is_new in is_broadcast_dim) != tensor.ndim:
             raise self._error(
-                "broadcast",
-                f"{list(is_broadcast_dim)} must have one False for each axis of {tensor}",
+                f"{list(is_broadcast_dim)} must have one False for each axis of {tensor}"
             )
         if not any(is_broadcast_dim):
             return tensor
@@ -49,17 +48,15 @@ class ShapeOps(PointwiseOps):
         return self._record_tensor(ops.BROADCAST, tensor, shape=shape)
 
     def expand(self, arg: TensorView, shape: Sequence[Size]) -> TensorView:
-        tensor, wanted = self._tensor(arg), self._shape("expand", shape, placeholder=True)
+        tensor, wanted = self._tensor(arg), self._shape(shape, placeholder=True)
         if len(wanted) < tensor.ndim:
-            raise self._error(
-                "expand", f"{list(wanted)} has fewer axes than {tensor}; give one size each"
-            )
+            raise self._error(f"{list(wanted)} has fewer axes than {tensor}; give one size each")
         tensor = self._with_rank(tensor, len(wanted))
         sizes = []
         for axis, (held, size) in enumerate(zip(tensor.extents, wanted, strict=True)):
             if held != 1 and size != -1:
                 what = f"the old and new size of axis {axis} (only a declared 1 broadcasts)"
-                self._require_equal("expand", what, held, size)
+                self._require_equal(what, held, size)
             sizes.append(size if held == 1 and size != -1 else held)
         result = self._record_tensor(ops.EXPAND, tensor, shape=tuple(sizes))
         for old, new in zip(tensor.axes, result.axes, strict=True):
@@ -69,11 +66,10 @@ class ShapeOps(PointwiseOps):
     def broadcast_in_dim(
         self, arg: TensorView, shape: Sequence[Size], broadcast_dims: Sequence[int]
     ) -> TensorView:
-        kept = self._axes("broadcast_in_dim", broadcast_dims, len(shape))
+        kept = self._axes(broadcast_dims, len(shape))
         if len(kept) != self._tensor(arg).ndim or list(kept) != sorted(kept):
             raise self._error(
-                "broadcast_in_dim",
-                f"broadcast_dims must give each axis of {arg} a place, in rising order",
+                f"broadcast_dims must give each axis of {arg} a place, in rising order"
             )
         return self.expand(
             self.broadcast(arg, [axis not in kept for axis in range(len(shape))]), shape
@@ -83,41 +79,39 @@ class ShapeOps(PointwiseOps):
         self, arg: TensorView, dims: Sequence[int], squeeze_expanded: bool = False
     ) -> TensorView:
         tensor = self._tensor(arg)
-        axes = self._axes("squeeze", dims, tensor.ndim)
+        axes = self._axes(dims, tensor.ndim)
         if squeeze_expanded:
             repeated = [axis for axis in axes if _is_expanded(tensor, axis)]
             sizes = (tensor.extents[axis] for axis in repeated)
-            self._require_at_least("squeeze", f"an expanded axis of {tensor.name}", sizes, 1)
+            self._require_at_least(f"an expanded axis of {tensor.name}", sizes, 1)
             tensor = self._unexpanded(tensor, repeated)
         for axis in axes:
-            self._require_equal(
-                "squeeze", f"axis {axis} of {tensor.name} and 1", tensor.extents[axis], 1
-            )
+            self._require_equal(f"axis {axis} of {tensor.name} and 1", tensor.extents[axis], 1)
         shape = tuple(size for axis, size in enumerate(tensor.extents) if axis not in axes)
         return self._record_tensor(ops.SQUEEZE, tensor, shape=shape)
 
     def reshape(self, arg: TensorView, new_shape: Sequence[Size]) -> TensorView:
-        tensor, shape = self._tensor(arg), self._shape("reshape", new_shape, placeholder=True)
+        tensor, shape = self._tensor(arg), self._shape(new_shape, placeholder=True)
         if shape.count(-1) > 1 or (-1 in shape and 0 in shape):
-            raise self._error("reshape", f"the -1 in {list(shape)} could be any size; state it")
+            raise self._error(f"the -1 in {list(shape)} could be any size; state it")
         shape = tuple(_inferred(tensor.extents, shape) if size == -1 else size for size in shape)
         what = f"the numbers of elements in {tensor.name} and in {list(new_shape)}"
-        self._require_equal("reshape", what, product(tensor.extents), product(shape))
+        self._require_equal(what, product(tensor.extents), product(shape))
         return self._record_tensor(ops.RESHAPE, tensor, shape=shape)
 
     def permute(self, arg: TensorView, dims: Sequence[int]) -> TensorView:
         tensor = self._tensor(arg)
         if len(dims) != tensor.ndim:
-            raise self._error("permute", f"{list(dims)} must name each axis of {tensor} once")
-        axes = self._axes("permute", dims, tensor.ndim)
+            raise self._error(f"{list(dims)} must name each axis of {tensor} once")
+        axes = self._axes(dims, tensor.ndim)
         return self._record_tensor(ops.PERMUTE, tensor, attrs=AxesAttrs(axes))
 
     def stride_order(self, arg: TensorView, stride_order: Sequence[int]) -> TensorView:
         """A dense copy, where axis `i` has the place `stride_order[i]` in memory; 0 is inmost."""
         tensor = self._tensor(arg)
         if len(stride_order) != tensor.ndim:
-            raise self._error("stride_order", f"give one place for each axis of {tensor}")
-        places = self._axes("stride_order", stride_order, tensor.ndim)
+            raise self._error(f"give one place for each axis of {tensor}")
+        places = self._axes(stride_order, tensor.ndim)
         attrs = AxesAttrs(tuple(map(places.index, reversed(range(tensor.ndim)))))
         return self._record_tensor(ops.ORDERED_COPY, tensor, attrs=attrs, shape=tensor.extents)
 
@@ -131,17 +125,17 @@ class ShapeOps(PointwiseOps):
     ) -> TensorView:
         tensor = self._tensor(arg)
         if not len(start_indices) == len(end_indices) == tensor.ndim:
-            raise self._error("slice", f"give one start and one end for each axis of {tensor}")
-        if any(stride != 1 for stride in self._shape("slice", strides or ())):
-            raise self._error("slice", "strides must be 1; reshape, then slice the new axis")
+            raise self._error(f"give one start and one end for each axis of {tensor}")
+        if any(stride != 1 for stride in self._shape(strides or ())):
+            raise self._error("strides must be 1; reshape, then slice the new axis")
         starts, shape = [], []
         bounds = zip(map(self._extent, start_indices), map(self._extent, end_indices), strict=True)
         for axis, ((start, end), size) in enumerate(zip(bounds, tensor.extents, strict=True)):
-            self._require_at_least("slice", f"the start of axis {axis}", [start], 0)
-            self._require_at_least("slice", f"the end of axis {axis}", [end], start)
+            self._require_at_least(f"the start of axis {axis}", [start], 0)
+            self._require_at_least(f"the end of axis {axis}", [end], start)
             # One element of a dynamic axis must be known to be there, for the result to broadcast.
             if manual_normalization or (end - start == 1 and not isinstance(size - end, int)):
-                self._require_at_least("slice", f"axis {axis} of {tensor.name}", [size], end)
+                self._require_at_least(f"axis {axis} of {tensor.name}", [size], end)
             else:
                 start, end = minimum(start, size), minimum(end, size)
             starts.append(start)
@@ -156,13 +150,13 @@ class ShapeOps(PointwiseOps):
         """With `manual_padding`, each piece already has the final size, and zeros elsewhere."""
         pieces = list(map(self._tensor, tensors))
         if len({(piece.data_type, piece.ndim) for piece in pieces}) != 1:
-            raise self._error("cat", f"{pieces} must be one or more tensors of one dtype and rank")
+            raise self._error(f"{pieces} must be one or more tensors of one dtype and rank")
         if manual_padding:
             return self._tensor(self._cast(functools.reduce(self.add, pieces), pieces[0].data_type))
         if len(pieces) > _LONGEST_CAT:
             starts = range(0, len(pieces), _LONGEST_CAT)
             return self.cat([self.cat(pieces[at : at + _LONGEST_CAT], dim) for at in starts], dim)
-        attrs = AxisAttrs(self._axis("cat", dim, pieces[0].ndim))
+        attrs = AxisAttrs(self._axis(dim, pieces[0].ndim))
         return self._record_tensor(ops.CAT, *pieces, attrs=attrs)
 
     def pad(
@@ -171,14 +165,14 @@ class ShapeOps(PointwiseOps):
         """The widths are pairs (before, after), last axis first. A negative one trims."""
         tensor, widths = self._tensor(arg), list(map(self._extent, pad_widths))
         if len(widths) % 2 or len(widths) > 2 * tensor.ndim:
-            raise self._error("pad", f"give a pair of widths for each of the last axes of {tensor}")
-        fill = self._filling("pad", 0 if value is None else value, tensor.data_type)
+            raise self._error(f"give a pair of widths for each of the last axes of {tensor}")
+        fill = self._filling(0 if value is None else value, tensor.data_type)
         build, result = Builder(self._fusion, user_line()), tensor
         for axis, before, after in zip(
             reversed(range(tensor.ndim)), widths[::2], widths[1::2], strict=False
         ):
             start, kept = maximum(-before, 0), tensor.extents[axis] - maximum(-after, 0)
-            self._require_at_least("pad", f"what is left of axis {axis}", [kept - start], 0)
+            self._require_at_least(f"what is left of axis {axis}", [kept - start], 0)
             if kept - start != result.extents[axis]:
                 result = build.narrow(result, axis, start, kept - start)
             result = build.padded(result, axis, maximum(before, 0), maximum(after, 0), fill)
@@ -186,13 +180,13 @@ class ShapeOps(PointwiseOps):
 
     def triu(self, arg: TensorView, diagonal: Operand = 0) -> TensorView:
         if (tensor := self._tensor(arg)).ndim < 2:
-            raise self._error("triu", f"{tensor} must have two or more axes; broadcast it")
+            raise self._error(f"{tensor} must have two or more axes; broadcast it")
         distance = self.sub(self._positions(tensor, -1), self._positions(tensor, -2))
-        zero = self._filling("triu", 0, tensor.data_type)
+        zero = self._filling(0, tensor.data_type)
         return self._tensor(self.where(self.ge(distance, diagonal), tensor, zero))
 
     def full(self, shape: Sequence[Size], fill_value: Operand, dtype: DataType) -> TensorView:
-        sizes, fill = self._shape("full", shape), self._filling("full", fill_value, dtype)
+        sizes, fill = self._shape(shape), self._filling(fill_value, dtype)
         return self._tensor(self._record(ops.FULL, [fill], dtype, shape=sizes))
 
     def iota(
@@ -202,16 +196,14 @@ class ShapeOps(PointwiseOps):
         step: Operand | None = None,
         dtype: DataType = DataType.Int,
     ) -> TensorView:
-        result = self._record(
-            ops.IOTA, [], check_dtype(dtype).widened, shape=self._shape("iota", [length])
-        )
+        result = self._record(ops.IOTA, [], check_dtype(dtype).widened, shape=self._shape([length]))
         result = result if step is None else self.mul(result, step)
         result = result if start is None else self.add(result, start)
         return self._tensor(self._cast(result, dtype))
 
-    def _filling(self, op: str, value: Operand, dtype: DataType) -> Val:
+    def _filling(self, value: Operand, dtype: DataType) -> Val:
         if not isinstance(fill := self._value(value), Scalar):
-            raise TypeError(f"{op} takes a scalar to fill with, not {fill}")
+            raise TypeError(f"{self._open_ops[-1]} takes a scalar to fill with, not {fill}")
         return self._cast(fill, check_dtype(dtype))
 
     def _positions(self, tensor: TensorView, axis: int) -> TensorView:

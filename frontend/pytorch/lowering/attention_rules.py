@@ -132,7 +132,8 @@ def _record(
 ) -> list[TensorView]:
     """The forward, or with the gradient and the forward's results, the backward."""
     op = ops.ATTENTION_BACKWARD if inputs[3:] else ops.ATTENTION
-    at.ops._check_heads(op.name, *inputs[:5])
+    with at.ops._recording(op.name):
+        at.ops._check_heads(*inputs[:5])
     if mask is not None:
         # The library broadcasts a mask by itself.
         while mask.producer is not None and mask.producer.op is ops.EXPAND:
