@@ -72,10 +72,7 @@ class IndexOps(ReductionOps):
                 tensor, [n if own == 1 and a != axis else -1 for a, (own, n) in enumerate(sizes)]
             )
 
-        inputs = (
-            expanded_like(self._indices(index), arg),
-            expanded_like(arg, index),
-        )
+        inputs = expanded_like(self._indices(index), arg), expanded_like(arg, index)
         return self._record_tensor(ops.GATHER, *inputs, attrs=IndexAttrs(axis))
 
     def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
@@ -120,6 +117,35 @@ class IndexOps(ReductionOps):
         return self._tensor(
             self._record(ops.ONE_HOT, [indices], DataType.Int, shape=indices.extents + classes)
         )
+
+    def cross_entropy(
+        self,
+        input: TensorView,
+        target: TensorView,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+    ) -> TensorView:
+        """As in torch: the classes are axis 1, or the only axis, and `target` holds indices.
+
+        It is made of reductions and gathers, so a sharded class axis sends only statistics.
+        """
+        dtype = self._floating_type(input)
+        if self._indices(target).ndim != input.ndim - 1:
+            raise self._error(f"{target} must have one axis less than {input}")
+        if reduction not in ("mean", "sum", "none"):
+            raise self._error(f"{reduction!r} is not mean, sum or none")
+        logits, axis = self.cast(input, dtype.widened), min(1, input.ndim - 1)
+        counts = self.ne(target, ignore_index)
+        classes = self._kept(self.where(counts, target, 0), [axis])
+        picked = self.squeeze(self.take_along_axis(logits, classes, axis), [axis])
+        peak = self.max(logits, [axis])
+        total = self.sum(self.exp(self.sub(logits, self._kept(peak, [axis]))), [axis])
+        loss = self.where(counts, self.add(self.log(total), self.sub(peak, picked)), 0)
+        if reduction != "none":
+            loss = self.sum(loss)
+        if reduction == "mean":
+            loss = self.div(loss, self.sum(self.cast(counts, loss.data_type)))
+        return self._tensor(self._cast(loss, dtype))
 
     def csr_gather(self, indptr: TensorView, indices: TensorView, dense: TensorView) -> TensorView:
         """The elements of the matrix `dense` at the entries of a CSR pattern."""

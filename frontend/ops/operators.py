@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from shardfuse.frontend.ops.loss_ops import LossOps
+from shardfuse.frontend.ops.attention_ops import AttentionOps
 from shardfuse.ir import ops
 from shardfuse.ir.graph.tensor_view import TensorView
 
 
-class Operators(LossOps):
+class Operators(AttentionOps):
     def _refuse_fp4(self, *arguments: object, **named: object) -> NoReturn:
         raise self._error("the fp4 ops are out of scope; use scaled_mm or grouped_mm")
 
