@@ -20,7 +20,6 @@ from shardfuse.ir.formats.printer import print_math
 from shardfuse.ir.formats.structure import structure_of
 from shardfuse.ir.graph import fusion as ir
 from shardfuse.ir.graph.container import IrContainer
-from shardfuse.ir.graph.statement_guard import StatementGuard
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.transforms.rewrite import copy_fusion
@@ -41,13 +40,11 @@ class Fusion(ir.Fusion):
         A scalar comes back as a 0-d tensor.
         """
         ops = self._operators
-        with StatementGuard(self) as guard:
+        with ops._recording("add_output"):
             value = ops._value(output)
-            tensor = (
-                value if isinstance(value, TensorView) else ops.full([], value, value.data_type)
-            )
-            super().add_output(ops._assign(tensor, alias_input) if alias_input else tensor)
-            guard.keep()
+            if not isinstance(value, TensorView):
+                value = ops.full([], value, value.data_type)
+            super().add_output(ops._assign(value, alias_input) if alias_input else value)
         self._log(RecordedCall.of("add_output", None, output, *values_in(alias_input)))
 
     @contextmanager

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from shardfuse.frontend.ops.matrix_ops import MatrixOps
 from shardfuse.frontend.ops.random_ops import Stream
-from shardfuse.frontend.ops.recorder import Operand, user_line
+from shardfuse.frontend.ops.recorder import Operand
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.graph.tensor_view import TensorView
@@ -46,8 +46,7 @@ class AttentionOps(MatrixOps):
             scaled, attrs = self._for_torch(query, dropout_p, is_causal, scale)
             masks = [] if added is None else [self._with_rank(added, query.ndim)]
             dtypes, inputs = [query.data_type, DataType.Float], [scaled, key, value, *masks, *seeds]
-            made = self._fusion.record(ops.ATTENTION, inputs, dtypes, user_line(), attrs)
-            output, logsumexp = map(self._tensor, made)
+            output, logsumexp = self._record_several(ops.ATTENTION, inputs, dtypes, attrs)
         else:
             weights, logsumexp = self._weights(query, key, added, is_causal, scale)
             kept = self._dropped(weights, seeds, dropout_p)
@@ -86,8 +85,9 @@ class AttentionOps(MatrixOps):
             saved = [output, logsumexp] * (is_usable and logsumexp.ndim == query.ndim - 1)
             inputs = [scaled, key, value, grad_output, *saved, *seeds]
             dtypes = [query.data_type] * 3
-            made = self._fusion.record(ops.ATTENTION_BACKWARD, inputs, dtypes, user_line(), attrs)
-            of_query, of_key, of_value = map(self._tensor, made)
+            of_query, of_key, of_value = self._record_several(
+                ops.ATTENTION_BACKWARD, inputs, dtypes, attrs
+            )
             if scaled is not query:
                 of_query = self._ordered_like(self._times(of_query, scale), query)
             return of_query, of_key, of_value
@@ -95,13 +95,10 @@ class AttentionOps(MatrixOps):
         of_kept = self._products(grad_output, value)
         of_weights = self._dropped(of_kept, seeds, dropout_p)
         mean = self.sum(self.mul(of_weights, weights), [-1], True)
-        of_scores = self.mul(
-            self.mul(weights, self.sub(of_weights, mean)), self._scale(query, scale)
-        )
-        of_scores, kept = (
-            self.cast(x, query.data_type)
-            for x in (of_scores, self._dropped(weights, seeds, dropout_p))
-        )
+        of_scaled = self.mul(weights, self.sub(of_weights, mean))
+        of_scores = self.mul(of_scaled, self._scale(query, scale))
+        kept = self._dropped(weights, seeds, dropout_p)
+        of_scores, kept = (self.cast(x, query.data_type) for x in (of_scores, kept))
         return (
             self._ordered_like(self.matmul(of_scores, key), query),
             self._ordered_like(self.matmul(self._transposed(of_scores), query), key),
@@ -161,9 +158,8 @@ class AttentionOps(MatrixOps):
         weights = self.exp(self.sub(scores, self._kept(peak, axes)))
         total = self.sum(weights, axes)
         divisor = self._kept(self.where(self.eq(total, 0), 1, total), axes)
-        return self.div(weights, divisor), self.cast(
-            self.add(self.log(total), peak), DataType.Float
-        )
+        softmax = self.div(weights, divisor)
+        return softmax, self.cast(self.add(self.log(total), peak), DataType.Float)
 
     def _dropped(
         self, weights: TensorView, seeds: Sequence[TensorView], dropout_p: Operand | None
@@ -199,9 +195,8 @@ class AttentionOps(MatrixOps):
         return self._value(self.rsqrt(self.cast(self.maximum(query.size(-1), 1), DataType.Double)))
 
     def _times(self, tensor: TensorView, scale: Operand | None) -> TensorView:
-        return self._tensor(
-            self._cast(self.mul(tensor, self._scale(tensor, scale)), tensor.data_type)
-        )
+        product = self.mul(tensor, self._scale(tensor, scale))
+        return self._tensor(self._cast(product, tensor.data_type))
 
     def _transposed(self, tensor: TensorView) -> TensorView:
         return self.permute(tensor, [*range(tensor.ndim - 2), -1, -2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shardfuse.frontend.ops.index_ops import IndexOps
-from shardfuse.frontend.ops.recorder import Operand, Size, user_line
+from shardfuse.frontend.ops.recorder import Operand, Size
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.graph.tensor_view import TensorView
@@ -45,8 +45,8 @@ class OrderOps(IndexOps):
         self._require_at_least(f"axis {axis} of {arg.name}", [tensor.extents[axis]], count)
         attrs = TopKAttrs(axis, count, descending=bool(largest))
         dtypes = [tensor.data_type, DataType.Int]
-        values, indices = self._fusion.record(ops.TOPK, [tensor], dtypes, user_line(), attrs)
-        return self._tensor(self._cast(values, arg.data_type)), self._tensor(indices)
+        values, indices = self._record_several(ops.TOPK, [tensor], dtypes, attrs)
+        return self._tensor(self._cast(values, arg.data_type)), indices
 
     def argsort(
         self, arg: TensorView, dim: int, descending: bool = False, stable: bool = False

@@ -36,8 +36,8 @@ class RandomOps(OrderOps):
         dtype: DataType = DataType.Float,
     ) -> TensorView:
         """In [minval, maxval)."""
-        stream = self._stream(rng_seed, rng_offset)
-        return self._uniform(stream, self._indices_of(shape, dtype), minval, maxval, dtype)
+        stream, dtype = self._stream(rng_seed, rng_offset), self._drawable(dtype)
+        return self._uniform(stream, self._flat_indices(self._shape(shape)), minval, maxval, dtype)
 
     def normal(
         self,
@@ -49,17 +49,17 @@ class RandomOps(OrderOps):
         rng_offset: Operand | None = None,
         dtype: DataType = DataType.Float,
     ) -> TensorView:
-        stream = self._stream(rng_seed, rng_offset)
-        standard = self._normal(stream, self._indices_of(shape, dtype), dtype)
+        stream, dtype = self._stream(rng_seed, rng_offset), self._drawable(dtype)
+        standard = self._normal(stream, self._flat_indices(self._shape(shape)), dtype)
         return self._tensor(self._cast(self.add(self.mul(standard, std), mean), dtype))
 
     def rand_like(self, arg: TensorView, /) -> TensorView:
         dtype = self._drawable(self._tensor(arg).data_type)
-        return self._uniform(self._stream(), self._indices_like(arg), 0, 1, dtype)
+        return self._uniform(self._stream(), self._flat_indices(arg.extents, arg), 0, 1, dtype)
 
     def randn_like(self, arg: TensorView, /) -> TensorView:
         dtype = self._drawable(self._tensor(arg).data_type)
-        standard = self._normal(self._stream(), self._indices_like(arg), dtype)
+        standard = self._normal(self._stream(), self._flat_indices(arg.extents, arg), dtype)
         return self._tensor(self._cast(standard, dtype))
 
     def _stream(self, seed: Operand | None = None, offset: Operand | None = None) -> Stream:
@@ -80,13 +80,6 @@ class RandomOps(OrderOps):
         if not check_dtype(dtype).is_floating or dtype.is_float8:
             raise self._error(f"it does not make {dtype}; draw Float, and cast the result")
         return dtype
-
-    def _indices_of(self, sizes: Sequence[Size], dtype: DataType) -> Val:
-        self._drawable(dtype)
-        return self._flat_indices(self._shape(sizes))
-
-    def _indices_like(self, tensor: TensorView) -> Val:
-        return self._flat_indices(tensor.extents, tensor)
 
     def _flat_indices(self, shape: Shape, *sharded_like: TensorView) -> Val:
         if not shape:

@@ -35,7 +35,8 @@ _SIZE_ARITHMETIC: dict[ops.Op, Callable[..., Extent]] = {
     ops.MINIMUM: extent.minimum,
     ops.MAXIMUM: extent.maximum,
 }
-_PYTHON_TYPES = (DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexDouble)
+# The types that a bare Python number gets.
+PYTHON_TYPES = (DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexDouble)
 _INHERIT_MESH = (ops.BROADCAST, ops.SQUEEZE, ops.LINEAR)
 
 
@@ -205,11 +206,16 @@ class Recorder:
         """An op whose result has the type of its last operand."""
         return self._tensor(self._record(op, inputs, inputs[-1].data_type, attrs, shape))
 
+    def _record_several(
+        self, op: ops.Op, inputs: Sequence[Val], dtypes: Sequence[DataType], attrs: Attrs
+    ) -> list[TensorView]:
+        return tensors(self._fusion.record(op, inputs, dtypes, user_line(), attrs))
+
     def _cast(self, value: Val, dtype: DataType) -> Val:
         if value.data_type is dtype:
             return value
         # Only what a Python number holds exactly is folded. A size stays an argument of a kernel.
-        is_exact = value.data_type in _PYTHON_TYPES
+        is_exact = value.data_type in PYTHON_TYPES
         if is_exact and isinstance(value, Scalar) and isinstance(value.value, Number):
             return constant(self._fusion, value.value, dtype)
         return self._record(ops.CAST, [value], dtype)

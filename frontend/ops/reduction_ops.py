@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-from shardfuse.frontend.ops.recorder import check_dtype, user_line
+from shardfuse.frontend.ops.recorder import check_dtype
 from shardfuse.frontend.ops.shape_ops import ShapeOps
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
@@ -79,9 +79,7 @@ class ReductionOps(ShapeOps):
             squares = self.sub(mean, mean)
         else:
             dtypes, attrs = [tensor.data_type] * 2, ReductionAttrs(axes)
-            mean, squares = map(
-                self._tensor, self._fusion.record(ops.WELFORD, [tensor], dtypes, user_line(), attrs)
-            )
+            mean, squares = self._record_several(ops.WELFORD, [tensor], dtypes, attrs)
         return mean, squares, self.full(mean.shape(), count, DataType.Index)
 
     def var_mean(

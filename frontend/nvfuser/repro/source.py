@@ -13,14 +13,12 @@ from numbers import Complex, Integral, Real
 from shardfuse.errors import DefinitionError
 from shardfuse.frontend.nvfuser.repro.calls import RecordedCall, Rfactor, values_in
 from shardfuse.frontend.nvfuser.repro.transforms import Loops, commit_lines, transform_lines
+from shardfuse.frontend.ops.recorder import PYTHON_TYPES
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Atom, Extent, Symbolic
 from shardfuse.ir.formats.printer import indented
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar, Val
-
-# The types that a bare Python number gets.
-_PLAIN_TYPES = (DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexDouble)
 
 _SIZE_FUNCTIONS = {
     "floorDiv": "fd.ops.div({0}, {1})",
@@ -71,7 +69,7 @@ class SourceWriter:
             raise _foreign(argument)
         if isinstance(argument.value, Symbolic):
             return self._size(argument.value)
-        if argument.data_type in _PLAIN_TYPES:
+        if argument.data_type in PYTHON_TYPES:
             return literal(argument.value)
         return f"fd.define_scalar({literal(argument.value)}, dtype={argument.data_type})"
 

@@ -13,7 +13,7 @@ from shardfuse.frontend.pytorch.torch_private import schema_of
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import floor_div
-from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
+from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.ops.attrs import AttentionAttrs
 from shardfuse.ir.ops.shapes import with_size
 
@@ -141,4 +141,4 @@ def _record(
         mask = at.ops._with_rank(mask, inputs[0].ndim)
     dtypes = [at.dtype] * 3 if inputs[3:] else [at.dtype, at.dtype.widened]
     given = [*inputs, *(x for x in (mask, seed) if x is not None)]
-    return tensors(at.ops._fusion.record(op, given, dtypes, at.node.source, attrs))
+    return at.ops._record_several(op, given, dtypes, attrs)
