@@ -33,27 +33,28 @@ def check_every_value(fusion: Fusion, inputs: Sequence[Any], known: KnownSizes =
     wholes = whole_inputs(fusion, list(inputs), device, known)
     exprs = [expr for expr in fusion.exprs() if expr.op is not ops.ASSIGN]
     made = [tensor for expr in exprs for tensor in results(expr)]
-    # Asking for every value changes what fuses, so the results are tried as they really are first.
     ends = [
         x.producer.inputs[0] if x not in fusion.returned() and x.producer else x
         for x in fusion.outputs()
     ]
-    problems = [_unlike_replicas(fusion, wholes)]
-    for shown in (tensors(ends), made):
-        view = Fusion.over(fusion.container, fusion.inputs(), exprs, shown, fusion)
-        problems.append(_first_difference(view, inputs, wholes, known))
-        if not any(problems):
-            return
-    raise ShardfuseError(problems[0] or problems[2] or problems[1])
+    results_only, every_value = (
+        Fusion.over(fusion.container, fusion.inputs(), exprs, shown, fusion)
+        for shown in (tensors(ends), made)
+    )
+    in_replicas = _unlike_replicas(fusion, wholes)
+    # Asking for every value changes what fuses, so the results are tried as they really are first.
+    in_results = _first_difference(results_only, inputs, wholes, known)
+    if in_replicas or in_results:
+        in_any_value = _first_difference(every_value, inputs, wholes, known)
+        raise ShardfuseError(in_replicas or in_any_value or in_results)
 
 
 def _unlike_replicas(fusion: Fusion, wholes: Sequence[Any]) -> str:
     def digest(whole: Any) -> str:
         if not isinstance(whole, torch.Tensor):
             return repr(whole)
-        return hashlib.sha256(
-            as_bytes(whole.detach().cpu().contiguous().view(-1)).numpy().data
-        ).hexdigest()
+        flat = whole.detach().cpu().contiguous().view(-1)
+        return hashlib.sha256(as_bytes(flat).numpy().data).hexdigest()
 
     ranks = _from_every_rank(fusion, list(map(digest, wholes)))
     for position, copies in enumerate(zip(*ranks, strict=True)):

@@ -60,9 +60,8 @@ class FusionExecutorCache:
         switches: tuple[str, ...] = ()
         if _enable_options or _disable_options:
             enabled = check_names("_enable_options", _enable_options, ENABLES)
-            switches = (
-                *sorted(enabled | check_names("_disable_options", _disable_options, DISABLES)),
-            )
+            disabled = check_names("_disable_options", _disable_options, DISABLES)
+            switches = tuple(sorted(enabled | disabled))
         given = flattened(inputs)
         if ShardedTensor not in map(type, given):
             self._latest = executor = self._executor()
