@@ -18,13 +18,7 @@ from shardfuse.ir.ops.attrs import AttentionAttrs
 from shardfuse.ir.ops.shapes import with_size
 
 RULES = Rules()
-_KERNELS = [
-    f"_scaled_dot_product_{kernel}"
-    for kernel in (
-        *("flash_attention", "efficient_attention", "cudnn_attention"),
-        "flash_attention_for_cpu",
-    )
-]
+_KERNELS = ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
 
 
 @RULES.add("seed")
@@ -38,12 +32,11 @@ def _attention(at: Site, *given: Any) -> list[TensorView]:
     # A GPU's kernels draw by shard, and microbatches may cut a backward unlike its forward.
     if seed is not None and (not is_on_gpu or at.microbatches > 1):
         seed = _query_seeds(at, seed, inputs[0])
-    return _record(
-        at, inputs, mask, seed, AttentionAttrs(causal=causal, scale=scale, dropout=dropout)
-    )
+    attrs = AttentionAttrs(causal=causal, scale=scale, dropout=dropout)
+    return _record(at, inputs, mask, seed, attrs)
 
 
-@RULES.add(" ".join(_KERNELS))
+@RULES.add(" ".join(f"_scaled_dot_product_{name}" for name in _KERNELS))
 def _kernel(at: Site, *arguments: Any, **named: Any) -> Any:
     given = _by_name(at, arguments, named)
     attrs = _options(at, given)
@@ -64,7 +57,7 @@ def _kernel(at: Site, *arguments: Any, **named: Any) -> Any:
     return made
 
 
-@RULES.add(" ".join(f"{name}_backward" for name in _KERNELS))
+@RULES.add(" ".join(f"_scaled_dot_product_{name}_backward" for name in _KERNELS))
 def _kernel_backward(at: Site, gradient: TensorView, *arguments: Any, **named: Any) -> Any:
     given = _by_name(at, (gradient, *arguments), named)
     attrs = _options(at, given)

@@ -84,9 +84,7 @@ def _where(at: Site, condition: TensorView, a: Any, b: Any) -> Any:
 
 @RULES.add("clamp")
 def _clamp(at: Site, x: TensorView, low: Any = None, high: Any = None) -> Any:
-    return at.ops.clamp(
-        at.computed(x), *(None if v is None else at.computed(v) for v in (low, high))
-    )
+    return at.ops.clamp(*(None if v is None else at.computed(v) for v in (x, low, high)))
 
 
 @RULES.add("alias detach clone _to_copy prims.convert_element_type prims.device_put prims.clone")
@@ -219,9 +217,7 @@ def _mm(at: Site, left: TensorView, right: TensorView, bias: TensorView | None =
 def _bmm(at: Site, left: TensorView, right: TensorView) -> Any:
     _check_factors(left, right)
     whole = [unreshaped(x) for x in (left, right)]
-    is_flattened = all(
-        w.extents[-2:] == x.extents[-2:] for w, x in zip(whole, (left, right), strict=True)
-    )
+    is_flattened = [x.extents[-2:] for x in whole] == [left.extents[-2:], right.extents[-2:]]
     if is_flattened and whole[0].extents[:-2] == whole[1].extents[:-2]:
         left, right = whole
     return at.reshape(at.ops.matmul(left, right), at.shape)

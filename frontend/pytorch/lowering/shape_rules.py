@@ -14,6 +14,7 @@ from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.ops.shapes import with_size
 
 RULES = Rules()
+_MASKS = (DataType.Bool, DataType.UInt8)
 
 
 @RULES.add("view _unsafe_view _reshape_alias squeeze unsqueeze prims.squeeze")
@@ -64,9 +65,8 @@ def _slice(
     first = _position(at, start or 0, x.extents[axis])
     if step == 1:
         return at.narrow(x, axis, first, at.shape[axis])
-    return at.ops.index_select(
-        x, at.ops.iota(at.scalar(at.shape[axis]), at.scalar(first), step), axis
-    )
+    places = at.ops.iota(at.scalar(at.shape[axis]), at.scalar(first), step)
+    return at.ops.index_select(x, places, axis)
 
 
 @RULES.add("select")
@@ -244,6 +244,3 @@ def _index_put(
     result = scatter(indexed.table, places, updates, indexed.axis)
     back = [indexed.order.index(axis) for axis in range(x.ndim)]
     return at.permute(at.reshape(result, indexed.moved.extents), back)
-
-
-_MASKS = (DataType.Bool, DataType.UInt8)

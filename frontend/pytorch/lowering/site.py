@@ -11,10 +11,10 @@ from shardfuse.frontend.pytorch.graph.nodes import Node
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.extent import Extent, Shape
+from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Scalar
-from shardfuse.ir.ops.attrs import SeedAttrs, SliceAttrs
-from shardfuse.ir.ops.shapes import with_size
+from shardfuse.ir.ops.attrs import SeedAttrs
 
 # Takes a Site, then the op's arguments: TensorViews for tensors, and Scalars for symbolic numbers.
 # Its results are cast to the types that torch gives them.
@@ -107,10 +107,9 @@ class Site:
         return tensor if tensor.extents == shape else self.ops.expand(tensor, self.sizes(shape))
 
     def narrow(self, tensor: TensorView, axis: int, start: Extent, length: Extent) -> TensorView:
-        if (shape := with_size(tensor.extents, axis, length)) == tensor.extents:
+        if length == tensor.extents[axis]:
             return tensor
-        attrs = SliceAttrs(with_size((0,) * tensor.ndim, axis, start))
-        return self.ops._record_tensor(ops.SLICE, tensor, attrs=attrs, shape=shape)
+        return Builder(self.ops._fusion, self.node.source).narrow(tensor, axis, start, length)
 
 
 def unreshaped(tensor: TensorView) -> TensorView:

@@ -15,7 +15,7 @@ from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar
 from shardfuse.ir.ops.attrs import ForeignAttrs
 from shardfuse.runtime.seeds import on_host, seeded
-from shardfuse.runtime.torch_private import tree_leaves, tree_map
+from shardfuse.runtime.torch_private import tree_leaves, tree_map, tree_map_only
 
 # These treat each entry of a batch by itself. With each: the rank of a batch (None: it always has
 # one), and which of its tensor operands have the batch axis.
@@ -28,18 +28,10 @@ BATCHED: dict[str, tuple[int | None, tuple[int, ...]]] = {
 }
 
 
-class _Operand:
-    pass
-
-
-class _Size:
-    pass
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class TorchCall:
     op: Any
-    # The arguments and the named ones, with a marker for each tensor and each symbolic size.
+    # The arguments and the named ones, with each tensor and symbolic size replaced by its class.
     template: tuple[Sequence[Any], dict[str, Any]]
     labels: Sequence[Sequence[Hashable]]
     is_random: bool  # then the last operand is a seed
@@ -52,9 +44,9 @@ class TorchCall:
         dense = (
             x.clone() if x.storage_offset() else x for x in map(torch.Tensor.contiguous, operands)
         )
-        given = {_Operand: dense, _Size: iter(sizes)}
+        given = {TensorView: dense, Scalar: iter(sizes)}
         arguments, named = tree_map(
-            lambda x: next(given[x]) if x is _Operand or x is _Size else x, self.template
+            lambda x: next(given[x]) if x is TensorView or x is Scalar else x, self.template
         )
         if self.is_random:  # every rank must draw alike
             with seeded(on_host(operands[-1]), operands[-1].device):
@@ -87,10 +79,7 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
     if batched and rank in (None, inputs[0].ndim):
         for slot in (*batched, *range(len(inputs), len(shapes))):
             labels[slot][0] = "batch"
-    template = tree_map(
-        lambda x: _Operand if isinstance(x, TensorView) else _Size if isinstance(x, Scalar) else x,
-        (arguments, named),
-    )
+    template = tree_map_only((TensorView, Scalar), type, (arguments, named))
     call, fusion = TorchCall(node.op, template, labels, node.is_random), at.ops._fusion
     results = list(map(fusion.new_tensor, at.dtypes, at.shapes))
     attrs = ForeignAttrs(call, tuple(map(at.ops._extent, scalars)))
