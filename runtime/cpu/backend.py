@@ -86,14 +86,10 @@ class CpuBackend:
 
     @cached_property
     def _command(self) -> tuple[str, ...]:
-        found = next(filter(None, map(shutil.which, ("g++", "c++", "clang++"))), None)
-        if self._compiler is None and found is None:
+        installed = filter(None, map(shutil.which, ("g++", "c++", "clang++")))
+        if not (compiler := self._compiler or list(installed)[:1]):
             raise CompileError(f"CPU kernels need a C++ compiler, and none is on PATH; {_INSTALL}")
-        return (
-            *(self._compiler or (str(found),)),
-            *FLAGS,
-            *_TARGET_FLAGS.get(platform.machine(), ()),
-        )
+        return (*compiler, *FLAGS, *_TARGET_FLAGS.get(platform.machine(), ()))
 
     @cached_property
     def _target(self) -> str:

@@ -115,7 +115,9 @@ class GraphedProgram:
         self._graph, self._seen[position] = None, _Seen.of(moved)
         if moved.untyped_storage() not in _OWNED:
             with torch.inference_mode(False):  # later calls write it, in any mode
-                self._copies[position] = _like(moved, self._device)
+                self._copies[position] = moved.new_empty_strided(
+                    moved.shape, moved.stride(), device=self._device
+                )
 
     def _captured(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         # A plain run first loads every kernel and connects every team, as no capture may.
@@ -138,10 +140,6 @@ class GraphedProgram:
         )
         self.destroy()
         return self._run(*inputs)
-
-
-def _like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:

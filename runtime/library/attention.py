@@ -150,15 +150,13 @@ def _flattened(given: dict[str, torch.Tensor], may_fold: bool) -> dict[str, torc
     def flattened(role: str, tensor: torch.Tensor) -> torch.Tensor:
         if folds:
             tensor = tensor.flatten(rank - 1, rank)
-        own = tensor.shape[: len(batch)], tensor.shape[len(batch) : rank - folds]
+        own_batch, own_heads = tensor.shape[: len(batch)], tensor.shape[len(batch) : rank - folds]
         last = tensor.shape[-len(LAST_AXES[role]) :]
         if role == "mask":  # a run of axes broadcasts as a whole, or not at all
-            own = tuple(  # type: ignore[assignment]
-                full if part.numel() != 1 else part
-                for part, full in zip(own, (batch, heads), strict=True)
-            )
-            tensor = tensor.expand(*own[0], *own[1], *last)
-        tensor = tensor.reshape(own[0].numel(), own[1].numel(), *last)
+            own_batch = own_batch if own_batch.numel() == 1 else batch
+            own_heads = own_heads if own_heads.numel() == 1 else heads
+            tensor = tensor.expand(*own_batch, *own_heads, *last)
+        tensor = tensor.reshape(own_batch.numel(), own_heads.numel(), *last)
         return tensor if tensor.stride(-1) == 1 or role not in HEADS else tensor.contiguous()
 
     return {role: flattened(role, tensor) for role, tensor in given.items()}

@@ -104,8 +104,8 @@ class OnGpu:
         return [output.narrow(-1, 0, tile.value.shape[-1]), *sums]
 
     def backward(self, tile: Tile, gradient: Any, output: Any, sums: Any) -> Tensors:
-        given = map(_aligned, (gradient, output.to(gradient.dtype)))
-        made = self.kernel.backward(self._aligned(tile), next(given), next(given), sums)
+        gradient, output = _aligned(gradient), _aligned(output.to(gradient.dtype))
+        made = self.kernel.backward(self._aligned(tile), gradient, output, sums)
         return [x.narrow(-1, 0, n.shape[-1]) for x, n in zip(made, _heads(tile), strict=True)]
 
     @staticmethod

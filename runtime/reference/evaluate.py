@@ -65,10 +65,13 @@ def evaluate_reference(
 
     seed = cache(lambda: torch.tensor(draw_seed(), device=device) if drawn is None else drawn)
     for expr in fusion.exprs():
-        given = _computable(expr.op, [read(value) for value in expr.inputs])
-        computed = [seed()] if expr.op is ops.SEED else _evaluate(expr, given, sizes, device)
-        if expr.op is ops.SEED and (number := expr.attrs_as(SeedAttrs).number):
+        if expr.op is not ops.SEED:
+            given = _computable(expr.op, [read(value) for value in expr.inputs])
+            computed = _evaluate(expr, given, sizes, device)
+        elif number := expr.attrs_as(SeedAttrs).number:
             computed = [torch.tensor(derived(int(seed()), number), device=device)]
+        else:
+            computed = [seed()]
         for value, result in zip(expr.outputs, computed, strict=True):
             values[value] = _in_memory_order(_converted(result, value.data_type), value)
     return [values[tensor] for tensor in fusion.outputs()]

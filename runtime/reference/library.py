@@ -10,7 +10,7 @@ from shardfuse.errors import ShardfuseError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.ops.attention_roles import operand_roles
-from shardfuse.ir.ops.attrs import AttentionAttrs, AxisAttrs, ForeignAttrs, TopKAttrs
+from shardfuse.ir.ops.attrs import AttentionAttrs, ForeignAttrs, TopKAttrs
 from shardfuse.ir.ops.dropout_hash import SHIFT, SPREAD, STIR
 
 Tensor = torch.Tensor
@@ -47,13 +47,6 @@ def _grouped_mm(_: object, left: Tensor, right: Tensor, ends: Tensor) -> list[Te
 def _topk(attrs: TopKAttrs, tensor: Tensor) -> list[Tensor]:
     ordered = tensor.sort(dim=attrs.axis, descending=attrs.descending, stable=True)
     return [x.narrow(attrs.axis, 0, evaluate(attrs.count, {})) for x in ordered]
-
-
-def _scan(function: Callable[[Tensor, int], Tensor]) -> Callable[..., list[Tensor]]:
-    def scan(attrs: AxisAttrs, tensor: Tensor) -> list[Tensor]:
-        return [function(tensor, attrs.axis)]
-
-    return scan
 
 
 def _foreign(attrs: ForeignAttrs, *inputs: Tensor) -> Sequence[Tensor]:
@@ -141,10 +134,10 @@ DEFINITIONS: dict[ops.Op, Callable[..., Sequence[Any]]] = {
     ops.GROUPED_MM: _grouped_mm,
     ops.ATTENTION: _attention,
     ops.ATTENTION_BACKWARD: _attention_backward,
-    ops.SCANS[ops.SUM]: _scan(torch.cumsum),
-    ops.SCANS[ops.PROD]: _scan(torch.cumprod),
-    ops.SCANS[ops.MAX]: _scan(lambda x, axis: x.cummax(axis).values),
-    ops.SCANS[ops.MIN]: _scan(lambda x, axis: x.cummin(axis).values),
+    ops.SCANS[ops.SUM]: lambda attrs, x: [x.cumsum(attrs.axis)],
+    ops.SCANS[ops.PROD]: lambda attrs, x: [x.cumprod(attrs.axis)],
+    ops.SCANS[ops.MAX]: lambda attrs, x: [x.cummax(attrs.axis).values],
+    ops.SCANS[ops.MIN]: lambda attrs, x: [x.cummin(attrs.axis).values],
     ops.TOPK: _topk,
     ops.TORCH: _foreign,
 }

@@ -36,9 +36,8 @@ def define_block(mesh: DeviceMesh) -> tuple[FusionDefinition, list[TensorView]]:
 
         def rms_norm(x: TensorView, weight: TensorView) -> TensorView:
             mean_square = ops.div(ops.sum(ops.mul(x, x), [-1], keepdim=True), HIDDEN)
-            normed: TensorView = ops.mul(
-                ops.mul(x, ops.rsqrt(ops.add(mean_square, EPSILON))), weight
-            )
+            scale = ops.rsqrt(ops.add(mean_square, EPSILON))
+            normed: TensorView = ops.mul(ops.mul(x, scale), weight)
             return normed
 
         def heads(x: TensorView, weight: TensorView) -> TensorView:

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,10 +34,8 @@ def main(size: int, rank: int, program: Sequence[str], is_module: bool, html: Pa
     except RuntimeError as error:
         if "meta" not in str(error).lower():
             raise
-        where = error.__traceback__
-        while where is not None and where.tb_next is not None:
-            where = where.tb_next
-        lines = user_lines(where.tb_frame if where else None, most=1)
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        lines = user_lines(innermost, most=1)
         print(
             f"shardfuse: stopped after {shown} plan(s), as {''.join(lines) or 'the program'} needs "
             f"a tensor's values, and there are none here ({str(error).splitlines()[0]})",
