@@ -84,7 +84,7 @@ def _checked_shard(value: TensorView, dtensor: DTensor, subject: str) -> torch.T
         )
     check_sharding(value)
     defined = layout_at(value, shape) if value.mesh else Layout.replicated(mesh, value.ndim)
-    if not _deal_alike(defined, where.layout, shape, {}):
+    if not _same_shards(defined, where.layout, shape, {}):
         raise InputError(
             f"{subject} is defined as {defined}, but the placements {dtensor.placements} mean "
             f"{where.layout}; redistribute the DTensor, or shard the definition as it is"
@@ -106,7 +106,7 @@ def _wrapped(
             "or use fd.execute"
         )
     axes = list(map(sharding.axis_sharded_on, mesh.axes))
-    if not _deal_alike(sharding._layout, nested_blocks(mesh, axes, tensor.ndim), shape, sizes):
+    if not _same_shards(sharding._layout, nested_blocks(mesh, axes, tensor.ndim), shape, sizes):
         raise ShardingError(
             f"output {tensor.name} is sharded as {sharding._layout}, which Shard and Replicate "
             "cannot express; return an ops.set of it that is sharded in blocks, by earlier mesh "
@@ -115,7 +115,7 @@ def _wrapped(
     return to_dtensor(local, shape, meshes[mesh], axes)
 
 
-def _deal_alike(first: Layout, second: Layout, shape: Sequence[int], sizes: Sizes) -> bool:
+def _same_shards(first: Layout, second: Layout, shape: Sequence[int], sizes: Sizes) -> bool:
     """Layouts that are spelled differently may still agree at these sizes."""
     return first == second or all(
         Region.held(first, shape, rank, sizes) == Region.held(second, shape, rank, sizes)

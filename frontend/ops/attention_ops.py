@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardfuse.frontend.ops.matrix_ops import MatrixOps
-from shardfuse.frontend.ops.random_ops import Stream
+from shardfuse.frontend.ops.random_ops import RngState
 from shardfuse.frontend.ops.recorder import Operand
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
@@ -40,8 +40,8 @@ class AttentionOps(MatrixOps):
         added = self.where(mask, bias, -math.inf) if mask and bias else mask or bias
         if added is not None and added.ndim > query.ndim:
             raise self._error(f"{added} has more axes than the scores; squeeze it")
-        stream = self._stream() if self._drops(dropout_p) else None
-        seeds = [] if stream is None else [self._query_seeds(stream, query)]
+        rng = self._rng_state() if self._drops(dropout_p) else None
+        seeds = [] if rng is None else [self._query_seeds(rng, query)]
         if None not in (self._number(dropout_p), self._number(is_causal)):
             scaled, attrs = self._for_torch(query, dropout_p, is_causal, scale)
             masks = [] if added is None else [self._with_rank(added, query.ndim)]
@@ -53,9 +53,9 @@ class AttentionOps(MatrixOps):
             output = self.matmul(self.cast(kept, value.data_type), value)
             output = self._ordered_like(output, query)
         seed, offset = (self.full(shape, 0, DataType.UInt64) for shape in ([2], []))
-        if stream is not None:
-            seed = self.add(seed, self.cast(stream.seed, DataType.UInt64))
-            offset = self.full([], stream.offset, DataType.UInt64)
+        if rng is not None:
+            seed = self.add(seed, self.cast(rng.seed, DataType.UInt64))
+            offset = self.full([], rng.offset, DataType.UInt64)
         return output, logsumexp, seed, offset
 
     def sdpfa_bwd(
@@ -77,7 +77,7 @@ class AttentionOps(MatrixOps):
         seeds = []
         if self._drops(dropout_p):
             seed = self.select(philox_seed, 0, 0) if self._tensor(philox_seed).ndim else philox_seed
-            seeds.append(self._query_seeds(self._stream(seed, philox_offset), query))
+            seeds.append(self._query_seeds(self._rng_state(seed, philox_offset), query))
         if None not in (self._number(dropout_p), self._number(is_causal)):
             scaled, attrs = self._for_torch(query, dropout_p, is_causal, scale)
             # A Float log-sum-exp is too coarse for Double, whose forward then runs again.
@@ -131,10 +131,10 @@ class AttentionOps(MatrixOps):
             return query, replace(attrs, scale=float(factor))
         return self._ordered_like(self._times(query, scale), query), replace(attrs, scale=1.0)
 
-    def _query_seeds(self, stream: Stream, query: TensorView) -> TensorView:
+    def _query_seeds(self, rng: RngState, query: TensorView) -> TensorView:
         """One for each query, so that what is dropped does not depend on the sharding."""
         indices = self._flat_indices(query.extents[:-1])
-        return self._tensor(self._pointwise(ops.PHILOX, DataType.Int, *stream, indices))
+        return self._tensor(self._pointwise(ops.PHILOX, DataType.Int, *rng, indices))
 
     def _weights(
         self,
@@ -155,9 +155,9 @@ class AttentionOps(MatrixOps):
         axes = (scores.ndim - 1,)
         peak = self._record_tensor(ops.MAX, scores, attrs=ReductionAttrs(axes))
         peak = self.where(self.eq(peak, -math.inf), 0, peak)
-        weights = self.exp(self.sub(scores, self._kept(peak, axes)))
+        weights = self.exp(self.sub(scores, self._keep_dims(peak, axes)))
         total = self.sum(weights, axes)
-        divisor = self._kept(self.where(self.eq(total, 0), 1, total), axes)
+        divisor = self._keep_dims(self.where(self.eq(total, 0), 1, total), axes)
         softmax = self.div(weights, divisor)
         return softmax, self.cast(self.add(self.log(total), peak), DataType.Float)
 
@@ -176,7 +176,7 @@ class AttentionOps(MatrixOps):
         def stirred(bits: Operand) -> Val:
             return times(self.bitwise_xor(bits, self.bitwise_right_shift(bits, SHIFT)), STIR)
 
-        seed = self._kept(seeds[0], (weights.ndim - 1,))
+        seed = self._keep_dims(seeds[0], (weights.ndim - 1,))
         keys = stirred(times(self._positions(weights, -1), SPREAD))
         odd = self.bitwise_or(self.bitwise_right_shift(seed, 32), 1)
         draws = stirred(times(self.bitwise_xor(keys, self.cast(seed, DataType.Int32)), odd))

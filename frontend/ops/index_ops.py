@@ -136,10 +136,10 @@ class IndexOps(ReductionOps):
             raise self._error(f"{reduction!r} is not mean, sum or none")
         logits, axis = self.cast(input, dtype.widened), min(1, input.ndim - 1)
         counts = self.ne(target, ignore_index)
-        classes = self._kept(self.where(counts, target, 0), [axis])
+        classes = self._keep_dims(self.where(counts, target, 0), [axis])
         picked = self.squeeze(self.take_along_axis(logits, classes, axis), [axis])
         peak = self.max(logits, [axis])
-        total = self.sum(self.exp(self.sub(logits, self._kept(peak, [axis]))), [axis])
+        total = self.sum(self.exp(self.sub(logits, self._keep_dims(peak, [axis]))), [axis])
         loss = self.where(counts, self.add(self.log(total), self.sub(peak, picked)), 0)
         if reduction != "none":
             loss = self.sum(loss)

@@ -61,7 +61,7 @@ class ReductionOps(ShapeOps):
         tensor, axes = self.cast(arg, dtype.widened), (self._axis(dim, arg.ndim),)
         # Unlike `max`, this may be of no elements.
         peak = self._record_tensor(ops.MAX, tensor, attrs=ReductionAttrs(axes))
-        weights = self.exp(self.sub(tensor, self._kept(peak, axes)))
+        weights = self.exp(self.sub(tensor, self._keep_dims(peak, axes)))
         return self._tensor(self._cast(self.div(weights, self.sum(weights, axes, True)), dtype))
 
     def argmax(self, arg: TensorView, dim: int, keepdim: bool = False) -> TensorView:
@@ -88,10 +88,10 @@ class ReductionOps(ShapeOps):
         """Two passes, which keeps the variance accurate however large the mean."""
         tensor, axes, count = self._statistics_of(arg, dims)
         mean = self.truediv(self._reduce(ops.SUM, tensor, axes), count)
-        deviation = self.sub(tensor, spread := self._kept(mean, axes))
+        deviation = self.sub(tensor, spread := self._keep_dims(mean, axes))
         squares = self._reduce(ops.SUM, self.mul(deviation, deviation), axes)
         variance = self.truediv(squares, self.maximum(self.sub(count, correction), 0))
-        return (self._kept(variance, axes), spread) if keepdim else (variance, mean)
+        return (self._keep_dims(variance, axes), spread) if keepdim else (variance, mean)
 
     def var(
         self, arg: TensorView, dims: Dims, correction: float = 1, keepdim: bool = False
@@ -144,7 +144,7 @@ class ReductionOps(ShapeOps):
         if not axes:
             return self.set(tensor)
         result = self._record_tensor(op, tensor, attrs=ReductionAttrs(axes))
-        return self._kept(result, axes) if keepdim else result
+        return self._keep_dims(result, axes) if keepdim else result
 
     def _reduced_axes(self, tensor: TensorView, dims: Dims) -> tuple[int, ...]:
         if dims is None:
@@ -154,5 +154,5 @@ class ReductionOps(ShapeOps):
             raise self._error("dims is empty; name the axes, or leave it out to reduce them all")
         return tuple(sorted(self._axes(given, tensor.ndim)))
 
-    def _kept(self, reduced: TensorView, axes: Sequence[int]) -> TensorView:
+    def _keep_dims(self, reduced: TensorView, axes: Sequence[int]) -> TensorView:
         return self.broadcast(reduced, [axis in axes for axis in range(reduced.ndim + len(axes))])

@@ -26,7 +26,7 @@ from shardfuse.runtime.kernels.kernel import Routine, Strided
 from shardfuse.runtime.library.attention import scale_of
 
 # Multiply-adds. Less than this is torch's, which is as quick there.
-_WORTH_WHILE = 1 << 19
+_MIN_WORK = 1 << 19
 # The routine works on 64 queries at a time, however few there are.
 _FEWEST_QUERIES = 32
 # Rows for which MKL, at its best, spends longer packing the weight than multiplying.
@@ -89,7 +89,7 @@ def _source(name: str) -> Source:
 
 def _linear(rows: Strided, weight: Strided, result: Strided, address: int) -> Routine | None:
     count, (width, depth) = math.prod(rows.shape[:-1]), weight.shape
-    if count * width * depth < _WORTH_WHILE or width < 16:
+    if count * width * depth < _MIN_WORK or width < 16:
         return None
     if count not in _FEW_ROWS and not is_mkl_slow():
         return None
@@ -133,7 +133,7 @@ def _attention(
     if masks or queries < _FEWEST_QUERIES or results[0].strides[-1] != 1:
         return None
     keys, value_depth = value.shape[-2:]
-    if (work := math.prod(query.shape) * keys) < _WORTH_WHILE or not value_depth:
+    if (work := math.prod(query.shape) * keys) < _MIN_WORK or not value_depth:
         return None
     # The routine takes two axes of heads, and is called for each index of those before them.
     *outer, batch, count = 1, 1, *heads
@@ -179,7 +179,7 @@ def _bound(
 ) -> Callable[..., None]:
     kinds = (ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers, *scalars)
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(address)
-    packed, most = (ctypes.c_int64 * len(sizes))(*sizes), max(work // (_WORTH_WHILE // 4), 1)
+    packed, most = (ctypes.c_int64 * len(sizes))(*sizes), max(work // (_MIN_WORK // 4), 1)
 
     def run(*arguments: object) -> None:
         if function(packed, min(most, torch.get_num_threads()), *arguments):

@@ -24,7 +24,7 @@ MAX_BYTES = 512 << 20
 
 # Seconds. Another process may be about to load, or still be building, what is newer.
 _IN_USE, _ABANDONED = 60, 3600
-_LOCK_PATIENCE = 300
+_LOCK_TIMEOUT = 300
 _OURS = re.compile(r"[0-9a-f]{32}\.")
 # By folder, what this process has written since it last pruned.
 _UNPRUNED_BYTES: dict[Path, int] = {}
@@ -39,9 +39,9 @@ def cached_file(
 ) -> Path:
     """The file for these ingredients, which `build` writes unless some process already has."""
     name = hashlib.sha256("\0".join(ingredients).encode()).hexdigest()[:32] + suffix
-    if not unfitness(folder, to_write=False) and _is_sound(folder / name):
+    if not why_unusable(folder, to_write=False) and _is_intact(folder / name):
         return folder / name
-    problem = unfitness(folder, to_write=True)
+    problem = why_unusable(folder, to_write=True)
     if problem is None:
         try:
             return _entry(folder / name, build, max_bytes)
@@ -61,7 +61,7 @@ def cached_file(
     return path
 
 
-def unfitness(folder: Path, to_write: bool) -> str | None:
+def why_unusable(folder: Path, to_write: bool) -> str | None:
     """Why a folder will not do. Kernels are code, so nobody else may be able to put one there."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def unfitness(folder: Path, to_write: bool) -> str | None:
 
 def _entry(path: Path, build: Callable[[Path], None], max_bytes: int) -> Path:
     with _lock(path.with_suffix(".lock")):
-        if _is_sound(path):
+        if _is_intact(path):
             return path
         with tempfile.TemporaryDirectory(prefix=f"{path.stem}.", dir=path.parent) as workspace:
             build(built := Path(workspace, path.name))
@@ -97,14 +97,14 @@ def _entry(path: Path, build: Callable[[Path], None], max_bytes: int) -> Path:
     return path
 
 
-def _is_sound(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
     try:
-        is_sound = _checksum_path(path).read_bytes() == _checksum(path)
+        is_intact = _checksum_path(path).read_bytes() == _checksum(path)
     except OSError:
         return False
     with contextlib.suppress(OSError):
         os.utime(_checksum_path(path))
-    return is_sound
+    return is_intact
 
 
 def _checksum(path: Path) -> bytes:
@@ -119,7 +119,7 @@ def _checksum_path(path: Path) -> Path:
 def _lock(path: Path) -> Iterator[None]:
     """It only spares other ranks the work, so a stuck holder, or no locks at all, stop nobody."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-    deadline = time.monotonic() + _LOCK_PATIENCE
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     try:
         with contextlib.suppress(OSError):
             while time.monotonic() < deadline:
@@ -159,7 +159,7 @@ def _prune(folder: Path, max_bytes: int) -> None:
 def _spare_folder() -> Path:
     """One that this user's ranks share; or, if someone else has taken its name, a new one."""
     folder = Path(tempfile.gettempdir(), f"shardfuse-{os.geteuid()}")
-    if folder.is_symlink() or unfitness(folder, to_write=True):
+    if folder.is_symlink() or why_unusable(folder, to_write=True):
         folder = Path(tempfile.mkdtemp(prefix="shardfuse-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

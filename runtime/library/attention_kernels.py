@@ -159,7 +159,7 @@ def _cpu_kernel(tile: Tile, is_training: bool, is_grouped: bool) -> AttentionKer
     return CpuFlash() if is_fit and torch.backends.cuda.flash_sdp_enabled() else None
 
 
-class _Question(NamedTuple):
+class _SdpaParams(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
     device: torch.device
@@ -187,20 +187,20 @@ def _gpu_kernel(tile: Tile, is_training: bool, is_grouped: bool) -> AttentionKer
         for batch, heads, length, size in (x.shape for x in _heads(tile))
     )
     options = (has_bias, tile.dropout, tile.is_causal, is_training, allowed)
-    return GPU_KERNELS.get(_torchs_choice(_Question(shapes, query.dtype, query.device, *options)))
+    return GPU_KERNELS.get(_torchs_choice(_SdpaParams(shapes, query.dtype, query.device, *options)))
 
 
 @lru_cache(maxsize=256)
-def _torchs_choice(asked: _Question) -> SDPBackend:
+def _torchs_choice(params: _SdpaParams) -> SDPBackend:
     def probe(shape: Sequence[int], requires_grad: bool = False) -> torch.Tensor:
-        row = torch.empty(shape[-1], dtype=asked.dtype, device=asked.device)
+        row = torch.empty(shape[-1], dtype=params.dtype, device=params.device)
         return row.expand(shape).requires_grad_(requires_grad)
 
-    allowed = sdpa_kernel([*asked.allowed, _MATH], set_priority=bool(asked.dropout))
+    allowed = sdpa_kernel([*params.allowed, _MATH], set_priority=bool(params.dropout))
     with torch.inference_mode(False), torch.enable_grad(), allowed:
-        query, key, value = (probe(shape, asked.is_training) for shape in asked.shapes)
-        bias = probe((*query.shape[:-1], key.shape[-2])) if asked.has_bias else None
-        given = (query, key, value, bias, asked.dropout, asked.is_causal)
+        query, key, value = (probe(shape, params.is_training) for shape in params.shapes)
+        bias = probe((*query.shape[:-1], key.shape[-2])) if params.has_bias else None
+        given = (query, key, value, bias, params.dropout, params.is_causal)
         return SDPBackend(fused_sdp_choice(*given, enable_gqa=query.size(1) != key.size(1)))
 
 

@@ -20,9 +20,9 @@ from shardfuse.launch.transports.mpi import import_mpi
 from shardfuse.multidevice.execution.executor import Executor, default_backend
 from shardfuse.options import read_options
 from shardfuse.runtime.cuda.nvrtc import nvrtc_version
-from shardfuse.runtime.kernels.disk_cache import unfitness
+from shardfuse.runtime.kernels.disk_cache import why_unusable
 
-_PATIENCE = 120  # seconds
+_TIMEOUT = 120  # seconds
 
 
 def main() -> int:
@@ -63,7 +63,7 @@ def _compiler() -> str:
 
 def _cache() -> str:
     folder = read_options().cache_dir
-    if problem := unfitness(folder, to_write=True):
+    if problem := why_unusable(folder, to_write=True):
         raise CompileError(f"{folder} {problem}; set SHARDFUSE_CACHE_DIR to a folder of your own")
     return str(folder)
 
@@ -109,7 +109,7 @@ def _run_new_kernel(device: torch.device) -> None:
 
 def _collective() -> str:
     command = [sys.executable, "-m", "shardfuse", "run", "-n", "2", "-m", __spec__.name]
-    flags = {"SHARDFUSE_TIMEOUT": str(_PATIENCE // 2), "NVFUSER_DUMP": ""}
+    flags = {"SHARDFUSE_TIMEOUT": str(_TIMEOUT // 2), "NVFUSER_DUMP": ""}
     if torch.cuda.device_count() < 2:
         flags["CUDA_VISIBLE_DEVICES"] = ""
     pipe = subprocess.PIPE
@@ -117,7 +117,7 @@ def _collective() -> str:
         command, env=os.environ | flags, stdout=pipe, stderr=pipe, text=True
     ) as job:
         try:
-            output, errors = job.communicate(timeout=_PATIENCE)
+            output, errors = job.communicate(timeout=_TIMEOUT)
         except subprocess.TimeoutExpired:
             job.terminate()
             output, errors = job.communicate()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from shardfuse.frontend.ops.random_ops import Stream
+from shardfuse.frontend.ops.random_ops import RngState
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.lowering.site import Declined, Rules, Site, decline_if
 from shardfuse.frontend.pytorch.torch_private import schema_of
@@ -113,7 +113,7 @@ def _heads(at: Site, given: dict[str, Any]) -> list[TensorView]:
 
 
 def _query_seeds(at: Site, seed: TensorView, query: TensorView) -> TensorView:
-    return at.ops._query_seeds(Stream(at.cast(seed, DataType.Int), at.ops._value(0)), query)
+    return at.ops._query_seeds(RngState(at.cast(seed, DataType.Int), at.ops._value(0)), query)
 
 
 def _record(

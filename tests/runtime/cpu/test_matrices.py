@@ -16,7 +16,7 @@ def routines_run(monkeypatch):
     bound, real = [], matrices._bound
     monkeypatch.setattr(matrices, "has_wide_vectors", lambda: True)
     monkeypatch.setattr(matrices, "is_mkl_slow", lambda: True)
-    monkeypatch.setattr(matrices, "_WORTH_WHILE", 4)
+    monkeypatch.setattr(matrices, "_MIN_WORK", 4)
     monkeypatch.setattr(matrices, "_bound", lambda *given: bound.append(given) or real(*given))
     threads = torch.get_num_threads()
     yield bound
