@@ -84,7 +84,8 @@ def _where(at: Site, condition: TensorView, a: Any, b: Any) -> Any:
 
 @RULES.add("clamp")
 def _clamp(at: Site, x: TensorView, low: Any = None, high: Any = None) -> Any:
-    return at.ops.clamp(*(None if v is None else at.computed(v) for v in (x, low, high)))
+    bounds = (None if bound is None else at.computed(bound) for bound in (low, high))
+    return at.ops.clamp(at.computed(x), *bounds)
 
 
 @RULES.add("alias detach clone _to_copy prims.convert_element_type prims.device_put prims.clone")
