@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -18,6 +19,7 @@ from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs
 from shardfuse.ir.ops.shapes import Domain, Reduced
 
 V = TypeVar("V", bound=Val)
+Readers = Mapping[Val, Sequence[Expr | None]]
 
 
 class Fusion:
@@ -74,6 +76,14 @@ class Fusion:
 
     def ancestors(self, values: Iterable[Val]) -> list[Expr]:
         return live_exprs(self.recorded, values)
+
+    def readers(self) -> Readers:
+        """For each value, the live Exprs that read it, and None if it is an output."""
+        found = defaultdict[Val, list[Expr | None]](list, {x: [None] for x in self._outputs})
+        for expr in self.exprs():
+            for value in expr.inputs:
+                found[value].append(expr)
+        return found
 
     def vals(self) -> list[Val]:
         used = (value for expr in self.exprs() for value in (*expr.inputs, *expr.outputs))

@@ -6,7 +6,6 @@ What is left to communicate is a `set`, or a reduction of axes that hold one par
                    one sum for each rank         all-reduce
 """
 
-from collections import Counter
 from dataclasses import replace
 
 from shardfuse.ir import ops
@@ -52,8 +51,7 @@ class _Decomposer:
         self._resharder = Resharder(sizes)
         # For each sum across ranks, what the ranks hold before it.
         self._summands: dict[TensorView, TensorView] = {}
-        read = (value for expr in original.exprs() for value in expr.inputs)
-        self._readers = Counter([*read, *original.outputs()])
+        self._readers = original.readers()
 
     def run(self) -> Fusion:
         for expr in self._original.exprs():
@@ -176,7 +174,7 @@ class _Decomposer:
     def _adds_partial_sums(self, expr: Expr, inputs: list[Val], output: TensorView) -> bool:
         """Adds sums that nothing else reads before they are joined, so that one collective does."""
         summands = [self._summands[x] for x in tensors(inputs) if x in self._summands]
-        is_private = all(self._readers[value] == 1 for value in expr.inputs)
+        is_private = all(len(self._readers[value]) == 1 for value in expr.inputs)
         if not summands or len(summands) < len(inputs) or not is_private:
             return False
         if expr.op is ops.CAST and inputs[0].data_type.widened is output.data_type.widened:

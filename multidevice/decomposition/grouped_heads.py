@@ -10,13 +10,12 @@ That needs each rank to hold whole groups, so it waits until the shardings are k
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Shape
-from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.fusion import Fusion, Readers
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import (
     TensorView,
@@ -32,8 +31,6 @@ from shardfuse.ir.tiling import unflatten
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 from shardfuse.multidevice.decomposition.ring_attention import roles_of
 
-Readers = Mapping[Val, Sequence[Expr | None]]  # None for the caller
-
 
 @dataclass(frozen=True)
 class _Grouped:
@@ -44,12 +41,8 @@ class _Grouped:
 
 def share_key_heads(fusion: Fusion) -> Fusion:
     """Takes and returns a propagated Fusion."""
-    exprs = fusion.exprs()
-    readers = defaultdict[Val, list[Expr | None]](list, {x: [None] for x in fusion.outputs()})
-    for expr in exprs:
-        for value in expr.inputs:
-            readers[value].append(expr)
-    chosen = {expr: grouped for expr in exprs if (grouped := _grouped(expr, readers))}
+    readers = fusion.readers()
+    chosen = {expr: grouped for expr in fusion.exprs() if (grouped := _grouped(expr, readers))}
     copies: dict[Val, TensorView] = {}
     summed: dict[Expr, TensorView] = {}
 

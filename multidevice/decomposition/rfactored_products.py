@@ -3,11 +3,9 @@
 matmul -> views -> add the bias -> views -> sum
 """
 
-from collections import Counter
-
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.fusion import Fusion, Readers
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops.attrs import ProductAttrs
 from shardfuse.ir.transforms.rewrite import Site, rewrite
@@ -15,8 +13,7 @@ from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 def widen_rfactored_products(fusion: Fusion) -> Fusion:
     """Parts that anything but their sum reads keep the type that the user sees."""
-    exprs = fusion.exprs()
-    readers = Counter([*(value for expr in exprs for value in expr.inputs), *fusion.outputs()])
+    exprs, readers = fusion.exprs(), fusion.readers()
     # Only rfactor sums halves as they are. The front ends cast them first.
     sums = (expr for expr in exprs if expr.op is ops.SUM and expr.inputs[0].data_type.is_half)
     widened = {expr for total in sums for expr in _path_to_product(total.inputs[0], readers)}
@@ -35,9 +32,9 @@ def widen_rfactored_products(fusion: Fusion) -> Fusion:
     return rewrite(fusion, rule)
 
 
-def _path_to_product(parts: Val, readers: Counter[Val]) -> list[Expr]:
+def _path_to_product(parts: Val, readers: Readers) -> list[Expr]:
     path = []
-    while (expr := parts.producer) is not None and readers[parts] == 1:
+    while (expr := parts.producer) is not None and len(readers[parts]) == 1:
         path.append(expr)
         if expr.op is ops.MATMUL:
             return path

@@ -14,13 +14,13 @@ from shardfuse.segmenter.segmented_fusion import SegmentedFusion
 
 def verify_local(fusion: Fusion) -> None:
     """It is a program for one device, which knows nothing of the others."""
-    verify_ir(fusion, fusion)
     for tensor in fusion.tensors():
         ensure(tensor.mesh is None, "{} still has a mesh", tensor)
     for expr in fusion.exprs():
         spans_shards = expr.op.is_on_shards and expr.op is not ops.PACK_SHARDS
         is_global = spans_shards or expr.partial_axes > 0
         ensure(not is_global, "{} has no meaning on one device", expr)
+    verify_ir(fusion, fusion)
 
 
 def verify_program(program: HostProgram, segmented: SegmentedFusion) -> None:
