@@ -19,7 +19,7 @@ from shardfuse.runtime.cuda.nvrtc import compile_cuda
 from tests.launchers import LAUNCHERS, ROOT, launch, succeeded
 
 JOBS = [("python", 1), *((launcher, ranks) for launcher in LAUNCHERS for ranks in (1, 2, 4))]
-QUICK_JOBS = [("mpirun", 2), ("torchrun", 4)]
+QUICK_JOBS = [("mpirun", 2)]
 BLOCK_MEBIBYTES = {1: 324, 2: 162, 4: 81}
 
 
@@ -45,13 +45,9 @@ def test_demo():
     assert "ms a call" in output
 
 
-@pytest.mark.parametrize(
-    ("example", "launcher"),
-    [
-        pytest.param(*job, marks=[] if job == ("pipeline", "mpirun") else pytest.mark.exhaustive)
-        for job in itertools.product(PARALLELISMS, LAUNCHERS)
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("example", PARALLELISMS)
 def test_a_parallelisms_example(example, launcher):
     output = succeeded(launch(launcher, 4, f"examples/{example}.py"))
     assert len(re.findall("match(?:es)? one device", output)) == 2 + (example != "overlap")

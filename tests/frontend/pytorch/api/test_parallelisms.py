@@ -188,6 +188,7 @@ def test_another_stages_parameters_move_between_devices_too():
     assert all(weight.local.is_cpu for weight in parallel.parameters())
 
 
+@exhaustive
 def test_data_tensor_and_pipeline_parallelism_combine():
     def parallelize(model):
         grid, plan = torch.arange(8).view(2, 2, 2), {}
