@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from shardfuse.errors import VerificationError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.graph.layout import Layout, layout_of
@@ -129,6 +130,8 @@ class Communication:
             sends = [outgoing(peer) if self.serves(self.rank, peer) else None for peer in team]
             receives = [incoming(peer) if self.serves(peer, self.rank) else None for peer in team]
             sent, received = Pieces.tight(sends), Pieces.tight(receives)
+            if self.rank in wanted and sum(received.slots) != wanted[self.rank].count:
+                raise VerificationError(f"{self.cause}: rank {self.rank} would lack some elements")
             counts = tuple(sent.slots), tuple(received.slots)
             counted = Collective(kind, team, None, None, *counts, is_overlapped)
             return Transfer(counted, sent, received, is_empty=0 in shape)

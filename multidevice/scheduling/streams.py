@@ -32,6 +32,7 @@ from shardfuse.ir.tiling import (
     is_ragged,
     mesh_levels,
     stream_levels,
+    varying_axes,
 )
 
 OPEN = -1
@@ -180,14 +181,18 @@ def _through_move(
 
 
 def _changing_axes(source: Layout, target: Layout) -> set[ParallelType]:
-    def places(layout: Layout) -> set[tuple[int, Tiling, MeshLevel]]:
+    """The mesh axes along which elements move, from one step of a ring to the next too."""
+
+    def places(layout: Layout) -> set[tuple[int, Tiling, ParallelType]]:
         """What a level keeps depends on all those above it."""
-        axes = enumerate(reversed(layout.axes))
         return {
-            (n, cuts[: cuts.index(level)], level) for n, cuts in axes for level in mesh_levels(cuts)
+            (axis, cuts[: depth + 1], along)
+            for axis, cuts in enumerate(reversed(layout.axes))
+            for depth in range(len(cuts))
+            for along in varying_axes(cuts[depth : depth + 1])
         }
 
-    return {level.axis for *_, level in places(source) ^ places(target)}
+    return {along for *_, along in places(source) ^ places(target)}
 
 
 def _same_elements(chunks: Tiling, ours: Tiling, theirs: Tiling, length: Extent) -> Tiling | None:

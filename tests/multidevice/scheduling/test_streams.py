@@ -5,10 +5,12 @@ import torch
 
 from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCache, ParallelType
 from shardfuse.dump import NO_DUMPS
+from shardfuse.errors import ShardfuseError
 from shardfuse.multidevice.cost import rates_of
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.execution.planner import Planner
 from shardfuse.multidevice.plan_options import AUTO, PlanOptions
+from shardfuse.multidevice.scheduling import streams
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.segmenter import SegmentedFusion
 from tests.frontend.pytorch.ranks import drawn
@@ -272,3 +274,32 @@ def test_a_saved_plan_keeps_its_schedule(name, tmp_path):
         assert outline(loaded.explain(shards)) == outline(executor.explain(shards))
 
     simulate(2, run)
+
+
+def two_rings(ranks, is_backward):
+    """The values are gathered in a ring over the batch, and attention's is over the sequence."""
+
+    def define(ops, query, key, value, gradient):
+        whole = ops.set(value)
+        output, logsumexp, seed, offset = ops.sdpfa_fwd(query, key, whole, is_causal=True)
+        saved = query, key, whole, output, logsumexp, 0.0, True, seed, offset, None
+        return whole, ops.neg(ops.sdpfa_bwd(gradient, *saved)[2] if is_backward else output)
+
+    program, given, (whole, _) = defined(define, drawn(*[[6, 6, 4]] * 4))
+    mesh = DeviceMesh(range(ranks))
+    for tensor, axis in zip(given, (1, 1, 0, 1), strict=True):
+        shard(tensor, mesh, axis)
+    stream(shard(whole, mesh), 0, ranks, is_ring=True)
+    return program
+
+
+@pytest.mark.parametrize(("ranks", "is_backward"), [(2, True), (3, False)])
+def test_a_ring_stops_at_another_on_the_same_mesh_axis(ranks, is_backward):
+    """In one step each rank works on another part of the batch, so none has its neighbour's."""
+    simulate_program(two_rings(ranks, is_backward), ranks)
+
+
+def test_a_transfer_that_would_leave_elements_out_is_caught(monkeypatch):
+    monkeypatch.setattr(streams, "_changing_axes", lambda *sides: set())
+    with pytest.raises(ShardfuseError, match="would lack some elements"):
+        simulate_program(two_rings(2, is_backward=False), 2)
