@@ -110,7 +110,7 @@ def placed(tensor: torch.Tensor) -> Placed:
 def is_dtensor(tensor: object) -> bool:
     """Importing that module takes most of a second, and there is no DTensor without it."""
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return isinstance(tensor, getattr(module, "DTensor", ()))  # another thread may be importing it
 
 
 def nested_blocks(mesh: DeviceMesh, sharded: list[int], ndim: int) -> Layout:
