@@ -2,10 +2,10 @@
 
 import json
 import os
-import uuid
 from pathlib import Path
 
 from shardfuse.errors import FormatError
+from shardfuse.files import write_whole
 from shardfuse.ir.formats.serialization import Json, checksum
 from shardfuse.limits import MAX_FILE_BYTES, check_limit
 
@@ -15,7 +15,6 @@ VERSION = 1
 
 
 def write_file(path: Path, content: Json) -> None:
-    """An earlier file of that name stays whole until the new one is."""
     envelope = {
         "format": FORMAT,
         "version": VERSION,
@@ -24,12 +23,7 @@ def write_file(path: Path, content: Json) -> None:
     }
     text = json.dumps(envelope, separators=(",", ":")) + "\n"
     _check_size(path, len(text))
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        temporary.write_text(text, encoding="utf-8")
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_whole(path, text)
 
 
 def read_file(path: Path) -> Json:

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from shardfuse.errors import FormatError, ShardfuseError
+from shardfuse.files import write_whole
 from shardfuse.ir.formats.printer import indented, print_fusion
 from shardfuse.ir.formats.serialization import digest, from_json, to_json
 from shardfuse.ir.graph.fusion import Fusion
@@ -71,7 +72,7 @@ class SegmentedFusion:
         """Returns Graphviz source, and writes it to `path` if one is given."""
         text = to_graphviz(self.fusion, self.groups)
         if path is not None:
-            Path(path).write_text(text, encoding="utf-8")
+            write_whole(path, text)
         return text
 
     def save(self, path: str | PathLike[str]) -> None:

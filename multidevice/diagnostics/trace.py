@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from shardfuse.files import write_whole
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.diagnostics.profiler import Moment, TimedCall, observing
 from shardfuse.segmenter.groups import COMMUNICATION
@@ -23,6 +24,7 @@ _DETAILS = ("scheduler", "source", "input_bytes", "output_bytes")  # of a TimedS
 def trace(path: str | PathLike[str]) -> Iterator[None]:
     """Records every call in the block. All ranks enter it, and rank 0 writes `path` at its end."""
     communicator = Communicator.instance()
+    target = Path(path).absolute()  # the block may change folder
     calls: list[TimedCall] = []
     with observing(calls.append, every_thread=not communicator.is_simulated):
         yield
@@ -32,7 +34,7 @@ def trace(path: str | PathLike[str]) -> Iterator[None]:
         earliest = min((event["ts"] for event in events if "ts" in event), default=0)
         for event in events:
             event["ts"] = round(event.get("ts", earliest) - earliest, 3)
-        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        write_whole(target, json.dumps({"traceEvents": events}))
 
 
 def _events(calls: Sequence[TimedCall], rank: int) -> list[Event]:
