@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +15,18 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from shardfuse.errors import FormatError, InputError
+from shardfuse.errors import InputError, ShardfuseError
 from shardfuse.frontend.pytorch.api.modules import named_state
+from shardfuse.frontend.pytorch.api.weight_files import DTYPES, Stored, stored_tensors
 from shardfuse.frontend.pytorch.placed import Placed, placed
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, wrap
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.resharding.regions import Region
 
-_DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
-    **{"U8": torch.uint8, "BOOL": torch.bool, "C64": torch.complex64},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
-}
-# Rows are read this much at a time. Mapping the file would count all that is touched as ours.
-_CHUNK_BYTES = 1 << 20
+# A tensor of the module, and what the files hold under its names.
+_Match = tuple[torch.Tensor, list[Stored]]
+
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_MOST_NAMED = 8
 
 
 @contextmanager
@@ -48,69 +45,172 @@ def meta_parameters() -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
-class _Stored:
-    path: Path
-    start: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
 def load_safetensors(module: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Fills a parallelized module from a .safetensors file, or a folder of them.
+    """Fills a parallelized module from a .safetensors file, an index of them, or a folder.
 
     A name in the file may lack the module's leading part, as "wte.weight" for
-    "transformer.wte.weight". Nothing is changed unless every parameter is found.
+    "transformer.wte.weight". If any rank cannot load all its tensors, all raise and change nothing.
     """
-    stored = _index(Path(path))
-    found: dict[int, tuple[torch.Tensor, _Stored]] = {}
-    state, saved = named_state(module), module.state_dict().keys()
-    for name, tensor in state.items():
-        key = name if name in stored else name.partition(".")[2]
-        if key in stored and name in saved:
-            if stored[key].shape != tuple(tensor.shape):
+    is_shared = any(isinstance(x, ShardedTensor) for x in named_state(module).values())
+    with _failing_together() if is_shared else nullcontext():
+        stored = stored_tensors(Path(path))
+        matches = _matches(module, stored, path)
+        unused = stored.keys() - {source.name for _, sources in matches for source in sources}
+        for tensor, sources in matches:
+            for source in sources:
+                _check_kind(tensor, source, unused)
+            if _device(tensor).type != "meta":
+                _check_values(tensor, sources)
+    _warn_of_losses(module, matches, unused, path)
+    for tensor, sources in matches:
+        _fill(tensor, sources[0])
+
+
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    """Hosts may have different files, and each rank sees only its own slices."""
+    control, purpose = Communicator.instance().control, "loading weights"
+    try:
+        yield
+    except ShardfuseError as error:
+        control.exchange(f"{purpose}: {error}", purpose)
+        raise
+    for rank, message in enumerate(control.exchange(purpose, purpose)):
+        if message != purpose:
+            is_error = message.startswith(purpose)
+            what = f"failed in {message}" if is_error else "is elsewhere; load on every rank"
+            raise InputError(f"rank {rank} {what}")
+
+
+def _matches(module: nn.Module, stored: Mapping[str, Stored], path: object) -> list[_Match]:
+    state = named_state(module)
+    held = {id(tensor) for tensor in state.values()}
+    saved = {name: x for name, x in module.state_dict(keep_vars=True).items() if id(x) in held}
+    owners: dict[str, str] = {}
+    found = defaultdict[int, list[Stored]](list)
+    for name, tensor in saved.items():
+        short = name.partition(".")[2]
+        if (key := name if name in stored or short in state else short) in stored:
+            if saved[owners.setdefault(key, name)] is not tensor:
                 raise InputError(
-                    f"{name} is {list(tensor.shape)}, but {stored[key].path} has "
-                    f"{list(stored[key].shape)}; build the model from that file's configuration"
+                    f"{stored[key]} could be {owners[key]} or {name}; load it into the submodule "
+                    "that it was saved from"
                 )
-            found.setdefault(id(tensor), (tensor, stored[key]))
-    needed = (n for n, x in state.items() if x.is_meta or isinstance(x, nn.Parameter))
-    if missing := [name for name in needed if id(state[name]) not in found]:
+            found[id(tensor)].append(stored[key])
+    for name, tensor in saved.items():
+        if (short := name.partition(".")[2]) in stored and short not in owners:
+            found[id(tensor)].append(stored[short])  # under both names, so the two must agree
+    # load_state_dict too does without a batch norm's count, which older files lack.
+    needed = {name: x for name, x in saved.items() if not name.endswith("num_batches_tracked")}
+    if missing := [name for name, x in needed.items() if id(x) not in found]:
         raise InputError(
-            f"{path} lacks {len(missing)} tensors, such as {missing[:3]}; check the model. Buffers "
-            "that are not saved need a model built under shardfuse.meta_parameters()"
+            f"{path} lacks {_named(missing)}; build the model from that file's configuration"
         )
-    for tensor, source in found.values():
-        _fill(tensor, source)
+    unfilled = (name for name, x in state.items() if x.is_meta and id(x) not in found)
+    if lost := [name for name in unfilled if _device(state[name]).type != "meta"]:
+        raise InputError(
+            f"{path} lacks {_named(lost)}, which would stay on the meta device; build the model "
+            "under shardfuse.meta_parameters(), which keeps buffers real"
+        )
+    tensors = {id(x): x for x in saved.values()}
+    return [(tensors[key], sources) for key, sources in found.items()]
 
 
-def _index(path: Path) -> dict[str, _Stored]:
-    stored = {}
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    for file in files:
-        try:
-            with file.open("rb") as stream:
-                length, size = int.from_bytes(stream.read(8), "little"), file.stat().st_size
-                header = json.loads(stream.read(min(length, size, 1 << 27)))
-            for name in sorted(header.keys() - {"__metadata__"}):
-                entry = header[name]
-                (start, end), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
-                is_whole = end - start == math.prod(entry["shape"]) * dtype.itemsize
-                if not is_whole or not 0 <= start <= end <= size - 8 - length:
-                    raise ValueError(f"{name} is cut short")
-                stored[name] = _Stored(file, 8 + length + start, dtype, tuple(entry["shape"]))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise FormatError(
-                f"cannot read {file} as safetensors ({error!r}); check the path, or fetch it again"
-            ) from error
-    return stored
+def _check_kind(tensor: torch.Tensor, source: Stored, unused: Collection[str]) -> None:
+    if source.shape != tuple(tensor.shape):
+        raise InputError(
+            f"{source} is {list(source.shape)}, but the model's is {list(tensor.shape)}; build "
+            "the model from that file's configuration"
+        )
+    dtype, remedy = DTYPES.get(source.type_name), "load a checkpoint that is not quantized"
+    if dtype is None:
+        raise InputError(f"{source} is {source.type_name}, which shardfuse cannot read; {remedy}")
+    is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+    if is_weight and not dtype.is_floating_point and not dtype.is_complex:
+        raise InputError(f"{source} is {dtype}, but the model's is {tensor.dtype}; {remedy}")
+    if dtype.itemsize == 1 and dtype != torch.bool:
+        owner = source.name[: source.name.rfind(".") + 1]
+        is_scale = re.compile(rf"{re.escape(owner)}[^.]*scale|{re.escape(source.name)}[._]").match
+        if scales := sorted(filter(is_scale, unused)):
+            raise InputError(
+                f"{source} is {dtype}, and the model has no place for its {scales[0]}; {remedy}"
+            )
 
 
-def _fill(tensor: torch.Tensor, source: _Stored) -> None:
+def _check_values(tensor: torch.Tensor, sources: Sequence[Stored]) -> None:
+    """Reads the file only where names and types leave a doubt."""
+    first, *others = sources
+    for other in dict.fromkeys(other for other in others if other != first):
+        pairs = zip(first.chunks(), other.chunks(), strict=True)
+        if first.type_name != other.type_name or not all(_same_bits(*pair) for pair in pairs):
+            raise InputError(
+                f"{first} and {other} differ, but are one tensor in the model; untie them, or "
+                "keep one of them in the file"
+            )
+    dtype, wanted = DTYPES[first.type_name], tensor.dtype
+    are_floats = dtype.is_floating_point and wanted in _FLOATS
+    if dtype == wanted or (are_floats and not _may_overflow(dtype, wanted)):
+        return
+    for chunk in _own_chunks(tensor, first):
+        converted = chunk.to(wanted)
+        if are_floats:
+            fits = torch.equal(converted.isinf(), chunk.isinf())
+        else:  # the way back alone would miss a lost sign
+            fits = torch.equal(converted.to(dtype), chunk)
+            fits &= torch.equal(converted.to(torch.complex128), chunk.to(torch.complex128))
+        if not fits:
+            raise InputError(
+                f"{first} has {dtype} values that the model's {wanted} cannot hold; give the "
+                "model's tensor the file's dtype"
+            )
+
+
+def _may_overflow(dtype: torch.dtype, wanted: torch.dtype) -> bool:
+    return torch.finfo(dtype).max / 2 > torch.finfo(wanted).max
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+
+
+def _warn_of_losses(
+    module: nn.Module, matches: Sequence[_Match], unused: Collection[str], path: object
+) -> None:
+    rounded = [
+        f"{source.name} ({dtype} to {tensor.dtype})"
+        for tensor, (source, *_) in matches
+        if (dtype := DTYPES[source.type_name]) in _FLOATS and tensor.dtype in _FLOATS
+        if torch.finfo(dtype).eps < torch.finfo(tensor.dtype).eps
+    ]
+    if rounded:
+        warnings.warn(f"loading {path} rounds {_named(rounded)}", stacklevel=3)
+    # transformers' models list what their published files hold to no purpose.
+    harmless = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    if extra := sorted(name for name in unused if not any(re.search(x, name) for x in harmless)):
+        warnings.warn(f"the model has no place for {_named(extra)}, in {path}", stacklevel=3)
+
+
+def _named(names: Sequence[str]) -> str:
+    listed = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+    return listed if len(names) == 1 else f"{len(names)} tensors: {listed}"
+
+
+def _device(tensor: torch.Tensor) -> torch.device:
+    """Where its values go. In a dry run they go nowhere."""
+    local = placed(tensor).local
+    return Communicator.instance().device() if local.is_meta else local.device
+
+
+def _own_chunks(tensor: torch.Tensor, source: Stored) -> Iterator[torch.Tensor]:
     local, shape, where = placed(tensor)
-    if local.is_meta:
-        local = torch.empty_like(local, device=Communicator.instance().device())
-        real = local
+    if local.numel() and _device(tensor).type != "meta":
+        yield from source.chunks(where.region(shape) if where else None)
+
+
+def _fill(tensor: torch.Tensor, source: Stored) -> None:
+    local, shape, where = placed(tensor)
+    if local.device != (device := _device(tensor)):
+        real = local = torch.empty_like(local, device=device)
         if isinstance(tensor, ShardedTensor):
             real = wrap(Placed(local, shape, where), tensor.spec)
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -118,17 +218,8 @@ def _fill(tensor: torch.Tensor, source: _Stored) -> None:
         torch.utils.swap_tensors(
             tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real
         )
-    if not local.numel():
-        return
-    region = where.region(shape) if where else Region(tuple((range(n),) for n in shape))
-    runs, *inner = region.axes or [(range(1),)]
-    row_bytes = math.prod(shape[1:]) * source.dtype.itemsize
-    step, rows, done = max(_CHUNK_BYTES // row_bytes, 1), torch.atleast_1d(local.detach()), 0
-    with source.path.open("rb") as stream:
-        for span in (run[at : at + step] for run in runs for at in range(0, len(run), step)):
-            stream.seek(source.start + span.start * row_bytes)
-            stream.readinto(data := bytearray(len(span) * row_bytes))
-            chunk = torch.frombuffer(data, dtype=source.dtype).view(len(span), *shape[1:])
-            own = Region(((range(len(span)),), *inner)).index(chunk.device)
-            rows[done : done + len(span)] = chunk[own]
-            done += len(span)
+    rows, done = torch.atleast_1d(local.detach()), 0
+    for chunk in _own_chunks(tensor, source):
+        rows[done : done + len(chunk)] = chunk
+        done += len(chunk)
+    torch.autograd.graph.increment_version(tensor)  # a pending backward must not use the new values
