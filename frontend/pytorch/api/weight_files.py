@@ -84,6 +84,11 @@ def _indexed(index: Path) -> dict[str, Stored]:
     with _reading(index, "a safetensors index"):
         weight_map = json.loads(index.read_bytes(), object_pairs_hook=_unique)["weight_map"]
         files = {name: index.parent / file for name, file in weight_map.items()}
+    if absent := sorted({file.name for file in files.values() if not file.exists()}):
+        raise FormatError(
+            f"{index} lists files that are not there, {absent}; fetch them, or remove the index if "
+            "an earlier save has left it"
+        )
     headers = {file: _header(file) for file in sorted(set(files.values()))}
     for name, file in files.items():
         if name not in headers[file]:

@@ -92,7 +92,7 @@ def test_a_folder_that_leaves_a_doubt(tmp_path):
         (tmp_path / f"{name}.safetensors.index.json").write_text(index)
     load(tmp_path, model(), "several indices")
     for text, refusal in [
-        (index.replace("part0", "gone"), "cannot read .*gone.safetensors"),
+        (index.replace("part0", "gone"), "not there, .*gone.safetensors"),
         (index.replace("part0", "part1"), "puts .* in .*part1.safetensors, which lacks it"),
         (index.replace("0.bias", "2.bias"), "lists 2.bias twice"),
         (index.replace("weight_map", "map"), "has no 'weight_map'"),
