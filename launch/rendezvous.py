@@ -1,6 +1,7 @@
 """The key-value store where a job's ranks meet."""
 
-import contextlib
+import errno
+import os
 import socket
 import time
 from datetime import timedelta
@@ -8,9 +9,10 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
+from shardfuse.launch.addresses import family_of, interface_towards, store_address
 from shardfuse.launch.control.reports import named
 from shardfuse.launch.control.roll_call import RollCall, peek
-from shardfuse.launch.job import LOOPBACK, Job, meeting_point, store_outlives_ranks
+from shardfuse.launch.job import Job, meeting_point, store_outlives_ranks
 from shardfuse.launch.transports.mpi import broadcast_at_start
 
 
@@ -20,17 +22,20 @@ def open_store(job: Job, timeout: float) -> dist.Store:
         return dist.HashStore()
     place = meeting_point(job)
     try:
+        if place is not None and not store_outlives_ranks():
+            place = _settled(job, place, timeout)
         store = _host(job, place, timeout) if holds_store(job) else None
         if place is None:
             place = broadcast_at_start(job, store and (store.host, store.port), timeout)
         store = store or dist.TCPStore(place[0], place[1], timeout=timedelta(seconds=timeout))
+        _keep_gloo_on_the_stores_network(job, place)
         return _new_attempt(job, store, timeout)
     except (OSError, dist.DistError) as error:
         at = "" if place is None else f" at {place[0]}:{place[1]}"
         raise CommunicationError(
             f"rank {job.rank} of {job.size} could not meet the others{at}: {error}\nCheck that "
-            "rank 0 has started, and that every host can reach its own; if the port is taken, set "
-            "MASTER_PORT"
+            "rank 0 has started, and that its host has that address and every host can reach it "
+            "(or set MASTER_ADDR); if the port is taken, set MASTER_PORT"
         ) from error
 
 
@@ -38,26 +43,47 @@ def holds_store(job: Job) -> bool:
     return job.rank == 0 and not store_outlives_ranks()
 
 
-def serve_store(address: str, port: int, timeout: float, is_private: bool) -> dist.TCPStore:
-    """A private one listens on that address alone. Port 0 is any free one.
+def serve_store(address: str, port: int, timeout: float) -> dist.TCPStore:
+    """It listens on that numeric address alone, where torch would take all. Port 0 is any free one.
 
     torch shares the server with other stores of this process that name its port, such as that of
     a default group which the user makes before or after.
     """
     descriptor = None
-    if is_private or port == 0:
-        with contextlib.suppress(OSError) if port else contextlib.nullcontext():
-            listener = socket.create_server((address if is_private else "", port), backlog=4096)
-            port, descriptor = listener.getsockname()[1], listener.detach()
+    try:
+        listener = socket.create_server((address, port), family=family_of(address), backlog=4096)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE or not port:
+            raise
     limit = timedelta(seconds=timeout)
     return dist.TCPStore(
         address, port, is_master=True, timeout=limit, multi_tenant=True, master_listen_fd=descriptor
     )
 
 
+def _settled(job: Job, place: tuple[str, int], timeout: float) -> tuple[str, int]:
+    address = store_address(job, place[0], timeout)
+    if os.environ.get("MASTER_PORT") == str(place[1]) and "MASTER_ADDR" in os.environ:
+        os.environ["MASTER_ADDR"] = address  # a default group that is made later shares the server
+    return address, place[1]
+
+
 def _host(job: Job, place: tuple[str, int] | None, timeout: float) -> dist.TCPStore:
-    address, port = place or (LOOPBACK if job.is_one_host else socket.gethostname(), 0)
-    return serve_store(address, port, timeout, is_private=job.is_one_host)
+    if place is not None:
+        return serve_store(*place, timeout)
+    name = os.environ.get("NVFUSER_MASTER_ADDR") or socket.gethostname()
+    return serve_store(store_address(job, name, timeout), 0, timeout)
+
+
+def _keep_gloo_on_the_stores_network(job: Job, place: tuple[str, int]) -> None:
+    """It would listen wherever the host's name points, which may be a public network."""
+    if job.is_one_host or (interface := interface_towards(*place)) is None:
+        return
+    # A store that listens everywhere can be on loopback for one host, and not for the others.
+    listens_everywhere = store_outlives_ranks() or place[0] == "0.0.0.0"
+    if interface != socket.if_indextoname(1) or not listens_everywhere:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def _new_attempt(job: Job, store: dist.Store, timeout: float) -> dist.Store:

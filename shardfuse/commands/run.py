@@ -54,7 +54,7 @@ def _torchrun(ranks: int, arguments: Sequence[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(cores_for_each(ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     # torchrun would listen on every interface, but takes over a store that has its port.
-    store = serve_store(LOOPBACK, 0, timeout=60, is_private=True)
+    store = serve_store(LOOPBACK, 0, timeout=60)
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,

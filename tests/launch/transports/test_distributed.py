@@ -52,7 +52,7 @@ def test_send_recv_has_only_the_real_messages(has_nccl_rules):
 
 def test_gloo_connects_while_its_rank_waits_in_the_store():
     """As when a rank posts, and goes on to make a team with one that waits for that post."""
-    server = serve_store("127.0.0.1", 0, 20, is_private=True)
+    server = serve_store("127.0.0.1", 0, 20)
 
     def run(rank):
         store, ones = server.clone(), torch.ones(1)
@@ -71,7 +71,7 @@ def test_gloo_connects_while_its_rank_waits_in_the_store():
 
 
 def test_a_large_teams_keys_fit_the_store():
-    store = serve_store("127.0.0.1", 0, 60, is_private=True)
+    store = serve_store("127.0.0.1", 0, 60)
     team, ones = tuple(range(4096)), torch.ones(1)
 
     def make(own_store, *_):
