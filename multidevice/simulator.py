@@ -15,7 +15,7 @@ import functools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -115,10 +115,12 @@ class _Network:
         self._running = size
         self._queues: list[deque[_Message]] = [deque() for _ in range(size)]
         self._awaited: dict[int, _Message] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        # One for each rank: waking all for each message would cost the square of their number.
+        self._changed = [threading.Condition(self._lock) for _ in range(size)]
 
     def post(self, rank: int, message: _Message) -> None:
-        with self._changed:
+        with self._lock:
             self._queues[rank].append(message)
             moved = [rank]
             for first in (self._queues[peer][0] for peer in moved if self._queues[peer]):
@@ -129,17 +131,17 @@ class _Network:
                     for done in messages:
                         done.is_done = True
                     moved += team
-                    self._changed.notify_all()
+                    self._wake(team)
 
     def wait(self, rank: int, message: _Message) -> None:
         def is_stuck() -> bool:
             return sum(not other.is_done for other in self._awaited.values()) >= self._running
 
-        with self._changed:
+        with self._lock:
             self._awaited[rank] = message
             if is_stuck():
-                self._changed.notify_all()
-            self._changed.wait_for(lambda: message.is_done or is_stuck())
+                self._wake(self._awaited)
+            self._changed[rank].wait_for(lambda: message.is_done or is_stuck())
             if not message.is_done:
                 queues = enumerate(self._queues)
                 stuck = (f"rank {peer} in {q[0].collective}" for peer, q in queues if q)
@@ -147,10 +149,14 @@ class _Network:
             del self._awaited[rank]
 
     def leave(self, rank: int) -> None:
-        with self._changed:
+        with self._lock:
             self.left.add(rank)
             self._running -= 1
-            self._changed.notify_all()
+            self._wake(self._awaited)
+
+    def _wake(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self._changed[rank].notify()
 
 
 class _SimulatedControl(ControlChannel):
