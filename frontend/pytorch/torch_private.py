@@ -4,6 +4,7 @@ Those that are slow to import are in torch_symbolic.py. Ops spelled `aten._name`
 are used.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context
@@ -66,3 +67,58 @@ def without_saved_tensors_hooks() -> Iterator[None]:
             autograd._pop_saved_tensors_default_hooks()
             restore.callback(autograd._push_saved_tensors_default_hooks, *hooks)
         yield
+
+
+is_view = torch.Tensor._is_view
+set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+
+def tracking_views() -> Any:
+    """Inside `__torch_dispatch__`, views share no version counter unless they are made in this."""
+    return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False)
+
+
+def composite_kernel(op: Any) -> Any:
+    """The kernel that spells an op in others, if it has no other. Autograd usually runs it."""
+    has, key = torch._C._dispatch_has_kernel_for_dispatch_key, DispatchKey.CompositeImplicitAutograd
+    if not has_kernel(op.name()) or not has(op.name(), key) or has(op.name(), DispatchKey.CPU):
+        return None
+    is_tracked = has(op.name(), DispatchKey.ADInplaceOrView)  # torch then ties its result itself
+
+    def run(*arguments: Any, **named: Any) -> Any:
+        with ExitStack() if is_tracked else tracking_views():
+            return op._op_dk(key, *arguments, **named)
+
+    return run
+
+
+def restride(wrapper: torch.Tensor, shape: Any, strides: Any, offset: int) -> None:
+    """Changes only what a wrapper subclass says of itself."""
+    with torch._C._DisableTorchDispatch():
+        wrapper.as_strided_(shape, strides, offset)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Unlike an address, it tells empty and meta storages apart."""
+    return tensor.untyped_storage()._cdata
+
+
+def hook_first(tensor: Any, key: str, hook: Any) -> None:
+    """Like `register_hook`, but a leaf has one hook for each key, which runs before the others."""
+    hooks = tensor._backward_hooks
+    if tensor.grad_fn is None:
+        hooks = OrderedDict() if hooks is None else hooks
+        others = [(name, other) for name, other in hooks.items() if name != key]
+        hooks.clear()  # torch ignores `move_to_end`, and handles refer to this very dict
+        hooks.update([(key, hook), *others])
+        tensor._backward_hooks = hooks
+        return
+    # A dict that stayed would tie hooks that are added after an update in place to the old node.
+    tensor._backward_hooks = OrderedDict({key: hook})
+    tensor.grad_fn._register_hook_dict(tensor)
+    tensor._backward_hooks = hooks
+
+
+def is_in_custom_forward() -> bool:
+    """Whether this is the forward of an autograd Function, which turns both modes off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
