@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +14,7 @@ import torch
 
 from shardfuse.errors import InputError
 from shardfuse.frontend.pytorch.specs import P, layout_for
-from shardfuse.frontend.pytorch.torch_private import local_tensor_of
+from shardfuse.frontend.pytorch.torch_private import local_tensor_of, storage_identity
 from shardfuse.ir.extent import Sizes, evaluate, evaluate_all
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
@@ -58,6 +59,9 @@ class Distribution:
 
         return Distribution.of(Layout(layout.mesh, tuple(map(evaluated, layout.axes, shape))))
 
+    def __deepcopy__(self, memo: object) -> Distribution:
+        return self
+
     @property
     def mesh(self) -> DeviceMesh:
         return self.layout.mesh
@@ -101,10 +105,41 @@ class Placed(NamedTuple):
 
 
 def placed(tensor: torch.Tensor) -> Placed:
+    """Its present values. For a view across shards whose base has changed, ranks communicate."""
     own: Placed | None = getattr(tensor, "_placed", None)
     if own is not None:
         return own
     return _of_dtensor(tensor) if is_dtensor(tensor) else Placed(tensor, tensor.shape, None)
+
+
+def after_update(*tensors: torch.Tensor) -> None:
+    """Their local tensors have been written to. Tells autograd, and their bases and views.
+
+    Pass all that one call wrote to at once, and read no `placed` in between.
+    """
+    torch.autograd.graph.increment_version(tensors)
+    after_local_update(tensors)
+
+
+def after_local_update(tensors: Sequence[torch.Tensor]) -> None:
+    """The part of `after_update` that torch does not do for an op that it dispatches."""
+    shards, by_memory = [], defaultdict(list)
+    for tensor in tensors:
+        alias = getattr(tensor, "_alias", None)  # see tensor/memory.py
+        if own := alias.placed if alias else getattr(tensor, "_placed", None):
+            shards.append(own.local)
+        if alias and alias.memory.has_mirrors:
+            by_memory[alias.memory].append(alias)
+    # A compiled function saves local tensors, and its backward must see that they changed.
+    torch.autograd.graph.increment_version(shards)
+    for memory, aliases in by_memory.items():
+        memory.note_updates(aliases)
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for two tensors that may share memory, on every rank alike, while both are alive."""
+    alias = getattr(tensor, "_alias", None)
+    return storage_identity((alias.memory.root if alias else placed(tensor)).local)
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -1,25 +1,30 @@
 """ATen ops on ShardedTensors outside a compiled function, as optimizers run them.
 
 An op that needs no other rank's data runs on the local tensors, through torch. Any other is
-compiled as a function of that one op. Either way the result is one device's.
+compiled as a function of that one op, or if that fails runs through torch on gathered operands.
+Either way the result is one device's.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
+from shardfuse.errors import InputError
 from shardfuse.frontend.pytorch.compiler.function import Function
-from shardfuse.frontend.pytorch.graph.nodes import name_of
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, name_of
 from shardfuse.frontend.pytorch.graph.trees import Flattener
-from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
+from shardfuse.frontend.pytorch.placed import Distribution, Placed, is_dtensor, placed
 from shardfuse.frontend.pytorch.tensor.moves import moved
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.frontend.pytorch.torch_private import schema_of
+from shardfuse.ir.graph.layout import Layout
 from shardfuse.multidevice.plan_options import PlanOptions
+from shardfuse.stack import calling_line
 
 Wrap = Callable[[Placed], torch.Tensor]
 # Elementwise, though torch does not tag them so.
@@ -28,25 +33,64 @@ _ELEMENTWISE = (
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 )
 _GIVE_NUMBERS = ("_local_scalar_dense", "item", "equal", "is_nonzero", "allclose")
+# In training, these update the running statistics, though their schemas do not say so.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _name = cache(name_of)
+_WARNED_OF: set[str] = set()
 
 
 def run_eagerly(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
     if _name(op) in _GIVE_NUMBERS:
-        return op(*_mapped(lambda x: moved(placed(x), None).local, arguments), **named)
-    operands = list(map(placed, _tensors([*arguments, *named.values()])))
-    if (model := _local_model(op, operands, written(op, arguments, named))) is not None:
+        return op(*mapped(_whole, arguments), **named)
+    operands, targets = (
+        list(map(placed, operands_of(arguments, named))),
+        written(op, arguments, named),
+    )
+    needs_data = _has_shape_from_data(op, arguments)
+    model = _local_model(op, operands, targets)
+    if model is not None and (not needs_data or _where(model).is_everywhere()):
         return _run_locally(op, arguments, named, model, wrap)
-    flattener = Flattener()
-    structure = flattener.flatten((tuple(arguments), named))
-    with torch.no_grad():  # autograd has seen the op already
-        call = _function_of(op).own().prepare(flattener, structure, fixed=0, whole=False)
-    return call.result(list(map(wrap, call.run())))
+    is_random = torch.Tag.nondeterministic_seeded in op.tags  # ranks must draw alike
+    fills_plain = schema_of(op).is_mutable and not any(placed(x).distribution for x in targets)
+    if fills_plain and not is_random:
+        return _run_gathered(op, arguments, named, wrap)
+    if not needs_data:
+        try:
+            return _run_compiled(op, arguments, named, wrap)
+        except CaptureError:
+            if is_random:
+                raise
+    result = _run_gathered(op, arguments, named, wrap)
+    if _name(op) not in _WARNED_OF:
+        _WARNED_OF.add(_name(op))
+        warnings.warn(
+            f"{op} at {calling_line()} has no generated kernel, so it runs through torch on whole "
+            "operands",
+            stacklevel=2,
+        )
+    return result
+
+
+def operands_of(arguments: Sequence[Any], named: dict[str, Any]) -> list[torch.Tensor]:
+    return _tensors([*arguments, *named.values()])
 
 
 def written(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> list[torch.Tensor]:
+    if _name(op) in _BATCH_NORMS and not schema_of(op).is_mutable:
+        return _tensors(arguments[3:5]) if arguments[5] else []
     places = _written_arguments(op)
     return _tensors([arguments[n] if n < len(arguments) else named.get(key) for n, key in places])
+
+
+@cache
+def is_elementwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags or _name(op).removesuffix("_") in _ELEMENTWISE
+
+
+def _has_shape_from_data(op: Any, arguments: Sequence[Any]) -> bool:
+    if _name(op) == "index":
+        return any(x.dtype in (torch.bool, torch.uint8) for x in _tensors(arguments[1:]))
+    return torch.Tag.dynamic_output_shape in op.tags
 
 
 @cache
@@ -61,15 +105,68 @@ def _tensors(arguments: Sequence[Any]) -> list[torch.Tensor]:
     return [x for x in listed if isinstance(x, torch.Tensor)]
 
 
-def _mapped(change: Callable[[torch.Tensor], torch.Tensor], given: Any) -> Any:
+def mapped(change: Callable[[torch.Tensor], torch.Tensor], given: Any) -> Any:
     if type(given) in (list, tuple):
-        return type(given)([_mapped(change, x) for x in given])
+        return type(given)([mapped(change, x) for x in given])
+    if type(given) is dict:
+        return {key: mapped(change, x) for key, x in given.items()}
     return change(given) if isinstance(given, torch.Tensor) else given
+
+
+def _run_compiled(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
+    """On stand-ins that share the shards: autograd and the views are told of updates elsewhere."""
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if is_dtensor(tensor):
+            return tensor
+        return wrap(own) if (own := placed(tensor)).distribution else tensor.data
+
+    tensors = {id(x): x for x in operands_of(arguments, named)}
+    stand_ins = {key: stand_in(x) for key, x in tensors.items()}
+    originals = {id(stand_ins[key]): x for key, x in tensors.items()}
+    with torch.no_grad():
+        result = _call(op, *mapped(lambda x: stand_ins[id(x)], (tuple(arguments), named)), wrap)
+    return mapped(lambda x: originals.get(id(x), x), result)
+
+
+def _call(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
+    flattener = Flattener()
+    structure = flattener.flatten((arguments, named))
+    call = _function_of(op).own().prepare(flattener, structure, fixed=0, whole=False)
+    return call.result(list(map(wrap, call.run())))
 
 
 @cache
 def _function_of(op: Any) -> PerRank[Function]:
     return PerRank(lambda: Function(op, None, PlanOptions(), may_warn=False))
+
+
+def _run_gathered(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
+    """Every rank runs it whole. Results are replicated, on the first sharded operand's mesh."""
+    tensors = {id(x): x for x in operands_of(arguments, named)}
+    wholes = {key: _whole(x) for key, x in tensors.items()}
+    originals = {id(wholes[key]): x for key, x in tensors.items()}
+    mesh = next(where.mesh for *_, where in map(placed, tensors.values()) if where)
+    given, options = mapped(lambda x: wholes[id(x)], (arguments, named))
+    made = op(*given, **options)
+    for target in written(op, arguments, named):
+        (local, shape, where), new = placed(target), wholes[id(target)]
+        if new.shape != shape:
+            raise InputError(
+                f"{op} cannot resize a ShardedTensor of {list(shape)} to {list(new.shape)}; use "
+                "the form that returns its result"
+            )
+        if where is not None:
+            local.copy_(moved(Placed(new, shape, None), where).local)
+
+    def result(whole: torch.Tensor) -> torch.Tensor:
+        if id(whole) in originals:
+            return originals[id(whole)]
+        where = Distribution.of(Layout.replicated(mesh, whole.ndim))
+        local = whole if where.is_held() else whole.new_empty(where.local_shape(whole.shape))
+        return wrap(Placed(local, whole.shape, where))
+
+    return mapped(result, made)
 
 
 def _local_model(op: Any, operands: Sequence[Placed], targets: Sequence[Any]) -> Placed | None:
@@ -81,9 +178,10 @@ def _local_model(op: Any, operands: Sequence[Placed], targets: Sequence[Any]) ->
         return None
     if any(_where(x).mesh != where.mesh for x in spread):
         return None
-    if where.is_replicated:
+    # torch would resize a shard that is given as `out` and does not fit.
+    if where.is_replicated and (not targets or _name(op).endswith(("_", *_BATCH_NORMS))):
         return model if all(placed(x).distribution for x in targets) else None
-    if torch.Tag.pointwise not in tags and _name(op).removesuffix("_") not in _ELEMENTWISE:
+    if not is_elementwise(op):
         return None
 
     def is_alike(other: Placed) -> bool:
@@ -119,10 +217,14 @@ def _run_locally(
             own = model.local.new_empty(cut.local_shape(shape), dtype=own.dtype, device=device)
         return wrap(Placed(own, shape, cut))
 
-    arguments, named = _mapped(local, arguments), {k: _mapped(local, x) for k, x in named.items()}
+    arguments, named = mapped(local, (arguments, named))
     if not is_held and "device" in named:
         named["device"] = torch.device("meta")
-    return _mapped(result, op(*arguments, **named))
+    return mapped(result, op(*arguments, **named))
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return moved(placed(tensor), None).local
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

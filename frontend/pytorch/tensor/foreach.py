@@ -39,6 +39,19 @@ def is_over_lists(op: Any) -> bool:
     return is_foreach(op) or op.overloadpacket.__name__ in _FUSED or op is _UNSCALE
 
 
+def run_row_by_row(op: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
+    """For a `_foreach_` update in which a row must see what those before it wrote."""
+    for place in _places(op, arguments):
+        on_row(op, arguments, named, place)
+
+
+def _places(op: Any, arguments: Sequence[Any]) -> range:
+    lengths = {len(x) for x in arguments if isinstance(x, list)}
+    if len(lengths) > 1:
+        raise RuntimeError(f"{op} is given lists of {sorted(lengths)} entries; make them as long")
+    return range(*lengths)
+
+
 def run_over_lists(op: Any, arguments: Sequence[Any], named: Mapping[str, Any], wrap: Wrap) -> Any:
     if op is _UNSCALE:
         return _unscale(*arguments)
@@ -46,15 +59,12 @@ def run_over_lists(op: Any, arguments: Sequence[Any], named: Mapping[str, Any], 
     arguments, named = list(map(_whole, arguments)), {key: _whole(x) for key, x in named.items()}
     if not is_foreach(op):
         return _fused_step(op, arguments, named)
-    lengths = {len(x) for x in arguments if isinstance(x, list)}
-    if len(lengths) > 1:
-        raise RuntimeError(f"{op} is given lists of {sorted(lengths)} entries; make them as long")
+    places = _places(op, arguments)
     results: dict[int, torch.Tensor | None] = {}
     if op is aten._foreach_norm.Scalar:
         results.update(_norms(wrap, *arguments, **named))
     elif _is_elementwise(op):
         results.update(_on_alike_rows(op, arguments, named, wrap))
-    places = range(*lengths)
     made = [results[n] if n in results else on_row(op, arguments, named, n) for n in places]
     return None if schema_of(op).is_mutable else made
 

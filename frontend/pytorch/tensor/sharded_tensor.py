@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import cache
 from typing import Any, NoReturn, cast
 
 import torch
-from torch.autograd.graph import increment_version
+from torch.autograd.function import once_differentiable
 
 from shardfuse.errors import InputError, ShardfuseError
-from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
+from shardfuse.frontend.pytorch.placed import Distribution, Placed, is_dtensor, placed
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.frontend.pytorch.tensor import distributed_checkpoint
-from shardfuse.frontend.pytorch.tensor.eager import run_eagerly, written
+from shardfuse.frontend.pytorch.tensor.eager import (
+    is_elementwise,
+    operands_of,
+    run_eagerly,
+    written,
+)
 from shardfuse.frontend.pytorch.tensor.foreach import is_over_lists, run_over_lists
+from shardfuse.frontend.pytorch.tensor.gradients import settle_gradients
+from shardfuse.frontend.pytorch.tensor.memory import Alias, Memory
 from shardfuse.frontend.pytorch.tensor.moves import as_dtensor, moved
 from shardfuse.frontend.pytorch.tensor.per_rank import in_callers_context, note_caller
+from shardfuse.frontend.pytorch.tensor.strides import Geometry, result_strides, strides_like
+from shardfuse.frontend.pytorch.tensor.updates import run_update
+from shardfuse.frontend.pytorch.tensor.views import views_of
 from shardfuse.frontend.pytorch.torch_private import (
     PARAMETER_MARK,
+    composite_kernel,
     disabled_torch_function,
     foreach_types_for_clipping,
     foreach_types_for_optimizers,
     make_wrapper_subclass,
+    overload_of,
+    restride,
+    schema_of,
+    set_data,
+    tracking_views,
 )
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh
@@ -29,16 +47,25 @@ from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.sharding import check_ranks
 
 aten = torch.ops.aten
+_SAME = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
+_RESHAPES_IN_PLACE = ("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_")
+_composite_kernel = cache(composite_kernel)
+
+
+class _ThroughMirror:
+    """The `_placed` of a view of a mirror. Other tensors have their own, which hides this."""
+
+    def __get__(self, tensor: Any, owner: object = None) -> Any:
+        return self if tensor is None else tensor._alias.read()
 
 
 class ShardedTensor(torch.Tensor):
     """Made by `shard`, `from_local` and compiled functions. Every rank makes the same calls."""
 
-    _placed: Placed
+    _placed = cast(Placed, _ThroughMirror())
+    _alias: Alias | None = None  # None until it has a view, or is one
     # As the user wrote it. A mesh axis of one rank cuts nothing, so the layout would not show it.
     _spec: P | None = None
-    # True for the result of a view op that had to copy, which an update could not go through.
-    _stands_for_a_view = False
 
     __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
@@ -48,7 +75,11 @@ class ShardedTensor(torch.Tensor):
     @property
     def local(self) -> torch.Tensor:
         """This rank's part, outside autograd. It is empty on a rank that is not in the mesh."""
-        return self._placed.local
+        local = self._placed.local
+        if not self._is_mirrored:
+            return local
+        with torch.inference_mode():  # so that an update, which would be lost, is an error
+            return local.clone()
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -66,25 +97,46 @@ class ShardedTensor(torch.Tensor):
 
     def full(self) -> torch.Tensor:
         """The whole tensor, on every rank of the job."""
-        return _converted(self, lambda own: moved(own, None).local)
+        return _converted(self, lambda own: _copied(own, None))
 
     def reshard(self, spec: P, mesh: DeviceMesh | None = None) -> ShardedTensor:
+        """A copy, even if the spec is the one that it has."""
         target = _distribution_for(spec, mesh or self.mesh, tuple(self.shape))
-        return cast(ShardedTensor, _converted(self, lambda own: wrap(moved(own, target), spec)))
+        return cast(ShardedTensor, _converted(self, lambda own: _copied(own, target, spec)))
 
     def to_dtensor(self) -> torch.Tensor:
         """It shares this one's memory, unless its layout is not one that DTensor has."""
-        return _converted(self, as_dtensor)
+        return _converted(self.clone() if self._is_mirrored else self, as_dtensor)
 
     def tolist(self) -> Any:
         return self.full().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.full().numpy(force=force)
+        """A copy. It is read-only where torch's would share memory, as an update would be lost."""
+        array = self.full().numpy(force=force)
+        array.flags.writeable = force
+        return array
+
+    # `torch.tensor([x, y])` calls these where no op is dispatched.
+    def __float__(self) -> float:
+        return float(moved(self._placed, None).local)
+
+    def __int__(self) -> int:
+        return int(moved(self._placed, None).local)
+
+    def __index__(self) -> int:
+        return moved(self._placed, None).local.__index__()
+
+    def _refuse_memory(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise InputError("a ShardedTensor has no memory of its own; use its .local, or .full()")
+
+    data_ptr = const_data_ptr = share_memory_ = __dlpack__ = _refuse_memory
 
     @property
     def data(self) -> torch.Tensor:
-        return _alias(self, self.local.data)
+        alias = _alias_of(self)
+        unversioned = alias.placed._replace(local=alias.placed.local.data)
+        return _view(self, alias._replace(placed=unversioned), Geometry.of(self))
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
@@ -92,12 +144,19 @@ class ShardedTensor(torch.Tensor):
             raise InputError(
                 "a ShardedTensor's data keeps its shape, dtype and device; make a new one"
             )
-        self._placed = moved(placed(new.detach()), self._distribution)
+        shared = cast(ShardedTensor, _in_form(new.data, self._distribution, may_be_mirrored=True))
+        set_data(self, shared)
+        _hold(self, _alias_of(shared))
+
+    @property
+    def _is_mirrored(self) -> bool:
+        return self._alias is not None and self._alias.mirror is not None
 
     @property
     def _distribution(self) -> Distribution:
-        assert self._placed.distribution is not None
-        return self._placed.distribution
+        where = (self._alias.placed if self._alias else self._placed).distribution
+        assert where is not None
+        return where
 
     @property
     def _layout(self) -> Layout:
@@ -105,13 +164,20 @@ class ShardedTensor(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         cut = self.spec or self._distribution.layout
-        return f"ShardedTensor({list(self.shape)}, {cut}, {self.mesh}, local={self.local})"
+        # One rank may print alone, so this must not communicate.
+        is_stale = self._alias is not None and self._alias.is_stale
+        local = "<not read since its base changed>" if is_stale else self._placed.local
+        return f"ShardedTensor({list(self.shape)}, {cut}, {self.mesh}, local={local})"
 
     def __format__(self, how: str) -> str:
         return format(self.item(), how) if how and not self.ndim else format(repr(self), how)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
-        copy = wrap(self._placed._replace(local=self.local.clone()), self._spec)
+        with torch.no_grad():
+            alias = deepcopy(_alias_of(self), memo)  # views that are copied together stay views
+        copy = _viewing(alias, Geometry.of(self), self._spec)
+        if self.is_leaf and self.grad is not None:
+            copy.grad = deepcopy(self.grad, memo)
         vars(copy).update({k: v for k, v in vars(self).items() if k == PARAMETER_MARK})
         return cast(ShardedTensor, copy.requires_grad_(self.requires_grad))
 
@@ -133,6 +199,11 @@ class ShardedTensor(torch.Tensor):
         return distributed_checkpoint.write_items(name, self._placed)
 
     def __create_chunk_list__(self) -> list[Any]:
+        if self._is_mirrored:
+            raise InputError(
+                "a checkpoint cannot be loaded into a view that spans the shards of its base; "
+                "load into a clone, and copy that to the view"
+            )
         return distributed_checkpoint.chunk_list(self._placed)
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
@@ -143,28 +214,28 @@ class ShardedTensor(torch.Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         named = kwargs or {}
-        if op is aten.detach.default:  # with the same local tensor, for its version counter
-            return _alias(args[0], args[0].local)
-        if op is aten.new_empty_strided.default and tuple(args[1]) == args[0].shape:
-            return aten.empty_like(args[0], **named)  # autograd makes a gradient's home so
-        targets = written(op, args, named)
-        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
-            raise InputError(f"{op} cannot reshape a ShardedTensor in place; use the plain form")
-        if any(getattr(target, "_stands_for_a_view", False) for target in targets):
+        if op in _SAME:
+            return _view(args[0], _alias_of(args[0]), Geometry.of(args[0]))
+        if (kernel := _composite_kernel(op)) is not None:  # as in inference mode
+            return kernel(*args, **named)
+        if "c10d" in op.namespace:
             raise InputError(
-                f"{op} would write through a view of a ShardedTensor, which is a copy; clone it, "
-                "or make the update inside a compiled function"
+                f"{op} is a collective of torch.distributed, and a ShardedTensor is already one "
+                "tensor for all ranks; pass its .local, or use .full() or .reshard()"
             )
-        # A compiled function saves local tensors, and its backward must see that they changed.
-        increment_version([x.local for x in targets if isinstance(x, ShardedTensor)])
-        if is_over_lists(op):
-            increment_version(targets)  # torch leaves that to these ops' kernels
-            return run_over_lists(op, args, named, _wrap_like)
-        result = run_eagerly(op, args, named, wrap)
-        for made in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(made, ShardedTensor) and isinstance(source := args[0], ShardedTensor):
-                _inherit(made, source, op.is_view)
-        return result
+        operands = operands_of(args, named)
+        settle_gradients(operands, _in_form)
+        if op.is_view or op is aten._unsafe_view.default:
+            return _run_view(op, args, named)
+        if torch.Tag.inplace_view in op.tags:
+            return _reshape_in_place(op, args, named)
+        if targets := written(op, args, named):
+            return run_update(op, args, named, targets, _run)
+        result = _run(op, args, named)
+        is_plain = is_elementwise(op) and "memory_format" not in named
+        if is_over_lists(op) or (is_plain and all(x.is_contiguous() for x in operands)):
+            return result
+        return _with_strides(result, result_strides(op, args, named))
 
 
 # With these, optimizers and gradient clipping choose ops over lists, as they do for plain tensors.
@@ -172,31 +243,99 @@ foreach_types_for_optimizers.append(ShardedTensor)
 foreach_types_for_clipping.append(ShardedTensor)
 
 
-def _alias(source: ShardedTensor, local: torch.Tensor) -> ShardedTensor:
-    made = wrap(source._placed._replace(local=local), source._spec)
-    made._stands_for_a_view = source._stands_for_a_view
+def _run(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+    if is_over_lists(op):
+        return run_over_lists(op, arguments, named, _wrap_like)
+    source = arguments[0] if arguments else None
+    if op is aten.new_empty_strided.default and tuple(arguments[1]) == arguments[0].shape:
+        op, arguments = aten.empty_like.default, [source]  # autograd makes a gradient's home so
+    return run_eagerly(op, arguments, named, lambda own: wrap(own, _inherited(own, source)))
+
+
+def _run_view(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+    source, *rest = arguments
+    with torch.inference_mode(source.is_inference()), tracking_views():
+        views = views_of(op, _alias_of(source), Geometry.of(source), rest, named)
+    made = [_view(source, *view) for view in views]
+    return made if isinstance(schema_of(op).returns[0].type, torch.ListType) else made[0]
+
+
+def _reshape_in_place(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> torch.Tensor:
+    target, name = arguments[0], op.overloadpacket.__name__
+    if name == "detach_" or (name == "resize_" and tuple(arguments[1]) == target.shape):
+        return cast(torch.Tensor, target)
+    if name not in _RESHAPES_IN_PLACE:
+        raise InputError(f"{op} cannot change a ShardedTensor's memory; make a new tensor")
+    plain = getattr(getattr(aten, name[:-1]), overload_of(op) or "default")
+    view: ShardedTensor = _run_view(plain, arguments, named)
+    restride(target, *Geometry.of(view)[:3])
+    _hold(target, _alias_of(view))
+    target._spec = view._spec
+    return cast(torch.Tensor, target)
+
+
+def _with_strides(result: Any, strides: Sequence[tuple[int, ...]]) -> Any:
+    """For an op's new tensors."""
+    is_single = not isinstance(result, list | tuple)
+    made = [result] if is_single else list(result)
+    places = [n for n, x in enumerate(made) if isinstance(x, ShardedTensor)]
+    for n, steps in zip(places, strides, strict=True) if len(places) == len(strides) else ():
+        if steps != made[n].stride() and len(steps) == made[n].ndim:
+            made[n] = wrap(made[n]._placed, made[n]._spec, steps)
+    return made[0] if is_single else type(result)(made)
+
+
+def _alias_of(tensor: ShardedTensor) -> Alias:
+    if tensor._alias is None:
+        tensor._alias = Alias(tensor._placed, Memory(tensor._placed, tensor.stride()))
+    return tensor._alias
+
+
+def _hold(tensor: ShardedTensor, alias: Alias) -> None:
+    tensor._alias, tensor._placed = alias, alias.placed
+    if alias.mirror is not None:
+        del tensor._placed
+
+
+def _view(source: ShardedTensor, alias: Alias, geometry: Geometry) -> ShardedTensor:
+    spec = _inherited(alias.placed, source)
+    if source.is_inference() == torch.is_inference_mode_enabled():
+        return _viewing(alias, geometry, spec)
+    with torch.inference_mode(source.is_inference()):  # a view is of its base's kind
+        return _viewing(alias, geometry, spec)
+
+
+def _viewing(alias: Alias, geometry: Geometry, spec: P | None) -> ShardedTensor:
+    made = wrap(alias.placed, spec, geometry.strides, geometry.offset)
+    _hold(made, alias)
     return made
 
 
+def _inherited(tensor: Placed, source: object) -> P | None:
+    if not isinstance(source, ShardedTensor) or source._distribution is not tensor.distribution:
+        return None
+    return source._spec if source.shape == tensor.shape else None
+
+
 def _wrap_like(tensor: Placed, source: torch.Tensor | None) -> ShardedTensor:
-    return wrap(tensor, getattr(source, "_spec", None))
+    return (
+        wrap(tensor)
+        if source is None
+        else wrap(tensor, _inherited(tensor, source), strides_like(source))
+    )
 
 
-def _inherit(made: ShardedTensor, source: ShardedTensor, is_view: bool) -> None:
-    if made._distribution is source._distribution and made.shape == source.shape:
-        made._spec = made._spec or source._spec
-        is_shared = made.local.data_ptr() == source.local.data_ptr()
-    else:
-        is_shared = source._distribution.is_replicated
-    if is_view:
-        made._stands_for_a_view = source._stands_for_a_view or not is_shared
-
-
-def wrap(tensor: Placed, spec: P | None = None) -> ShardedTensor:
+def wrap(
+    tensor: Placed,
+    spec: P | None = None,
+    strides: Sequence[int] | None = None,
+    offset: int | None = None,
+) -> ShardedTensor:
+    """`strides` are those that it would have on one device, if it would not be contiguous."""
     local = tensor[0]
     # Named arguments cost half as much again.
     made = make_wrapper_subclass(
-        ShardedTensor, tensor[1], None, None, None, local.dtype, torch.strided, local.device
+        ShardedTensor, tensor[1], strides, offset, None, local.dtype, torch.strided, local.device
     )
     made._placed = tensor
     if spec is not None:
@@ -214,7 +353,8 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, spec: P) -> ShardedTensor:
         local = part.clone(memory_format=torch.contiguous_format)
     else:
         local = whole.new_empty(where.local_shape(shape))
-    made = wrap(Placed(local, shape, where), spec)
+    made = wrap(Placed(local, shape, where), spec, strides_like(tensor))
+    _alias_of(made).memory.is_strict = True
     return cast(ShardedTensor, made.requires_grad_(tensor.requires_grad))
 
 
@@ -226,7 +366,7 @@ def from_local(
     where = _distribution_for(spec, mesh, whole)
     expected = where.local_shape(whole)
     if not where.is_held() and not _plain(local, "from_local", "pass its .local").numel():
-        local = local.new_empty(expected)
+        local = local.view(expected)
     if tuple(_plain(local, "from_local", "pass its .local").shape) != expected:
         shown = mesh.ranks[:16]
         parts = ", ".join(str(list(where.layout.local_shape(whole, rank))) for rank in shown)
@@ -252,7 +392,23 @@ def _distribution_for(spec: P, mesh: DeviceMesh, shape: tuple[int, ...]) -> Dist
     return distribution
 
 
-def _converted(tensor: ShardedTensor, convert: Callable[[Placed], torch.Tensor]) -> torch.Tensor:
+def _copied(tensor: Placed, target: Distribution | None, spec: P | None = None) -> torch.Tensor:
+    local = tensor.local.clone() if tensor.distribution is target else moved(tensor, target).local
+    return local if target is None else wrap(Placed(local, tensor.shape, target), spec)
+
+
+def _in_form(
+    tensor: torch.Tensor, where: Distribution | None, may_be_mirrored: bool = False
+) -> torch.Tensor:
+    """The tensor itself if it is so distributed, and else a differentiable copy that is."""
+    if isinstance(tensor, ShardedTensor):
+        fits = tensor._distribution is where and (may_be_mirrored or not tensor._is_mirrored)
+    else:
+        fits = where is None and not is_dtensor(tensor)
+    return tensor if fits else _converted(tensor, lambda own: _copied(own, where))
+
+
+def _converted(tensor: torch.Tensor, convert: Callable[[Placed], torch.Tensor]) -> torch.Tensor:
     converted: torch.Tensor = _Convert.apply(tensor, convert)
     return converted
 
@@ -261,15 +417,15 @@ class _Convert(torch.autograd.Function):
     """The same values in another form. Their gradient goes back to where they were."""
 
     @staticmethod
-    def forward(context: Any, tensor: ShardedTensor, convert: Any) -> Any:
+    def forward(context: Any, tensor: torch.Tensor, convert: Any) -> Any:
         note_caller(context)
-        context.distribution = tensor._distribution
-        return convert(tensor._placed)
+        context.distribution = (own := placed(tensor)).distribution
+        return convert(own)
 
     @staticmethod
     @in_callers_context
     def backward(context: Any, *gradient: Any) -> Any:
-        return wrap(moved(placed(gradient[0].detach()), context.distribution)), None
+        return _in_form(gradient[0], context.distribution), None
 
 
 class _FromLocal(torch.autograd.Function):
@@ -281,5 +437,7 @@ class _FromLocal(torch.autograd.Function):
 
     @staticmethod
     @in_callers_context
+    @once_differentiable
     def backward(context: Any, *gradient: Any) -> Any:
-        return moved(placed(gradient[0].detach()), context.distribution).local, None, None
+        # A copy, as autograd takes a plain gradient for its own, and adds to it in place.
+        return placed(_copied(placed(gradient[0]), context.distribution)).local, None, None

@@ -69,8 +69,6 @@ def test_eager_ops_give_one_devices_result():
     assert (
         "ShardedTensor([5, 4], P('tp')" in repr(x) and f"{x.max():.3f}" == f"{x.full().max():.3f}"
     )
-    with pytest.raises(ShardfuseError, match="write through a view"):
-        x[0].zero_()
     with pytest.raises(ShardfuseError, match="full_state_dict"):
         torch.save(x, io.BytesIO())
 
