@@ -100,6 +100,8 @@ class MpiTransport:
         self._reductions = {"sum": mpi.SUM, "prod": mpi.PROD, "max": mpi.MAX, "min": mpi.MIN}
         self._reductions |= half_sums(mpi)
         self._teams: dict[tuple[int, ...], Any] = {}
+        self._floats = {torch.float32: mpi.FLOAT, torch.float64: mpi.DOUBLE}
+        self._memory_at = mpi.buffer.fromaddress
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         if collective.reduction is not None and receive.dtype in HALVES:
@@ -137,6 +139,10 @@ class MpiTransport:
         if collective.reduction is not None:
             op = self._reductions[collective.reduction]
             if collective.kind is _ALL_REDUCE and receive.numel() <= _LARGEST_COUNT:
+                # Making an array takes as long as a small all-reduce.
+                if (kind := self._floats.get(receive.dtype)) is not None:
+                    memory = self._memory_at(receive.data_ptr(), receive.nbytes), kind
+                    return [team.Iallreduce(self._mpi.IN_PLACE, memory, op)]
                 return [team.Iallreduce(self._mpi.IN_PLACE, receive.numpy(), op)]
             return self._reduce(team, collective, op, send, receive)
         if collective.kind in (Kind.all_to_all, Kind.send_recv):
