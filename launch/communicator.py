@@ -23,13 +23,15 @@ from shardfuse.launch.control.ending import (
     report_exceptions,
     report_native_errors,
 )
-from shardfuse.launch.control.flight_recorder import FlightRecorder
+from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTransport
+from shardfuse.launch.control.reports import named
+from shardfuse.launch.control.tally import collective_tally, memory_tally, shared_memory
 from shardfuse.launch.control.watchdog import Watchdog, last_resort
 from shardfuse.launch.gpus import claim_gpu, own_gpu
 from shardfuse.launch.job import Job, detect_job
 from shardfuse.launch.rendezvous import holds_store, open_store
 from shardfuse.launch.threads import share_cores
-from shardfuse.launch.transport import Transport
+from shardfuse.launch.transport import Collective, Kind, Transport
 from shardfuse.launch.transports.distributed import (
     DistributedTransport,
     gloo_backends,
@@ -102,7 +104,18 @@ class Communicator:
         return self._job.local_size
 
     def barrier(self) -> None:
-        self.control.exchange("", "at a barrier")
+        messages = self.control.exchange("", "at a barrier")
+        if elsewhere := [rank for rank, message in enumerate(messages) if message]:
+            raise CommunicationError(
+                f"the ranks are out of step: rank {self.rank()} is at a barrier, and "
+                f"{named(elsewhere)} in another call; make the same calls on every rank"
+            )
+
+    def broadcast(self, flat: torch.Tensor, team: tuple[int, ...], purpose: str) -> None:
+        """In place, from the team's first rank. `purpose` completes "waiting ..."."""
+        transport = self.transport(flat.device, is_private=not flat.is_cuda)
+        watched = WatchedTransport(transport, self.recorder, lambda: purpose)
+        watched.post(Collective(Kind.broadcast, team, team[0]), flat.new_empty(0), flat)()
 
     def process_group(self) -> dist.ProcessGroup:
         """torch's default group. If there is none, all ranks make it here, under any launcher."""
@@ -175,6 +188,17 @@ class Communicator:
         report_native_errors(job.rank, self.recorder)
         atexit.register(self._leave_job, console, watchdog, os.getpid())
         self._take_gpu()
+        self._open_tally()
+
+    def _open_tally(self) -> None:
+        job, control = self._job, self.control
+        memory = shared_memory(job, lambda message: control.exchange(message, "joining"))
+        if memory is not None:
+            control.tally = memory_tally(job, memory, self.recorder)
+            return
+        transport = self.transport(torch.device("cpu"), is_private=True)
+        control.tally = collective_tally(job, transport, self.recorder)
+        control.tally(0, lambda: "joining")  # it connects the ranks, which a failing one cannot
 
     def _take_gpu(self) -> None:
         """Makes it current, so that "cuda" means it. CPU tensors need none, so nothing raises."""

@@ -14,6 +14,7 @@ from shardfuse.ir.extent import Requirement, Sizes
 from shardfuse.ir.formats.printer import print_fusion, print_math
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
+from shardfuse.ir.graph.tensor_view import tensors
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops import COUNT_ROWS
 from shardfuse.ir.transforms.concretize import concretize
@@ -132,7 +133,8 @@ class GlobalPlan:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal on two ranks if their collectives match. Constants may differ between ranks."""
+        """Equal on two ranks if their collectives match, and the layouts of inputs and results."""
+        ends = tensors([*self.propagated.inputs(), *self.propagated.outputs()])
         shared = [
             (expr.op, tensor.data_type, tensor.extents, layout_of(tensor))
             for group in self.segmented.groups
@@ -140,7 +142,7 @@ class GlobalPlan:
             for expr in group.exprs
             for tensor in (*group.inputs, *group.outputs)
         ]
-        return hashlib.sha256(repr(shared).encode()).hexdigest()
+        return hashlib.sha256(repr([shared, *map(layout_of, ends)]).encode()).hexdigest()
 
 
 class _Passes:

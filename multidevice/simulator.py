@@ -28,9 +28,10 @@ import torch.distributed as dist
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.channel import ControlChannel
-from shardfuse.launch.control.flight_recorder import Describe
+from shardfuse.launch.control.flight_recorder import CallRecord, Describe
 from shardfuse.launch.control.reports import named
 from shardfuse.launch.control.roll_call import RollCall
+from shardfuse.launch.control.tally import collective_tally
 from shardfuse.launch.job import Job
 from shardfuse.launch.transport import Collective, Kind, Transport, Wait, as_bytes
 from shardfuse.options import read_options
@@ -162,19 +163,35 @@ class _Network:
 class _SimulatedControl(ControlChannel):
     """Gives up at once on a rank whose program has ended."""
 
-    def __init__(self, job: Job, store: dist.Store, timeout: float, left: set[int]) -> None:
+    def __init__(
+        self, job: Job, store: dist.Store, timeout: float, left: set[int], transport: Transport
+    ) -> None:
         super().__init__(job, store, timeout)
         self._left = left
+        self.tally = collective_tally(job, transport, self._recorder)
+
+    def agrees(self, share: int, call: CallRecord) -> bool:
+        try:
+            return super().agrees(share, call)
+        except CommunicationError:
+            self._raise_if_ended(range(self._job.size), call.describe)
+            raise
+
+    def _start_dissent(self) -> None:
+        self._dissent()  # the network ends a wait for ranks that never come
+
+    def _raise_if_ended(self, ranks: Iterable[int], describe: Describe) -> None:
+        if gone := sorted(set(self._left).intersection(ranks)):
+            raise CommunicationError(
+                f"{named(gone)} ended while rank {self._job.rank} is {describe()}; "
+                "make the same calls on every rank"
+            )
 
     def _wait(self, roll_call: RollCall, describe: Describe) -> None:
         for _ in range(int(self._timeout / _POLL.total_seconds())):
             with contextlib.suppress(RuntimeError):
                 return self._store.wait([roll_call.complete], _POLL)
-            if gone := sorted(set(self._left).intersection(roll_call.absent())):
-                raise CommunicationError(
-                    f"{named(gone)} ended while rank {self._job.rank} is {describe()}; "
-                    "make the same calls on every rank"
-                )
+            self._raise_if_ended(roll_call.absent(), describe)
         raise CommunicationError(
             f"rank {self._job.rank} waited {self._timeout:g} s for {named(roll_call.absent())} "
             f"{describe()}; make the same calls on every rank (or raise SHARDFUSE_TIMEOUT)"
@@ -191,7 +208,8 @@ class _SimulatedCommunicator(Communicator):
         # Apart, so that whoever wraps `post` to count a plan's traffic sees no seeds or checks.
         self._private: Any = SimpleNamespace(name=self.name, post=self.post)
         self._in_flight: dict[_Message, None] = {}
-        self.control = _SimulatedControl(job, store, self._options.timeout, network.left)
+        timeout = self._options.timeout
+        self.control = _SimulatedControl(job, store, timeout, network.left, self._private)
 
     def draw(self, from_generator: Callable[[], int]) -> int:
         """The ranks share one generator, and only the first one's draw counts."""

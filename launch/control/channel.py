@@ -1,18 +1,26 @@
-"""Checks between ranks. They go through the store, so they never disturb the order of data."""
+"""Checks between ranks. They keep off the data's transport, so they never disturb its order.
 
+Whatever all ranks do together starts with one tally. So ranks that do different things still meet
+there, and can then say what they do in a round through the store.
+"""
+
+import contextlib
 import json
+import threading
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from shardfuse.errors import CommunicationError
-from shardfuse.launch.control.flight_recorder import ROUND, CallRecord, Describe, FlightRecorder
+from shardfuse.launch.control.flight_recorder import CallRecord, Describe, FlightRecorder
 from shardfuse.launch.control.reports import named
 from shardfuse.launch.control.roll_call import RollCall, append, peek
+from shardfuse.launch.control.tally import PRIME, Tally
 from shardfuse.launch.job import Job
 
 _LARGEST_VALUE = 4 << 20  # the store refuses 8 MiB
+_DISSENT = 1  # a share that no other ranks' cancel
 
 
 class ControlChannel:
@@ -26,15 +34,30 @@ class ControlChannel:
         self, job: Job, store: dist.Store, timeout: float, recorder: FlightRecorder | None = None
     ) -> None:
         self.rounds = 0
+        self.tally: Tally = lambda share, describe: 0  # until the ranks have a way to add up
+        self._dissenting: threading.Thread | None = None
         self._job = job
         self._store = store
         self._timeout = timeout
         self._recorder = recorder or FlightRecorder()
+        self._note = self._recorder.calls.append
+
+    def agrees(self, share: int, call: CallRecord) -> bool:
+        """Whether all ranks' shares cancel. If not, each must go on to `explain` itself."""
+        self._note(call)
+        if self._dissenting is not None:
+            self._finish_dissent(call)
+        return not self.tally(share, call.describe) % PRIME
 
     def exchange(self, message: str, purpose: str | Describe) -> list[str]:
         """Returns every rank's message of this round."""
         describe = (lambda: purpose) if isinstance(purpose, str) else purpose
-        roll_call, first = self._start_round(message, describe)
+        self.agrees(_DISSENT, CallRecord(describe))
+        return self.explain(message, describe)
+
+    def explain(self, message: str, describe: Describe) -> list[str]:
+        """The round that follows a tally in which the ranks did not agree."""
+        roll_call, first = self._start_round(message)
         self._recorder.waiting(describe, self._wait, roll_call, describe)
         others = dict(map(json.loads, peek(self._store, self._key("others")).splitlines()))
         self._finish_round(roll_call)
@@ -42,7 +65,10 @@ class ControlChannel:
 
     def announce(self, message: str, purpose: str) -> None:
         """Takes part in a round without waiting for it, as a rank that is about to raise must."""
-        roll_call, _ = self._start_round(message, lambda: purpose)
+        self._note(call := CallRecord(lambda: purpose))
+        self._finish_dissent(call)
+        self._start_dissent()
+        roll_call, _ = self._start_round(message)
         self._finish_round(roll_call)
 
     def gather(self, data: bytes, purpose: str) -> list[bytes]:
@@ -58,6 +84,20 @@ class ControlChannel:
             for rank, count in enumerate(counts if self._job.rank == 0 else ())
         ]
 
+    def _start_dissent(self) -> None:
+        """On a thread, as the others may never come, and an error should not wait for them."""
+        self._dissenting = threading.Thread(target=self._dissent, daemon=True)
+        self._dissenting.start()
+
+    def _dissent(self) -> None:
+        with contextlib.suppress(CommunicationError):
+            self.tally(_DISSENT, None)
+
+    def _finish_dissent(self, call: CallRecord) -> None:
+        if self._dissenting is not None:
+            self._recorder.waiting(call.describe, self._dissenting.join)
+            self._dissenting = None
+
     def _take(self, key: str) -> bytes:
         value = self._store.get(key)
         self._store.delete_key(key)
@@ -66,10 +106,9 @@ class ControlChannel:
     def _key(self, name: str) -> str:
         return f"round/{self.rounds}/{name}"
 
-    def _start_round(self, message: str, describe: Describe) -> tuple[RollCall, str]:
+    def _start_round(self, message: str) -> tuple[RollCall, str]:
         """Starts a round. Also returns its first message."""
         self.rounds += 1
-        self._recorder.calls.append(CallRecord(ROUND, describe))
         # Quoted, as the store takes an empty value for a missing one.
         first = json.loads(self._store.compare_set(self._key("first"), "", json.dumps(message)))
         if message != first:

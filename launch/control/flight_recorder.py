@@ -17,9 +17,8 @@ Describe = Callable[[], str]
 
 @dataclass(frozen=True, eq=False)
 class CallRecord:
-    """Something that all ranks do, in one order. Ranks that are in step note equal keys."""
+    """Something that all ranks do, in one order."""
 
-    key: int
     describe: Describe  # completes "rank 1 is ..."
 
     @cached_property
@@ -27,9 +26,7 @@ class CallRecord:
         return self.describe()
 
 
-# Positive keys are plans. A round compares its own messages, so all rounds are alike here.
-ROUND = 0
-END = CallRecord(-1, lambda: "at the end of its program")
+END = CallRecord(lambda: "at the end of its program")
 
 
 class FlightRecorder:

@@ -1,4 +1,4 @@
-"""Finds ranks that are out of step: each one compares its calls with those of the rank before."""
+"""Finds a rank that ends while others go on: each counts its calls against the rank before it."""
 
 import json
 import time
@@ -27,7 +27,7 @@ class StepCheck:
         # Batches of calls. The store's queues would do, but hold Python's lock while they wait.
         self._sent = self._received = 0
         self._own: deque[CallRecord] = deque()
-        self._theirs: deque[tuple[int, str]] = deque()
+        self._theirs: deque[str] = deque()
 
     @property
     def is_settled(self) -> bool:
@@ -47,9 +47,9 @@ class StepCheck:
             self._received += 1
             self.ahead_since = None
         while self._own and self._theirs and self._difference is None:
-            ours, (key, text) = self._own.popleft(), self._theirs.popleft()
-            if ours.key != key:
-                sides = sorted([(self._rank, ours.text), (self._neighbour, text)])
+            ours, theirs = self._own.popleft(), self._theirs.popleft()
+            if (ours is END) != (theirs == END.text):
+                sides = sorted([(self._rank, ours.text), (self._neighbour, theirs)])
                 self.ended_early = [rank for rank, text in sides if text == END.text]
                 self._difference = "\n".join(f"  rank {rank} is {text}" for rank, text in sides)
         is_ahead = bool(self._own) and self._own[0] is not END
@@ -60,10 +60,10 @@ class StepCheck:
 def _packed(calls: list[CallRecord]) -> Any:
     """Bytes, which the store takes, though torch's stubs allow only text."""
     places = {call: place for place, call in enumerate(dict.fromkeys(calls))}
-    table = [(call.key, call.text) for call in places]
+    table = [call.text for call in places]
     return zlib.compress(json.dumps([table, list(map(places.get, calls))]).encode(), 1)
 
 
-def _unpacked(data: bytes) -> list[tuple[int, str]]:
+def _unpacked(data: bytes) -> list[str]:
     table, places = json.loads(zlib.decompress(data))
     return [table[place] for place in places]

@@ -17,18 +17,12 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.ops.attrs import SeedAttrs
 from shardfuse.launch.communicator import Communicator
-from shardfuse.launch.control.flight_recorder import CallRecord, FlightRecorder
 from shardfuse.multidevice.cost import rates_of
 from shardfuse.multidevice.diagnostics.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.diagnostics.profiler import OBSERVERS, Stopwatch
-from shardfuse.multidevice.execution.agreement import Agreements
-from shardfuse.multidevice.execution.arguments import (
-    Arguments,
-    KnownSizes,
-    is_static_input,
-    refuse_fakes,
-)
+from shardfuse.multidevice.execution.agreement import Agreement, Agreements, announce_failure
+from shardfuse.multidevice.execution.arguments import KnownSizes, is_static_input, refuse_fakes
 from shardfuse.multidevice.execution.dry_run import DryRun, on_meta, shapes_only
 from shardfuse.multidevice.execution.graphs import Graphs
 from shardfuse.multidevice.execution.planner import Planned, Planner, Request
@@ -52,7 +46,6 @@ MAX_BOUND_SIZES = 256
 MAX_BOUND_STRIDES = 16
 
 _observers = OBSERVERS.get  # a warm call saves the lookup
-_UNSHARED = CallRecord(0, str)
 
 Switches = tuple[str, ...]
 # The device, switches and global sizes that a call names, and how many inputs it has.
@@ -77,7 +70,7 @@ class BoundCall:
     plan: GlobalPlan
     program: EmittedProgram
     binding: Binding
-    call: CallRecord
+    agreement: Agreement | None  # None where no other rank has a part
     timed: tuple[Stopwatch, Run] | None = None
 
 
@@ -86,7 +79,7 @@ class _Agreed:
     """What all ranks have settled for one set of global sizes, and this rank's calls of them."""
 
     planned: Planned
-    call: CallRecord
+    agreement: Agreement | None
     keys: Cache[Key, Key] = field(default_factory=lambda: Cache(MAX_BOUND_STRIDES))
 
 
@@ -109,8 +102,7 @@ class Executor:
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
         self._has_peers = self._is_shared and self._dry_run is None
-        self._note = (communicator.recorder if self._is_shared else FlightRecorder()).calls.append
-        self._agreements = Agreements(communicator, planner.origin)
+        self._agreements = Agreements(communicator, planner.fusion, planner.origin)
         inputs = list(enumerate(planner.fusion.inputs()))
         self._static = [n for n, value in inputs if is_static_input(value)]
         self._varying = [
@@ -139,10 +131,11 @@ class Executor:
             return outputs
         key, started = self._key(inputs, how), time.perf_counter()
         found = self._bound.get(key)
+        if found is not None and found.agreement is not None:
+            found.agreement.check(inputs)
         bound = found or self._prepare(inputs, how, key)
         is_repeated = bound is self.latest
         self.latest, self._latest_how, self._is_like_latest = bound, how, None
-        self._note(bound.call)
         if OBSERVERS.get() or is_torch_profiling():
             return self._observed(bound, inputs, 0.0 if found else time.perf_counter() - started)
         # A call that comes twice running is likely to come again.
@@ -157,7 +150,8 @@ class Executor:
             return None
         if _observers() or is_torch_profiling():
             return None
-        self._note(bound.call)
+        if bound.agreement is not None:
+            bound.agreement.check(inputs)
         return bound.run(*inputs)
 
     def is_bound(self, inputs: Sequence[object]) -> bool:
@@ -247,11 +241,16 @@ class Executor:
                 agreed.planned if agreed else planner.plan(arguments.sizes, plan_options, dump)
             )
             program, binding, run = self._bind(planned, request, device)
+            agreement = agreed.agreement if agreed else None
+            if self._has_peers and agreement is None:
+                agreement = self._agreements.on(planned.plan, arguments, mode)
         except Exception as error:
             if self._has_peers:
-                self._agreements.announce_failure(error)
+                announce_failure(self._communicator, error)
             raise
-        agreed = agreed or self._agree(sizes, planned, mode, arguments, device)
+        if agreement is not None:
+            agreement.check(inputs)
+        agreed = agreed or self._keep(sizes, _Agreed(planned, agreement))
         for evicted in agreed.keys.put(key, key):
             del self._bound[evicted]
         if binding.is_graphed:
@@ -259,19 +258,14 @@ class Executor:
         is_tracked = any_requires_grad(*inputs)
         if is_tracked or device.type != "cpu" or is_autocasting() or binding.seed is not None:
             run = _isolated(run, binding)
-        self._bound[key] = BoundCall(run, planned.plan, program, binding, agreed.call)
+        self._bound[key] = BoundCall(run, planned.plan, program, binding, agreement)
         return self._bound[key]
 
-    def _agree(
-        self, key: Hashable, planned: Planned, mode: str, arguments: Arguments, device: torch.device
-    ) -> _Agreed:
-        call = _UNSHARED
-        if self._has_peers:
-            call = self._agreements.agree(planned.plan, mode, arguments.facts, device.type == "cpu")
-        for evicted in self._agreed.put(key, agreed := _Agreed(planned, call)):
+    def _keep(self, key: Hashable, agreed: _Agreed) -> _Agreed:
+        for evicted in self._agreed.put(key, agreed):
             for call_key in evicted.keys:
                 del self._bound[call_key]
-        self._planner.keep(planned)
+        self._planner.keep(agreed.planned)
         return agreed
 
     def _bind(

@@ -1,12 +1,8 @@
 """The seed of a call's random numbers: rank 0's draw, whatever the other ranks' generators hold."""
 
-from functools import partial
-
 import torch
 
 from shardfuse.launch.communicator import Communicator
-from shardfuse.launch.control.flight_recorder import WatchedTransport
-from shardfuse.launch.transport import Collective, Kind
 from shardfuse.runtime.seeds import draw_seed
 
 
@@ -30,18 +26,12 @@ class CallSeed:
 
     def renew(self) -> None:
         # Every rank draws, so that generators that were in step stay so.
-        self._carrier.fill_(self._communicator.draw(draw_seed))
+        job = self._communicator
+        self._carrier.fill_(job.draw(draw_seed))
         if self._is_shared:
-            self._broadcast()
+            job.broadcast(self._carrier, tuple(range(job.size())), "for a random seed")
         if self._is_for_host:
             self.tensor.fill_(number := int(self._carrier))
             self.number = number
         else:
             self.tensor.copy_(self._carrier.view(()))
-
-    def _broadcast(self) -> None:
-        job, carrier = self._communicator, self._carrier
-        transport = job.transport(carrier.device, is_private=not carrier.is_cuda)
-        watched = WatchedTransport(transport, job.recorder, partial(str, "for a random seed"))
-        everyone = tuple(range(job.size()))
-        watched.post(Collective(Kind.broadcast, everyone, 0), carrier.new_empty(0), carrier)()

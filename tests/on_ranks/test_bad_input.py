@@ -44,7 +44,7 @@ def test_ranks_define_different_fusions(communicator):
         x = fd.define_tensor([size])
         fd.add_output((fd.ops.max if communicator.rank() == 1 else fd.ops.sum)(x))
         shard(x, DeviceMesh(range(size)), 0)
-    with pytest.raises(ShardfuseError, match="rank 0 and rank 1 planned different collectives"):
+    with pytest.raises(ShardfuseError, match=r"on rank 0 it runs sum.*on rank 1 it runs max"):
         fd.execute([torch.ones(1)])
 
 

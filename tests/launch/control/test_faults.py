@@ -23,8 +23,8 @@ def line_of(comment):
     return f"faulty_job.py:{next(n for n, line in enumerate(lines, 1) if comment in line)}"
 
 
-WAITS = rf"rank 0[^\n]*waiting in all_reduce[^\n]*\n +called from \S*{line_of('of the wait')}"
-THREE = r"rank 0 is in a repeated call[^\n]*float32 of global shape \[\d, 3\]"
+WAITS = rf"rank 0[^\n]*waiting in a call of[^\n]*\n +called from \S*{line_of('of the wait')}"
+THREE = r"rank 0 is in a call[^\n]*float32 of global shape \[\d, 3\]"
 GPU_WAITS = r"waited 4 s on its GPU.*rank 0[^\n]*its GPU is waiting in all_reduce"
 REPORTS = {
     "raises": [r"rank 1 failed:\nTraceback.*faulty_job.py.*ValueError: planted"],
@@ -34,9 +34,9 @@ REPORTS = {
     "killed": [r"[sS]ignal 9\b"],
     "stalls": ["held up by rank 1:", rf"rank 1: [^\n]*\n[^\n]*{line_of('of the stall')}", WAITS],
     "dtype": [r"rank 1 failed:.*defined as DataType.Float, but got torch.int32"],
-    "shape": [THREE, r"rank 1 is in a new call[^\n]*float32 of global shape \[\d, 4\]"],
-    "other plan": ["shardfuse: the ranks are out of step", THREE, r"rank 1 is in a repeated call"],
-    "other sizes": [THREE, r"rank 1 is in a repeated call[^\n]*global shape \[\d, 5000\]"],
+    "shape": [THREE, r"rank 1 is in a call[^\n]*float32 of global shape \[\d, 4\]"],
+    "other plan": ["on rank 0 it runs neg.*on rank 1 it runs abs", THREE, "rank 1 is in a call"],
+    "other sizes": [THREE, r"rank 1 is in a call[^\n]*global shape \[\d, 5000\]"],
     "rank 0 freezes": ["rank 0, which holds the job's store|held up by rank 0:"],
     "gpu sticks": [GPU_WAITS, line_of("of the synchronization")],
     "gpu sticks at exit": [GPU_WAITS],
