@@ -11,7 +11,14 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from shardfuse.errors import InputError, ShardfuseError
-from shardfuse.frontend.pytorch.placed import Distribution, Placed, is_dtensor, placed
+from shardfuse.frontend.pytorch.placed import (
+    Distribution,
+    Placed,
+    after_update,
+    is_dtensor,
+    memory_of,
+    placed,
+)
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.frontend.pytorch.tensor import distributed_checkpoint
 from shardfuse.frontend.pytorch.tensor.eager import (
@@ -204,6 +211,7 @@ class ShardedTensor(torch.Tensor):
                 "a checkpoint cannot be loaded into a view that spans the shards of its base; "
                 "load into a clone, and copy that to the view"
             )
+        after_update(self)  # every rank asks this before a load, though not all then write
         return distributed_checkpoint.chunk_list(self._placed)
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
@@ -218,6 +226,8 @@ class ShardedTensor(torch.Tensor):
             return _view(args[0], _alias_of(args[0]), Geometry.of(args[0]))
         if (kernel := _composite_kernel(op)) is not None:  # as in inference mode
             return kernel(*args, **named)
+        if op is aten.is_set_to.default:
+            return len({(memory_of(x), Geometry.of(x)) for x in args}) == 1
         if "c10d" in op.namespace:
             raise InputError(
                 f"{op} is a collective of torch.distributed, and a ShardedTensor is already one "

@@ -92,7 +92,8 @@ def test_a_model(make, is_stored):
     check()
 
 
-@pytest.mark.parametrize("make", [normalized, pytest.param(llama, marks=exhaustive)])
+@exhaustive
+@pytest.mark.parametrize("make", [normalized, llama])
 def test_a_model_under_autocast(make):
     torch.manual_seed(0)
     model, plan = make()
@@ -132,10 +133,33 @@ def test_a_gradient_has_the_form_of_its_tensor():
     assert_as_on_one_device(program, spec=P("tp", stored="tp"))
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, factor):
+        context.save_for_backward(x, factor)
+        return x * factor
+
+    @staticmethod
+    def backward(context, gradient):
+        x, factor = context.saved_tensors
+        return gradient * factor, (gradient * x).sum()
+
+
+@on_ranks(2)
+def test_gradients_of_a_custom_function():
+    def program(x):
+        factor = torch.tensor(2.0, dtype=x.dtype, requires_grad=True)
+        Scale.apply(x.requires_grad_(), factor).backward(torch.ones(6, 4, dtype=x.dtype))
+        assert (type(x.grad), type(factor.grad)) == (type(x), torch.Tensor)
+        return x.grad, factor.grad
+
+    assert_as_on_one_device(program)
+
+
 @on_ranks(2)
 def test_a_plain_tensor_is_updated_by_a_sharded_one():
     def program(x):
-        total, out, seen = torch.ones(2, 6, 4, dtype=x.dtype), x.new_empty(0), []
+        total, seen = torch.ones(2, 6, 4, dtype=x.dtype), []
         total[0] = x.requires_grad_()
         total[1].mul_(x)
         total += x
@@ -178,6 +202,7 @@ def test_values_are_read_rightly_or_not_at_all():
     assert (float(x[3]), int(x[2]), "abcd"[x[1]], bool(x[0])) == (3, 2, "b", False)
     assert torch.tensor([x[3], x[0]]).tolist() == [3, 0]
     assert x.cpu().numpy().tolist() == torch.asarray(x, copy=True).tolist() == [0, 1, 2, 3]
+    assert x.is_set_to(x.detach()) and not x.is_set_to(x.clone())
     with pytest.raises(ValueError, match="read-only"):
         x.numpy()[0] = 1
     for read in (ShardedTensor.data_ptr, ShardedTensor.share_memory_, torch.from_dlpack):

@@ -207,6 +207,25 @@ def test_gradients_through_an_update_of_a_view(name):
     assert_as_on_one_device(program)
 
 
+@pytest.mark.parametrize("function", [torch.sin, sf.compile(torch.sin)], ids=["eager", "compiled"])
+@on_ranks(2)
+def test_a_backward_refuses_what_has_changed_through_a_view(function):
+    x = sf.shard(torch.ones(6, 4, requires_grad=True), PAIR, P("tp"))
+    y = function(x.t())
+    x.detach()[1].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(torch.ones_like(y))
+
+
+@on_ranks(2)
+def test_a_repeated_call_reads_a_view_as_it_is_now():
+    x, double = sf.shard(torch.zeros(6, 4), PAIR, P("tp")), sf.compile(lambda row: row * 2)
+    row = x[4]
+    for step in range(4):
+        x.fill_(step)
+        assert double(row).tolist() == [2 * step] * 4
+
+
 @on_ranks(2)
 def test_a_view_of_the_shard_costs_no_copy():
     x = sf.shard(torch.ones(12, 4), PAIR, P(Split("tp", parts=3)))
