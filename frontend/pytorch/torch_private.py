@@ -69,7 +69,7 @@ def without_saved_tensors_hooks() -> Iterator[None]:
         yield
 
 
-is_view = torch.Tensor._is_view
+base_of = attrgetter("_base")
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 
 
@@ -100,7 +100,7 @@ def restride(wrapper: torch.Tensor, shape: Any, strides: Any, offset: int) -> No
 
 def storage_identity(tensor: torch.Tensor) -> int:
     """Unlike an address, it tells empty and meta storages apart."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def hook_first(tensor: Any, key: str, hook: Any) -> None:

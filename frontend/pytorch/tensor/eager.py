@@ -90,7 +90,8 @@ def is_elementwise(op: Any) -> bool:
 def _has_shape_from_data(op: Any, arguments: Sequence[Any]) -> bool:
     if _name(op) == "index":
         return any(x.dtype in (torch.bool, torch.uint8) for x in _tensors(arguments[1:]))
-    return torch.Tag.dynamic_output_shape in op.tags
+    # An LSTM's workspace has a size that only its kernel knows.
+    return torch.Tag.dynamic_output_shape in op.tags or _name(op).startswith("mkldnn_rnn")
 
 
 @cache
@@ -124,8 +125,9 @@ def _run_compiled(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap
     tensors = {id(x): x for x in operands_of(arguments, named)}
     stand_ins = {key: stand_in(x) for key, x in tensors.items()}
     originals = {id(stand_ins[key]): x for key, x in tensors.items()}
+    given, options = mapped(lambda x: stand_ins[id(x)], (tuple(arguments), named))
     with torch.no_grad():
-        result = _call(op, *mapped(lambda x: stand_ins[id(x)], (tuple(arguments), named)), wrap)
+        result = _call(op, given, options, wrap)
     return mapped(lambda x: originals.get(id(x), x), result)
 
 
@@ -166,7 +168,7 @@ def _run_gathered(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap
         local = whole if where.is_held() else whole.new_empty(where.local_shape(whole.shape))
         return wrap(Placed(local, whole.shape, where))
 
-    return mapped(result, made)
+    return mapped(cache(result), made)  # it may return one tensor twice
 
 
 def _local_model(op: Any, operands: Sequence[Placed], targets: Sequence[Any]) -> Placed | None:
@@ -220,7 +222,7 @@ def _run_locally(
     arguments, named = mapped(local, (arguments, named))
     if not is_held and "device" in named:
         named["device"] = torch.device("meta")
-    return mapped(result, op(*arguments, **named))
+    return mapped(cache(result), op(*arguments, **named))
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

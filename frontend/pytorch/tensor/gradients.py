@@ -13,7 +13,7 @@ from torch.utils.hooks import unserializable_hook
 
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.placed import Distribution, is_dtensor
-from shardfuse.frontend.pytorch.torch_private import hook_first, is_in_custom_forward, is_view
+from shardfuse.frontend.pytorch.torch_private import base_of, hook_first, is_in_custom_forward
 
 # Moves a tensor, differentiably, to a distribution, or to a plain tensor.
 Move = Callable[[torch.Tensor, Distribution | None], torch.Tensor]
@@ -26,9 +26,13 @@ def settle_gradients(operands: Sequence[torch.Tensor], move: Move) -> None:
     for tensor in operands if has_grad or is_in_custom_forward() else ():
         if not tensor.requires_grad or is_dtensor(tensor):
             continue
-        where = getattr(tensor, "_distribution", None)
-        # Asking a view for its node may make that again, which cannot be done inside a dispatch.
-        if (where is None and has_grad) if is_view(tensor) else (where is None or tensor.is_leaf):
+        where, base = getattr(tensor, "_distribution", None), base_of(tensor)
+        if base is not None and base.requires_grad:
+            # Asking for its node may make that again, which fails if sharded, or without grad.
+            needs_hook = where is None and has_grad
+        else:
+            needs_hook = where is None or tensor.is_leaf
+        if needs_hook:
             hook_first(tensor, HOOK_KEY, unserializable_hook(partial(_settled, move, where)))
 
 

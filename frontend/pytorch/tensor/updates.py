@@ -56,12 +56,10 @@ def _apart_from(
         )
 
     def apart(tensor: torch.Tensor) -> torch.Tensor:
-        if _memory(tensor) is not _memory(target) or any(tensor is x for x in targets):
+        memory = _memory(tensor)
+        if memory is not _memory(target) or any(tensor is x for x in targets):
             return tensor
-        ours, theirs = Geometry.of(target), Geometry.of(tensor)
-        overlaps = max(ours.span.start, theirs.span.start) < min(ours.span.stop, theirs.span.stop)
-        is_same = ours.span == theirs.span and ours.strides == theirs.strides
-        if overlaps and not is_same and is_elementwise(op) and ours.is_dense and theirs.is_dense:
+        if is_elementwise(op) and memory and memory.strides and _overlap_in_part(target, tensor):
             raise RuntimeError(
                 f"{op}: some elements of the input tensor and the written-to tensor refer to a "
                 "single memory location; clone the input first"
@@ -69,6 +67,14 @@ def _apart_from(
         return tensor.clone()
 
     return mapped(apart, (arguments, named))
+
+
+def _overlap_in_part(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """As far as torch looks, which is only at dense tensors."""
+    ours, theirs = Geometry.of(first), Geometry.of(second)
+    overlaps = max(ours.span.start, theirs.span.start) < min(ours.span.stop, theirs.span.stop)
+    is_same = ours.span == theirs.span and ours.strides == theirs.strides
+    return overlaps and not is_same and ours.is_dense and theirs.is_dense
 
 
 def _has_views_in_common(tensors: Sequence[torch.Tensor]) -> bool:

@@ -148,8 +148,9 @@ class Scale(torch.autograd.Function):
 @on_ranks(2)
 def test_gradients_of_a_custom_function():
     def program(x):
+        x = x[1:]  # a leaf may be a view
         factor = torch.tensor(2.0, dtype=x.dtype, requires_grad=True)
-        Scale.apply(x.requires_grad_(), factor).backward(torch.ones(6, 4, dtype=x.dtype))
+        Scale.apply(x.requires_grad_(), factor).backward(torch.ones(5, 4, dtype=x.dtype))
         assert (type(x.grad), type(factor.grad)) == (type(x), torch.Tensor)
         return x.grad, factor.grad
 
