@@ -42,6 +42,9 @@ _WARNED_OF: set[str] = set()
 def run_eagerly(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
     if _name(op) in _GIVE_NUMBERS:
         return op(*mapped(_whole, arguments), **named)
+    if op is torch.ops.aten.bernoulli_.float and len(arguments) == 1:
+        # torch drops a p of 0.5, and without one `bernoulli` takes the tensor for probabilities.
+        return arguments[0].copy_(torch.ops.aten.bernoulli.p(arguments[0], 0.5, **named))
     operands, targets = (
         list(map(placed, operands_of(arguments, named))),
         written(op, arguments, named),

@@ -41,12 +41,17 @@ def normalized():
     return nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(5)), {"0.*": P("tp"), "1.*_mean": P("tp")}
 
 
+def lstm():
+    return nn.LSTM(8, 4), {"weight*": P("tp")}
+
+
 def output(model):
     """It goes round the compiled forward."""
     if isinstance(model, transformers.PreTrainedModel):
         result = type(model).forward(model, TOKENS, labels=TOKENS)
         return result.logits + result.loss
-    return type(model).forward(model, *drawn((2, 5, 8), dtype=torch.float32))
+    result = type(model).forward(model, *drawn((2, 5, 8), dtype=torch.float32))
+    return result[0] if isinstance(model, nn.LSTM) else result
 
 
 def trained(model):
@@ -72,7 +77,7 @@ def evaluated(model):
         pytest.param(
             make, is_stored, marks=[] if (make, is_stored) == (normalized, 0) else exhaustive
         )
-        for make in (normalized, encoder, llama, gpt2)
+        for make in (normalized, lstm, encoder, llama, gpt2)
         for is_stored in (False, True)
     ],
 )
@@ -181,6 +186,12 @@ def test_shapes_that_depend_on_data(cut):
         return x[mask], mask.nonzero(), x.detach().round().unique(), x.masked_select(mask)
 
     assert_as_on_one_device(program, *cut)
+
+
+@on_ranks(2)
+def test_dropout_keeps_half():
+    kept = nn.functional.dropout(sf.shard(torch.ones(4000), PAIR, P("tp")), 0.5).full()
+    assert kept.unique().tolist() == [0, 2] and abs(kept.mean() - 1) < 0.1
 
 
 def test_an_op_that_gathers_warns_once(monkeypatch):
