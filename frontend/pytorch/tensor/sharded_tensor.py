@@ -11,6 +11,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from shardfuse.errors import InputError, ShardfuseError
+from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.placed import (
     Distribution,
     Placed,
@@ -126,13 +127,17 @@ class ShardedTensor(torch.Tensor):
 
     # `torch.tensor([x, y])` calls these where no op is dispatched.
     def __float__(self) -> float:
-        return float(moved(self._placed, None).local)
+        return torch.Tensor.__float__(self._readable())
 
     def __int__(self) -> int:
-        return int(moved(self._placed, None).local)
+        return torch.Tensor.__int__(self._readable())
 
     def __index__(self) -> int:
-        return moved(self._placed, None).local.__index__()
+        return torch.Tensor.__index__(self._readable())
+
+    def _readable(self) -> torch.Tensor:
+        """A capture must see that a value is asked for."""
+        return moved(self._placed, None).local if RECORDING.get() is None else self
 
     def _refuse_memory(self, *arguments: Any, **named: Any) -> NoReturn:
         raise InputError("a ShardedTensor has no memory of its own; use its .local, or .full()")
