@@ -34,6 +34,7 @@ DUMPS = (
     "fusion_args",
     "launch_param",
     "communication",
+    "recapture",
 )
 TRANSPORTS = ("nccl", "mpi", "gloo")
 

@@ -112,6 +112,11 @@ def placed(tensor: torch.Tensor) -> Placed:
     return _of_dtensor(tensor) if is_dtensor(tensor) else Placed(tensor, tensor.shape, None)
 
 
+def distribution_of(tensor: torch.Tensor) -> Distribution | None:
+    """Unlike `placed`, it never communicates."""
+    return getattr(tensor, "_distribution", None) or placed(tensor).distribution
+
+
 def after_update(*tensors: torch.Tensor) -> None:
     """Their local tensors have been written to. Tells autograd, and their bases and views.
 

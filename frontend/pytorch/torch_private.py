@@ -4,6 +4,7 @@ Those that are slow to import are in torch_symbolic.py. Ops spelled `aten._name`
 are used.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -35,14 +36,27 @@ next_sequence_number = torch.autograd._get_sequence_nr
 disabled_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 safe_softmax = torch._safe_softmax
+disable_torch_function, disable_functorch = (
+    torch._C.DisableTorchFunction,
+    torch._C._DisableFuncTorch,
+)
+is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+
 
 # Of an op, an autograd node, a tensor, a DTensor and a module. None costs a Python call.
 schema_of, overload_of = attrgetter("_schema"), attrgetter("_overloadname")
 dispatch_cache_of = attrgetter("_dispatch_cache")
 sequence_number_of = methodcaller("_sequence_nr")
 version_of, local_tensor_of = attrgetter("_version"), attrgetter("_local_tensor")
-children_of, state_dicts_of = attrgetter("_modules"), attrgetter("_parameters", "_buffers")
+hooks_of, dual_level_of = attrgetter("_backward_hooks"), attrgetter("_current_level")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 PARAMETER_MARK = "_is_param"
+
+
+def is_eager_forced() -> bool:
+    """By torch.compiler.set_stance, which would have imported this."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return stance is not None and stance.stance == "force_eager"
 
 
 def context_of_backward_caller() -> Context | None:

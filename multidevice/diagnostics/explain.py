@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from shardfuse.codegen.cpu import schedule_cpu
 from shardfuse.codegen.cuda.schedule import Gpu, schedule_cuda
 from shardfuse.codegen.lowering.nest import Load, LoopNest, Store
+from shardfuse.files import write_whole
 from shardfuse.ir.extent import Sizes, evaluate, product
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, results
@@ -91,7 +91,7 @@ class Plan:
         steps = [step._entry() for step in self.steps]
         page = html_report(self._heading(), steps, self._program, self._fusion)
         if path is not None:
-            Path(path).write_text(page, encoding="utf-8", errors="replace")
+            write_whole(path, page)
         return page
 
     def _heading(self) -> str:

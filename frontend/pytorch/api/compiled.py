@@ -9,27 +9,30 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from shardfuse.errors import OptionError
 from shardfuse.frontend.checking import check_every_value
+from shardfuse.frontend.pytorch.api.autograd import run
+from shardfuse.frontend.pytorch.api.kinds import Kind, as_plain, kind_for
+from shardfuse.frontend.pytorch.api.op_by_op import (
+    as_if_compiled,
+    hazard_in_context,
+    plan_of_op_by_op,
+    warn_of_op_by_op,
+)
 from shardfuse.frontend.pytorch.api.repeat import repeater
-from shardfuse.frontend.pytorch.compiler.function import Function, PreparedCall
-from shardfuse.frontend.pytorch.graph.nodes import RECORDING, Value
+from shardfuse.frontend.pytorch.compiler.call import PreparedCall
+from shardfuse.frontend.pytorch.compiler.captured import Uncaptured
+from shardfuse.frontend.pytorch.compiler.function import Function
+from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError
 from shardfuse.frontend.pytorch.graph.trees import Flattener
-from shardfuse.frontend.pytorch.placed import Placed, is_dtensor, placed
 from shardfuse.frontend.pytorch.specs import P, checked_spec
-from shardfuse.frontend.pytorch.tensor.moves import as_dtensor, remember_mesh
-from shardfuse.frontend.pytorch.tensor.per_rank import PerRank, in_callers_context, note_caller
-from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, wrap
+from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.limits import MAX_CHUNKS, check_limit
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
 from shardfuse.runtime.torch_types import DATA_TYPES
-
-# Makes what the user gets from a rank's part.
-Kind = Callable[[Placed], torch.Tensor]
 
 
 class Compiled:
@@ -44,27 +47,31 @@ class Compiled:
         microbatches: int = 1,
         partial_dtype: torch.dtype = torch.float32,
         cuda_graph: bool = False,
+        fullgraph: bool = False,
     ) -> None:
         if not callable(function):
             raise TypeError(f"compile takes a function or a module, not {function!r}")
-        if not isinstance(cuda_graph, int):
-            raise OptionError(f"cuda_graph is {cuda_graph!r}; give True or False")
+        for name, flag in (("cuda_graph", cuda_graph), ("fullgraph", fullgraph)):
+            if not isinstance(flag, int):
+                raise OptionError(f"{name} is {flag!r}; give True or False")
         plan_options = _plan_options(overlap, microbatches, partial_dtype)
         plan_options = replace(plan_options, cuda_graph=bool(cuda_graph))
         functools.update_wrapper(self, function, updated=())
-        self._original = function
+        self.__wrapped__ = function
         self._functions = PerRank(functools.partial(Function, function, out_specs, plan_options))
-        self._has_out_specs = out_specs is not None
+        self._out_specs, self._is_fullgraph = out_specs, fullgraph
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if RECORDING.get() is not None:  # part of another compiled function
-            return self._original(*arguments, **named)
+            return self.__wrapped__(*arguments, **named)
         function = self._functions.own()
         repeat = function.repeat
         if repeat is not None and not named and (result := repeat(arguments)) is not None:
             return result
         call, kind = self._prepare(arguments, named)
-        result = self._run(call, kind)
+        if isinstance(call, Uncaptured):
+            return self._run_op_by_op(call, kind, arguments, named)
+        result = run(call, kind)
         # Only a call that comes twice running is worth it.
         if call.prepared is function.latest and not named:
             function.repeat = repeater(call, arguments, kind)
@@ -77,45 +84,46 @@ class Compiled:
 
     def explain(self, /, *arguments: Any, **named: Any) -> Plan:
         """What this call would do on this rank. It runs nothing, so meta tensors will do."""
-        return self._explain(self._prepare(arguments, named)[0])
+        call, _ = self._prepare(arguments, named)
+        if isinstance(call, Uncaptured):
+            return plan_of_op_by_op(call.error)
+        return call.prepared.variant.forward.explain(call.locals(), call.prepared.invocation)
 
     def check(self, /, *arguments: Any, **named: Any) -> None:
         """Runs sharded and on one device, and raises at the first value that differs."""
         with torch.no_grad():
-            self._check(self._prepare(arguments, named)[0])
+            call, _ = self._prepare(arguments, named)
+            if isinstance(call, Uncaptured):
+                raise call.error
+            program, invocation = call.prepared.variant.forward, call.prepared.invocation
+            inputs = program.inputs(call.locals(), invocation)
+            check_every_value(program.fusion, inputs, invocation.known)
 
     def _prepare(
-        self, arguments: Sequence[Any], named: Any, state: int = 0
-    ) -> tuple[PreparedCall, Kind]:
-        """The first `state` leaves are a module's. They and objects' do not choose the kind."""
+        self, arguments: Sequence[Any], named: Any
+    ) -> tuple[PreparedCall | Uncaptured, Kind]:
         flattener = Flattener()
         structure = flattener.flatten((arguments, named))
-        kind: Kind = _sharded if self._has_out_specs else _plain
-        for place, leaf in enumerate(flattener.leaves[state:], state):
-            if isinstance(leaf, ShardedTensor):
-                kind = _sharded if kind is _plain and place not in flattener.inner else kind
-            elif type(leaf) is not torch.Tensor and is_dtensor(leaf):
-                remember_mesh(leaf.device_mesh)
-                kind = as_dtensor
+        kind, call = kind_for(flattener, self._out_specs is not None), None
+        if (hazard := hazard_in_context()) is None:
+            call = self._functions.own().prepare(flattener, structure, whole=kind is as_plain)
+            hazard = call.hazard() if isinstance(call, PreparedCall) else None
+        if hazard is not None or call is None:
+            call = Uncaptured(None, CaptureError(f"the function {hazard}"))
+        if isinstance(call, Uncaptured) and self._is_fullgraph:
+            raise call.error
+        return call, kind
+
+    def _run_op_by_op(
+        self, uncaptured: Uncaptured, kind: Kind, arguments: Sequence[Any], named: Any
+    ) -> Any:
+        result = self.__wrapped__(*arguments, **named)  # a fault of its own is raised here
         function = self._functions.own()
-        return function.prepare(flattener, structure, state, whole=kind is _plain), kind
-
-    @staticmethod
-    def _run(call: PreparedCall, kind: Kind) -> Any:
-        if call.prepared.variant.capture.backward is None:
-            return call.result(_results(call, kind, call.run()))
-        return call.result(_Differentiated.apply(call, kind, *call.tensors))
-
-    @staticmethod
-    def _explain(call: PreparedCall) -> Plan:
-        return call.prepared.variant.forward.explain(call.locals(), call.prepared.invocation)
-
-    @staticmethod
-    def _check(call: PreparedCall) -> None:
-        program, invocation = call.prepared.variant.forward, call.prepared.invocation
-        check_every_value(
-            program.fusion, program.inputs(call.locals(), invocation), invocation.known
-        )
+        function.keep(uncaptured)
+        if not function.has_run_op_by_op:
+            function.has_run_op_by_op = True
+            warn_of_op_by_op(uncaptured.error)
+        return as_if_compiled(result, (arguments, named), kind, self._out_specs)
 
 
 def _plan_options(overlap: str | int, microbatches: int, partial_dtype: torch.dtype) -> PlanOptions:
@@ -140,12 +148,12 @@ def _plan_options(overlap: str | int, microbatches: int, partial_dtype: torch.dt
 
 class _Method:
     def __init__(self, compiled: Compiled, instance: object) -> None:
-        self._call = functools.partial(compiled, instance)
+        self.__wrapped__ = functools.partial(compiled, instance)
         self.explain = functools.partial(compiled.explain, instance)
         self.check = functools.partial(compiled.check, instance)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        return self._call(*arguments, **named)
+        return self.__wrapped__(*arguments, **named)
 
 
 def compile(
@@ -156,11 +164,12 @@ def compile(
     microbatches: int = 1,
     partial_dtype: torch.dtype = torch.float32,
     cuda_graph: bool = False,
+    fullgraph: bool = False,
 ) -> Any:
     """Also a decorator, with or without arguments.
 
     `out_specs` is one P for every result, or a pytree like the result's, where None leaves one as
-    it was propagated.
+    it was propagated. With `fullgraph`, a function that would run op by op is refused.
     """
     options = {
         "out_specs": out_specs,
@@ -168,6 +177,7 @@ def compile(
         "microbatches": microbatches,
         "partial_dtype": partial_dtype,
         "cuda_graph": cuda_graph,
+        "fullgraph": fullgraph,
     }
     return functools.partial(Compiled, **options) if fn is None else Compiled(fn, **options)
 
@@ -192,50 +202,3 @@ class _Constrain(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradient: Any) -> Any:
         return *gradient, None, None
-
-
-def _plain(tensor: Placed) -> torch.Tensor:
-    """State inside an object, such as a KV cache, stays in its shards."""
-    where = tensor.distribution
-    return tensor.local if where is None or where.is_everywhere() else wrap(tensor)
-
-
-def _sharded(tensor: Placed) -> torch.Tensor:
-    return tensor.local if tensor.distribution is None else wrap(tensor)
-
-
-def _results(call: PreparedCall, kind: Kind, outputs: Sequence[Placed]) -> list[torch.Tensor]:
-    return list(map(kind, outputs[: len(call.prepared.variant.results)]))
-
-
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, call: PreparedCall, kind: Kind, *inputs: torch.Tensor) -> Any:
-        variant, outputs = call.prepared.variant, call.run()
-        assert variant.capture.backward is not None
-        held, count = call.locals(), len(variant.results)
-        context.save_for_backward(
-            *(held[n] for n in variant.kept), *(x.local for x in outputs[count:])
-        )
-        context.set_materialize_grads(False)
-        note_caller(context)
-        context.prepared = call.prepared
-        context.kinds = [as_dtensor if is_dtensor(x) else _sharded for x in inputs]
-        results = _results(call, kind, [x._replace(local=x.local.detach()) for x in outputs])
-        pairs: zip[tuple[Value, torch.Tensor]] = zip(variant.results, results, strict=True)
-        tangents = variant.capture.backward.tangents
-        context.mark_non_differentiable(*(x for value, x in pairs if value not in tangents))
-        return tuple(results)
-
-    @staticmethod
-    @in_callers_context
-    @once_differentiable
-    def backward(context: Any, *arriving: torch.Tensor | None) -> Any:
-        prepared, tangents = context.prepared, [None if x is None else placed(x) for x in arriving]
-        found = {}
-        if any(tangent is not None for tangent in tangents):
-            found = prepared.variant.gradients(
-                prepared.invocation, prepared.numbers, context.saved_tensors, tangents
-            )
-        kinds = enumerate(context.kinds)
-        return None, None, *(kind(found[n]) if n in found else None for n, kind in kinds)

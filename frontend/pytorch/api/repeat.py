@@ -11,11 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from shardfuse.frontend.pytorch.compiler.function import PreparedCall
+from shardfuse.frontend.pytorch.compiler.call import PreparedCall
 from shardfuse.frontend.pytorch.placed import Placed
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor
+from shardfuse.frontend.pytorch.torch_private import dual_level_of
 from shardfuse.runtime.guards import guard_for
+from shardfuse.runtime.torch_private import is_autocasting
 
 # Takes the arguments. Returns None if they are not like the last ones.
 Repeat = Callable[[Sequence[Any]], Any]
@@ -28,7 +31,7 @@ def repeater(
     if not _is_plain(call, arguments):
         return None
     variant, invocation = call.prepared.variant, call.prepared.invocation
-    role, container, _, _ = variant.capture.structure
+    role, container, _, _ = variant.capture.outcome.returned
     is_single = role == "leaf"
     sharded = [
         (n, x._placed.distribution) for n, x in enumerate(arguments) if isinstance(x, ShardedTensor)
@@ -36,6 +39,7 @@ def repeater(
     is_alike, count = guard_for(arguments), len(arguments)
     rerun, bound = variant.forward.executor.rerun, variant.forward.executor.latest
     has_grad, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+    is_untouched = call.prepared.captured.guard.is_untouched
     described = [(shape, where) for shape, where, _ in invocation.outputs]
     first, new = described[0], tuple.__new__  # a third of Placed()
 
@@ -43,6 +47,8 @@ def repeater(
         if len(arguments) != count or not is_alike(*arguments):
             return None
         if _has_grad() is not has_grad or _default_dtype() is not default_dtype:
+            return None
+        if not is_untouched() or dual_level_of(forward_ad) >= 0:
             return None
         shards = [*arguments]
         for place, distribution in sharded:
@@ -61,10 +67,11 @@ def repeater(
 
 def _is_plain(call: PreparedCall, arguments: Sequence[Any]) -> bool:
     variant, invocation = call.prepared.variant, call.prepared.invocation
-    capture, (role, _, _, children) = variant.capture, variant.capture.structure
-    has_state = capture.lifted_inputs or capture.modes or capture.updates or capture.assumptions
+    capture, (role, _, _, children) = variant.capture, variant.capture.outcome.returned
+    has_effects = capture.updates or capture.outcome.writes or capture.made_differentiable
+    has_state = capture.lifted or capture.held_numbers or capture.assumptions or has_effects
     return (
-        not (capture.backward or has_state or invocation.floats)
+        not (capture.backward or has_state or invocation.floats or is_autocasting())
         and variant.forward.takes_shards_as_is
         and bool(arguments and invocation.outputs)
         and list(map(id, arguments)) == list(map(id, call.tensors))

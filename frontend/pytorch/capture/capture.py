@@ -3,39 +3,38 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardfuse.frontend.pytorch.capture.attention import WholeAttention
+from shardfuse.frontend.pytorch.capture.backward import Backward, record_backward
 from shardfuse.frontend.pytorch.capture.flat_linear import FlatLinear
+from shardfuse.frontend.pytorch.capture.following import FollowedRecording, StandIns, for_real
+from shardfuse.frontend.pytorch.capture.inputs import HeldNumber, Inputs
 from shardfuse.frontend.pytorch.capture.masks import Masks
-from shardfuse.frontend.pytorch.capture.recording import Recording
+from shardfuse.frontend.pytorch.capture.outcome import Results, outcome_of
 from shardfuse.frontend.pytorch.capture.recurrent import unrolled_recurrence
 from shardfuse.frontend.pytorch.graph.assumptions import Assumption
-from shardfuse.frontend.pytorch.graph.nodes import (
-    RECORDING,
-    CaptureError,
-    Given,
-    Node,
-    Value,
-)
+from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Node, Value
+from shardfuse.frontend.pytorch.graph.results import Outcome, View
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
-from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure, rebuild
-from shardfuse.frontend.pytorch.placed import placed
+from shardfuse.frontend.pytorch.graph.trees import Builder, Flattener, Structure
+from shardfuse.frontend.pytorch.state.guard import Guard
+from shardfuse.frontend.pytorch.state.settings import torch_settings
+from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
+from shardfuse.frontend.pytorch.state.tracing import Tracer
 from shardfuse.frontend.pytorch.torch_private import (
-    FakeTensorMode,
     compiling_flag_set,
     enable_python_dispatcher,
+    hooks_of,
+    without_saved_tensors_hooks,
 )
-from shardfuse.ir.tiling import ways
 from shardfuse.progress import progress
 from shardfuse.runtime.cuda.uploads import uploaded
-from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import calling_line
 
 # torch keeps some of a capture's state for the whole process.
@@ -43,191 +42,214 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass
-class Backward:
-    nodes: Sequence[Node] = ()
-    # For each result that has a gradient, the value that it arrives in.
-    tangents: dict[Value, Value] = field(default_factory=dict)
-    gradients: dict[Value, Value] = field(default_factory=dict)  # by input
-    # Why there is none. That only matters if it is asked for.
-    failure: Exception | None = None
-
-
-@dataclass
 class Capture:
     symbols: Symbols
-    nodes: Sequence[Node]
-    # The distinct tensor arguments, then the tensors that the function closes over.
-    inputs: list[Value]
-    lifted_inputs: list[torch.Tensor]
-    updates: dict[Value, Value]
-    # The result, then the attributes of each object among the arguments that it changed.
-    structure: Structure
-    changed: dict[int, Structure]
-    leaves: list[Any]  # each a Value, a Given or a number, perhaps symbolic
-    inner: set[int]
-    backward: Backward | None
-    modes: dict[torch.nn.Module, bool]  # whether each module that it called was training
     source: str
-    data: list[Value]  # the arguments that are neither parameters nor have gradients
-    assumptions: list[Assumption]
+    outcome: Outcome
+    nodes: Sequence[Node] = ()
+    # The distinct tensor arguments, then the tensors that the function finds by itself.
+    inputs: list[Value] = field(default_factory=list)
+    # Each of the latter: its number among the guard's objects, or else the very tensor.
+    lifted: list[int | torch.Tensor] = field(default_factory=list)
+    held_numbers: list[HeldNumber] = field(default_factory=list)
+    updates: dict[Value, Value] = field(default_factory=dict)
+    # By input's place, an update that autograd must see. It is a result, which the call copies in.
+    overwritten: dict[int, Value] = field(default_factory=dict)
+    # The places of inputs that the function makes require a gradient, or that must be contiguous.
+    made_differentiable: list[int] = field(default_factory=list)
+    contiguous: list[int] = field(default_factory=list)
+    backward: Backward | None = None
+    # The arguments that are neither parameters nor have gradients.
+    data: list[Value] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
 
 
 def capture(
     function: Callable[..., Any],
+    arguments: Flattener,
     structure: Structure,
-    leaves: Sequence[Any],
     varying: Sequence[Any],
-) -> Capture:
-    """`structure` is that of (args, kwargs). `varying` says, for each leaf, what may change.
+    varying_state: Collection[str],
+    keeps_views: bool,
+) -> tuple[Capture | Exception, Guard]:
+    """Returns the capture, or why there is none, and the guard of the state that it read.
 
-    That is a bool for a float, and for a tensor one for each axis.
+    Either way, that state is left as it was. `structure` is that of (args, kwargs). `varying` says,
+    for each leaf, what may change: a bool for a float, and for a tensor one for each axis.
     """
-    symbols, source = Symbols(), calling_line()
-    mode = FakeTensorMode(shape_env=symbols.environment, allow_non_fake_inputs=True)
+    made: Capture | Exception
+    with _ONE_AT_A_TIME, progress("capturing"), _as_compiling():
+        run = _Run(inputs := Inputs(varying_state))
+        try:
+            made = run.capture(function, arguments, structure, varying, keeps_views)
+        except Unrepeatable as error:
+            made = CaptureError(str(error))
+        except Exception as error:
+            made = error
+        finally:
+            guard = inputs.snapshot.restore()
+        if changes := guard.bind([function, *arguments.opaque]):
+            made = CaptureError(f"the function reads what a capture disturbs: {changes[0].text}")
+    return made, guard
 
-    def stand_in(tensor: torch.Tensor, is_dynamic: Sequence[bool] = ()) -> torch.Tensor:
-        local, shape, distribution = placed(tensor)
-        sizes = list(shape)
-        for axis in (axis for axis, varies in enumerate(is_dynamic) if varies):
-            ranks = ways(distribution.layout.axes[axis]) if distribution else 1
-            sizes[axis] = symbols.size(shape[axis], ranks)
-        device = torch.device("cpu") if local.is_meta else local.device
-        with mode:
-            return torch.empty(sizes, dtype=tensor.dtype, device=device)
 
-    with _ONE_AT_A_TIME, progress("capturing"), _as_compiling() as modes:
-        recording, fakes, stand_ins = Recording(stand_in), {}, []
-        for leaf, varies in zip(leaves, varying, strict=True):
-            if not isinstance(leaf, torch.Tensor):
-                stand_ins.append(symbols.number(leaf) if varies else leaf)
-                continue
-            if id(leaf) not in fakes:
-                fakes[id(leaf)] = stand_in(leaf, varies).requires_grad_(leaf.requires_grad)
-            stand_ins.append(fakes[id(leaf)])
-        given = list(fakes.values())
-        inputs = list(map(recording.add_input, given))
-        may_vary = {id(x) for x, varies in zip(leaves, varying, strict=True) if varies}
-        pairs = zip(inputs, fakes.items(), strict=True)
-        data = [value for value, (key, x) in pairs if key in may_vary and not x.requires_grad]
-        objects: list[object] = []
-        arguments, named = rebuild(structure, iter(stand_ins), objects)
-        real = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}.values()
-        by_input = dict(zip(inputs, enumerate(real), strict=True))
+class _Run:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs, self._snapshot = inputs, inputs.snapshot
+        self._reach = Reach(inputs.snapshot)
+        self._tracer = Tracer(self._reach, for_real)
+        self._recording = FollowedRecording(inputs.lifted, self._tracer)
+        self._stand_ins = StandIns(self._recording, self._tracer)
+        # For each input: the real tensor, its stand-in, its value, and its history at the start.
+        self._real: list[torch.Tensor] = []
+        self._fakes: list[torch.Tensor] = []
+        self._values: list[Value] = []
+        self._histories: list[tuple[bool, Any]] = []
+        self._argument_count = 0
+
+    def capture(
+        self,
+        function: Callable[..., Any],
+        arguments: Flattener,
+        structure: Structure,
+        varying: Sequence[Any],
+        keeps_views: bool,
+    ) -> Capture:
+        snapshot, recording, symbols = self._snapshot, self._recording, self._inputs.symbols
+        source, settings = calling_line(), torch_settings()
+        leaves, data = self._stand_in_for(arguments.leaves, varying)
+        builder = Builder(iter(leaves), (), arguments.opaque)
+        positional, named = builder.build(structure)
+        self._reach.start_at([function, *arguments.opaque])
+        for holder in builder.holders:
+            self._reach.use_constant(type(holder), type(holder).__name__)
+        by_input = dict(zip(self._values, enumerate(self._real), strict=True))
         masks = Masks(recording.nodes, by_input, symbols.is_true)
-        with _recording(mode, recording, masks):
-            returned, changed, results = _call(function, arguments, named, objects)
-            made = [_result_leaf(leaf, stand_ins, recording) for leaf in results.leaves]
-            given += [tensor for tensor, _ in recording.lifted_inputs]
-            inputs += [value for _, value in recording.lifted_inputs]
-            _refuse_left_gradients(given, source)
-            ends = zip(inputs, map(recording.value, given), strict=True)
-            updates = {start: end for start, end in ends if start is not end}
-            forward = list(recording.nodes)
-            backward = _backward(recording, dict(zip(inputs, given, strict=True)), made, results)
-            inputs += [value for _, value in recording.lifted_inputs[len(inputs) - len(fakes) :]]
+
+        def call() -> Any:
+            with self._stand_ins, self._tracer.following():
+                return function(*positional, **named)
+
+        with self._modes(masks):
+            outcome = outcome_of(call, builder.holders, arguments.inner_holders, snapshot)
+            if torch_settings() != settings:
+                raise CaptureError("the function changes the grad mode, autocast or default dtype")
+            made = Capture(symbols, source, outcome, inputs=self._values, data=data)
+            self._note_lifted()
+            results = Results(recording, self._fakes)
+            self._note_updates(made, results)
+            results.describe(outcome, keeps_views)
+            self._note_lifted()
+            made.nodes, made.contiguous = list(recording.nodes), self._contiguous(made)
+            made.backward = self._backward(results.computed)
+            self._note_lifted()
         values = (value for node in recording.nodes for value in node.results if value)
         symbols.settle(size for value in values for size in value.shape)
-    lifted = [tensor for tensor, _ in recording.lifted_inputs]
-    held = (placed(x).local for x in (*real, *lifted))
-    if gpu := next((x.device for x in held if x.is_cuda), None):  # constants are made on the CPU
-        lifted = [uploaded(x, gpu) if id(x) in recording.constants else x for x in lifted]
-    return Capture(
-        symbols, forward, inputs, lifted, updates, returned, changed, made, results.inner, backward,
-        modes, source, data, list(masks.assumptions),
-    )  # fmt: skip
+        made.lifted, made.held_numbers = self._lifted(), self._inputs.held_numbers
+        made.assumptions = list(masks.assumptions)
+        return made
 
+    def _stand_in_for(
+        self, leaves: Sequence[Any], varying: Sequence[Any]
+    ) -> tuple[list[Any], list[Value]]:
+        """Returns the stand-ins, and the inputs that are data."""
+        stand_ins, data, fakes = [], [], {}
+        for leaf, varies in zip(leaves, varying, strict=True):
+            if not isinstance(leaf, torch.Tensor):
+                stand_ins.append(self._inputs.symbols.number(float(leaf)) if varies else leaf)
+                continue
+            if id(leaf) not in fakes:
+                fakes[id(leaf)] = fake = self._inputs.argument(leaf, varies)
+                self._add_input(leaf, fake, value := self._recording.add_input(fake), fake.grad_fn)
+                data += [value] * bool(varies and not leaf.requires_grad)
+            stand_ins.append(fakes[id(leaf)])
+        self._argument_count = len(fakes)
+        return stand_ins, data
 
-def _call(
-    function: Callable[..., Any], arguments: Sequence[Any], named: Any, objects: list[object]
-) -> tuple[Structure, dict[int, Structure], Flattener]:
-    def state(holder: object) -> tuple[Structure, list[Any]]:
-        flattener = Flattener(objects)
-        return flattener.attributes(holder), flattener.leaves
+    def _add_input(
+        self, real: torch.Tensor, fake: torch.Tensor, value: Value, history: Any
+    ) -> None:
+        self._real.append(real)
+        self._fakes.append(fake)
+        self._values.append(value)
+        self._histories.append((real.requires_grad, history))
 
-    before = list(map(state, objects))
-    results = Flattener(objects)
-    returned, changed = results.flatten(function(*arguments, **named)), {}
-    for number, (holder, (old, old_leaves)) in enumerate(zip(objects, before, strict=True)):
-        new, new_leaves = state(holder)
-        if new != old or list(map(id, new_leaves)) != list(map(id, old_leaves)):
-            changed[number] = results.attributes(holder)
-    return returned, changed, results
+    def _note_lifted(self) -> None:
+        for real, value in self._recording.lifted_inputs[len(self._real) - self._argument_count :]:
+            self._add_input(real, self._recording.fake(real), value, None)
 
+    def _note_updates(self, made: Capture, results: Results) -> None:
+        for place, (fake, start) in enumerate(zip(self._fakes, self._values, strict=True)):
+            requires_grad, history = self._histories[place]
+            contents = self._recording.contents(fake)
+            is_reshaped = contents.view is not None and contents.view.op != "constrain"
+            if hooks_of(fake) or is_reshaped or (requires_grad and not fake.requires_grad):
+                raise CaptureError("the function hooks, detaches or reshapes an input in place")
+            if fake.grad_fn is not history:
+                made.overwritten[place] = results.value_of(fake)
+            elif contents.root.value is not start:
+                made.updates[start] = contents.root.value
+            if fake.is_leaf and fake.requires_grad and not requires_grad:
+                made.made_differentiable.append(place)
 
-def _result_leaf(leaf: Any, stand_ins: Sequence[Any], recording: Recording) -> Any:
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    same = (Given(place) for place, argument in enumerate(stand_ins) if argument is leaf)
-    # A copy of its own, as two results may have one value and different gradients.
-    return next(same, None) or recording.value(recording.fake(leaf).detach())
+    def _contiguous(self, made: Capture) -> list[int]:
+        shared = {leaf.base for leaf in made.outcome.leaves if isinstance(leaf, View)}
+        return [
+            place
+            for place, (fake, value) in enumerate(zip(self._fakes, self._values, strict=True))
+            if self._recording.contents(fake).root in self._stand_ins.taken_as_contiguous
+            and (place in shared or place in made.overwritten or value in made.updates)
+        ]
 
-
-def _backward(
-    recording: Recording, inputs: dict[Value, torch.Tensor], made: Sequence[Any], results: Flattener
-) -> Backward | None:
-    pairs = zip(made, results.leaves, strict=True)
-    outputs = {v: tensor for v, tensor in pairs if isinstance(v, Value) and tensor.requires_grad}
-    leaves = {value: tensor for value, tensor in inputs.items() if tensor.requires_grad}
-    if not outputs or not leaves or not torch.is_grad_enabled():
-        return None
-    tangents = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in outputs.values()]
-    backward = Backward(
-        tangents=dict(zip(outputs, map(recording.add_input, tangents), strict=True))
-    )
-    start = len(recording.nodes)
-    try:
-        with torch.autocast(tangents[0].device.type, enabled=False):
-            ends, starts = list(outputs.values()), list(leaves.values())
-            gradients = torch.autograd.grad(ends, starts, tangents, allow_unused=True)
-    except RuntimeError as error:
-        backward.failure = error.with_traceback(None)
+    def _backward(self, results: dict[Value, torch.Tensor]) -> Backward | None:
+        outputs = {value: tensor for value, tensor in results.items() if tensor.grad_fn}
+        if not outputs:
+            return None
+        leaves = [self._inputs.leaves[id(fake)] for fake in self._fakes]
+        pairs = [list(zip(self._values, x, strict=True)) for x in (leaves, self._real)]
+        before = [(write, list(map(id, values))) for write, values in self._snapshot.writes()]
+        with self._stand_ins, self._tracer.following():
+            backward = record_backward(
+                self._recording, pairs[0], pairs[1][self._argument_count :], outputs
+            )
+        for write, values in self._snapshot.writes():
+            if (write, list(map(id, values))) not in before:
+                raise CaptureError(f"the function's backward changes {write.table.path}")
         return backward
-    for value, gradient in zip(leaves, gradients, strict=True):
-        if gradient is not None:
-            backward.gradients[value] = recording.value(gradient.detach())
-    backward.nodes = recording.nodes[start:]
-    return backward
 
+    def _lifted(self) -> list[int | torch.Tensor]:
+        lifted, numbers = self._real[self._argument_count :], self._snapshot.numbers
+        # Constants are made on the CPU.
+        if gpu := next((x.device for x in self._real if x.is_cuda), None):
+            lifted = [uploaded(x, gpu) if id(x) in self._recording.constants else x for x in lifted]
+        return [numbers.get(id(tensor), tensor) for tensor in lifted]
 
-def _refuse_left_gradients(inputs: Sequence[torch.Tensor], source: str) -> None:
-    left = [x for x in inputs if x.is_leaf and isinstance(x.grad, FakeTensor)]
-    for tensor in left:
-        tensor.grad = None
-    if left:
-        raise CaptureError(
-            f"the function called at {source} leaves gradients in .grad; inside a compiled "
-            "function use torch.autograd.grad, or call backward on its result"
-        )
-
-
-@contextmanager
-def _recording(mode: FakeTensorMode, recording: Recording, masks: Masks) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(RECORDING.reset, RECORDING.set(recording))
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(unrolled_recurrence())
-        modes = (mode, recording, FlatLinear(), WholeAttention(masks))
-        for context in (enable_python_dispatcher(), *modes):
-            stack.enter_context(context)
-        stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
-        torch.clear_autocast_cache()
-        yield
+    @contextmanager
+    def _modes(self, masks: Masks) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(RECORDING.reset, RECORDING.set(self._recording))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(unrolled_recurrence())
+            modes = (self._inputs.mode, self._recording, FlatLinear(), WholeAttention(masks))
+            for context in (enable_python_dispatcher(), *modes):
+                stack.enter_context(context)
+            stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
+            torch.clear_autocast_cache()
+            yield
 
 
 @contextmanager
-def _as_compiling() -> Iterator[dict[torch.nn.Module, bool]]:
-    """Libraries skip their checks of data when torch says that it is compiling."""
-    modes: dict[torch.nn.Module, bool] = {}
-    thread, has_grad = threading.get_ident(), torch.is_grad_enabled()
+def _as_compiling() -> Iterator[None]:
+    """Libraries skip their checks of data when torch says that it is compiling.
 
-    def note(module: torch.nn.Module, arguments: object) -> None:
-        if threading.get_ident() == thread:
-            modes.setdefault(module, module.training)
-
+    A `checkpoint` around the call would count what the capture saves, and miss it on a rerun.
+    """
+    has_grad = torch.is_grad_enabled()
     with (
         compiling_flag_set(),
-        register_module_forward_pre_hook(note),
+        without_saved_tensors_hooks(),
         torch.inference_mode(False),
         torch.set_grad_enabled(has_grad),
     ):
-        yield modes
+        yield

@@ -6,280 +6,258 @@ import importlib
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from shardfuse.cache import Cache
 from shardfuse.errors import ShardingError
-from shardfuse.frontend.pytorch.compiler.program import Invocation, Want
+from shardfuse.frontend.pytorch.capture.signature import (
+    Description,
+    Key,
+    describe,
+    difference,
+    dynamic_axes,
+    with_open_sizes,
+)
+from shardfuse.frontend.pytorch.compiler.call import Prepared, PreparedCall
+from shardfuse.frontend.pytorch.compiler.captured import Captured, Uncaptured
+from shardfuse.frontend.pytorch.compiler.program import Want
 from shardfuse.frontend.pytorch.compiler.variant import Variant
-from shardfuse.frontend.pytorch.graph.assumptions import passes
-from shardfuse.frontend.pytorch.graph.nodes import Given, Value
-from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure, rebuild, refill
-from shardfuse.frontend.pytorch.placed import Placed, placed
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Value
+from shardfuse.frontend.pytorch.graph.results import View
+from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure
+from shardfuse.frontend.pytorch.placed import Distribution, is_dtensor, placed
 from shardfuse.frontend.pytorch.specs import P
-from shardfuse.frontend.pytorch.torch_private import without_saved_tensors_hooks
+from shardfuse.frontend.pytorch.state.guard import Change
+from shardfuse.frontend.pytorch.state.settings import torch_settings
+from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.plan_options import PlanOptions
-from shardfuse.runtime.cuda.uploads import uploaded
-from shardfuse.runtime.guards import Memo
-from shardfuse.runtime.torch_private import is_autocasting, tree_map_only
+from shardfuse.options import read_options
+from shardfuse.runtime.torch_private import tree_map_only
+from shardfuse.stack import calling_line
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.capture import Capture
 
-MAX_CAPTURES, MAX_VARIANTS, MAX_WARM_CALLS = 64, 64, 256
-CAPTURES_BEFORE_A_WARNING = 16
+MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
+CAPTURES_BEFORE_A_WARNING = 8
+# A function whose own writes outdate this many captures in a row runs op by op.
+MAX_GENERATIONS = 3
 
 
-@dataclass
-class _Described:
-    """Leaves, as far as they choose a program. A tensor that comes again is its first place."""
+class _Request(NamedTuple):
+    """A call that is not warm, as far as it chooses a capture."""
 
-    ids: list[int]
-    places: dict[int, int]  # by id, among the distinct tensors
-    tensors: list[torch.Tensor]
-    described: list[Hashable]
-
-    @staticmethod
-    def of(leaves: Sequence[Any], before: _Described | None = None) -> _Described:
-        places, tensors = (dict(before.places), list(before.tensors)) if before else ({}, [])
-        described: list[Hashable] = []
-        for leaf in leaves:
-            if not isinstance(leaf, torch.Tensor):
-                described.append(leaf.hex())
-            elif (first := places.setdefault(id(leaf), len(tensors))) < len(tensors):
-                described.append(first)
-            else:
-                tensors.append(leaf)
-                described.append(_describe(leaf))
-        return _Described(list(map(id, leaves)), places, tensors, described)
-
-    @cached_property
-    def key(self) -> Hashable:
-        return frozenset(enumerate(self.described))  # it keeps its hash
-
-
-@dataclass(eq=False)
-class _Captured:
-    key: Hashable
-    capture: Capture
-    lifted_inputs: list[Hashable]  # what the tensors that it closes over were like
-    variants: Cache[Hashable, Variant] = field(default_factory=lambda: Cache(MAX_VARIANTS))
-
-    def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
-        capture = self.capture
-        return (
-            self.lifted_inputs == list(map(_describe, capture.lifted_inputs))
-            and all(module.training == was for module, was in capture.modes.items())
-            and all(passes(test, tensors[n]) == was for n, test, was in capture.assumptions)
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    captured: _Captured
-    variant: Variant
-    invocation: Invocation
-    numbers: list[float]
-    # For each leaf of the result: a tensor's place among the results, or else how to get it.
-    fill: list[int | Callable[[Sequence[Any]], Any]]
-
-
-@dataclass
-class PreparedCall:
-    """One call, ready to run."""
-
-    prepared: Prepared
     arguments: Flattener
-    tensors: list[torch.Tensor]  # one for each input of the capture
-
-    def result(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Puts the function's result together, and updates the objects that it would have."""
-        capture, given = self.prepared.variant.capture, self.arguments.leaves
-        leaves = (tensors[x] if isinstance(x, int) else x(given) for x in self.prepared.fill)
-        objects = list(self.arguments.objects)
-        result = rebuild(capture.structure, leaves, objects)
-        for number, attributes in capture.changed.items():
-            refill(objects[number], attributes, leaves, objects)
-        return result
-
-    def locals(self) -> list[torch.Tensor]:
-        held = [placed(tensor).local for tensor in self.tensors]
-        given = len(held) - len(self.prepared.variant.capture.lifted_inputs)
-        if given < len(held) and (gpu := next((x.device for x in held if x.is_cuda), None)):
-            held[given:] = (uploaded(x, gpu) for x in held[given:])
-        return held
-
-    def run(self) -> list[Placed]:
-        variant, held = self.prepared.variant, self.locals()
-        outputs = variant.forward.run(held, self.prepared.invocation)
-        for place in variant.updated:
-            if (own := placed(self.tensors[place]).local).device != held[place].device:
-                own.detach().copy_(held[place])
-            # Autograd may have saved the wrapper, whose version is not its shard's.
-            torch.autograd.graph.increment_version(self.tensors[place])
-        return outputs
+    tensors: list[torch.Tensor]  # the distinct ones
+    roots: list[Any]  # of Python's state
+    key: Key
+    # For each leaf, what may change: a bool for a float, and for a tensor one for each axis.
+    varying: list[Any]
+    numbers: list[float]  # the present values of those
 
 
 class Function:
-    """One rank's captures and programs."""
+    """One rank's captures and programs.
+
+    With `is_one_op`, it is an op on ShardedTensors, which is never worth a warning, and whose
+    views are computed.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         out_specs: Any,
         plan_options: PlanOptions,
-        may_warn: bool = True,
+        is_one_op: bool = False,
     ) -> None:
-        self._plan_options = plan_options
-        self._function = function
-        self._out_specs = out_specs
-        self._may_warn = may_warn
+        self._function = function if out_specs is None else _with_new_results(function)
+        self._out_specs, self._plan_options, self._is_one_op = out_specs, plan_options, is_one_op
         self.capture_count = 0
         self.latest: Prepared | None = None
         self.repeat: Callable[[Sequence[Any]], Any] | None = None
-        self._captures: Cache[_Captured, None] = Cache(MAX_CAPTURES)
+        self.has_run_op_by_op = False
+        self._captures: Cache[Captured, None] = Cache(MAX_CAPTURES)
+        self._uncaptured: Cache[Hashable, Uncaptured] = Cache(MAX_CAPTURES)
         self._warm: Cache[Hashable, Prepared] = Cache(MAX_WARM_CALLS)
         # By leaf: the first value of each float, or None once it has changed.
         self._floats: dict[tuple[int, int], str | None] = {}
-        self._takes_symbolic_floats = True
-        self._described_state = Memo(_Described.of)
+        # The paths of the floats and tensors in Python's state whose values or sizes have changed.
+        self._varying_state: set[str] = set()
+        self._takes_symbols = True
 
     def prepare(
-        self, arguments: Flattener, structure: Structure, fixed: int, whole: bool
-    ) -> PreparedCall:
-        """The first `fixed` leaves keep their sizes. With `whole`, results go to every rank."""
-        held = arguments.leaves[:fixed]
-        # Identity settles each one's distribution, and which ones are tied.
-        state = self._described_state(held)
-        if list(map(id, held)) != state.ids:
-            self._described_state = Memo(_Described.of)
-            state = self._described_state(held)
-        given = _Described.of(arguments.leaves[fixed:], state)
-        tensors, described = given.tensors, given.described
-        context = (structure, whole, _torch_settings(), state.key)
+        self, arguments: Flattener, structure: Structure, whole: bool
+    ) -> PreparedCall | Uncaptured:
+        """With `whole`, results go to every rank."""
+        tensors, described = _described(arguments.leaves)
+        context, roots = (structure, whole, torch_settings()), [self._function, *arguments.opaque]
         prepared = self._warm.get(signature := (context, *described))
-        if prepared is None or not prepared.captured.is_current(tensors):
-            prepared = self._prepare(arguments.leaves, context, given, state)
-            self._warm.put(signature, prepared)
-        return PreparedCall(prepared, arguments, tensors + prepared.variant.capture.lifted_inputs)
+        if prepared is None or not prepared.serves(roots, tensors):
+            request = self._request(arguments, roots, context)
+            found = self._find(request) or self._capture(request)
+            if isinstance(found, Uncaptured):
+                has_symbols = self._varying_state or True in request.varying
+                if (
+                    self._takes_symbols
+                    and has_symbols
+                    and not isinstance(found.error, CaptureError)
+                ):
+                    self._takes_symbols = False  # not all of Python and torch do
+                    return self.prepare(arguments, structure, whole)
+                return found
+            self._warm.put(signature, prepared := self._prepared(found, request))
+        captured = prepared.captured
+        return PreparedCall(prepared, arguments, tensors + captured.lifted, captured.objects)
 
-    def _prepare(
-        self, leaves: Sequence[Any], context: Any, given: _Described, state: _Described
-    ) -> Prepared:
-        fixed, numbers, kinds, distributions = len(state.ids), [], [], []
-        varying: list[Any] = [()] * fixed
-        described: Sequence[Any] = given.described
-        for place, (leaf, description) in enumerate(zip(leaves[fixed:], described, strict=True)):
+    def keep(self, uncaptured: Uncaptured) -> None:
+        """Calls like this one are not captured again, now that it has run op by op."""
+        self._uncaptured.put(uncaptured.key, uncaptured)
+
+    def _request(self, arguments: Flattener, roots: list[Any], context: Any) -> _Request:
+        leaves, (tensors, described) = arguments.leaves, _described(arguments.leaves)
+        kinds, varying, numbers = [], [], []
+        for place, (leaf, description) in enumerate(zip(leaves, described, strict=True)):
             varies: Any = False
             if isinstance(description, str):
                 if self._floats.setdefault((len(leaves), place), description) != description:
                     self._floats[len(leaves), place] = None
                 has_changed = self._floats[len(leaves), place] is None
-                varies = has_changed and math.isfinite(leaf) and self._takes_symbolic_floats
-                numbers += [leaf] * varies
+                varies = has_changed and math.isfinite(leaf) and self._takes_symbols
+                numbers += [float(leaf)] * varies
                 description = None if varies else description
-            elif isinstance(description, tuple):
-                shape, distribution, *rest = description
-                if isinstance(leaf, torch.nn.Parameter):
-                    varies = ()
-                else:
-                    pinned = distribution.fixed_axes if distribution else [False] * len(shape)
-                    varies = [n > 1 and not p for n, p in zip(shape, pinned, strict=True)]
-                    numbers += [n for n, v in zip(shape, varies, strict=True) if v]
-                    sizes = (None if v else n for n, v in zip(shape, varies, strict=True))
-                    description = (*sizes, distribution, *rest)
-                distributions.append(distribution)
+            elif isinstance(description, Description):
+                varies = () if isinstance(leaf, torch.nn.Parameter) else dynamic_axes(leaf)
+                numbers += [leaf.shape[axis] for axis, is_open in enumerate(varies) if is_open]
+                description = with_open_sizes(leaf)
             varying.append(varies)
             kinds.append(description)
-        key = (context, *kinds)
-        serving = (c for c in self._captures if c.key == key and c.is_current(given.tensors))
-        captured = next((c for c in serving if c.capture.symbols.admit(numbers)), None)
-        try:
-            captured = captured or self._capture(key, context[0], leaves, varying)
-        except (RuntimeError, TypeError):
-            if not any(varies is True for varies in varying):
-                raise
-            self._takes_symbolic_floats = False  # not all of Python and torch do
-            return self._prepare(leaves, context, given, state)
-        capture = captured.capture
-        if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
-            distributions[:0] = (placed(tensor).distribution for tensor in state.tensors)
-            distributions += [placed(tensor).distribution for tensor in capture.lifted_inputs]
-            extents = _lazily("graph.symbols").Extents(capture.symbols, dict(even))
-            results = self._wants(capture, whole=context[1])
-            made = Variant(capture, distributions, results, extents, numbers, self._plan_options)
-            captured.variants.put(even, made)
-        variant = captured.variants[even]
-        fill = [_filler(leaf, variant, numbers) for leaf in capture.leaves]
-        return Prepared(captured, variant, variant.forward.invocation(numbers), numbers, fill)
+        return _Request(
+            arguments, tensors, roots, Key._make((*context, tuple(kinds))), varying, numbers
+        )
 
-    def _capture(
-        self, key: Hashable, structure: Structure, leaves: Sequence[Any], varying: Sequence[Any]
-    ) -> _Captured:
-        # A `checkpoint` around the call would count what the capture saves, and miss it on a rerun.
-        with without_saved_tensors_hooks():
-            capture = _lazily("capture.capture").capture(
-                self._with_specs, structure, leaves, varying
-            )
+    def _find(self, request: _Request) -> Captured | Uncaptured | None:
+        for captured in self._captures:
+            if captured.key == request.key and not _objections(captured, request):
+                return captured
+        uncaptured = self._uncaptured.get(request.key)
+        return uncaptured if uncaptured and not uncaptured.changes(request.roots) else None
+
+    def _capture(self, request: _Request) -> Captured | Uncaptured:
+        key, generation = request.key, 0
+        alike = [captured for captured in self._captures if captured.key == key]
+        failed = self._uncaptured.pop(key, None)
+        changes = failed.changes(request.roots) if failed else []
+        if alike and not failed:
+            changes = _objections(last := alike[-1], request)
+            if own := [change for change in changes if change.path.startswith(last.written)]:
+                generation = last.generation + 1
+            if generation == MAX_GENERATIONS:
+                error = CaptureError(f"the function changes {own[0].path} at every call")
+                return Uncaptured(key, error, last.guard, frozenset(x.path for x in changes))
+        self._varying_state.update(change.path for change in changes if change.is_number)
+        if changes or self._captures:
+            self._report(changes[0].text if changes else self._difference(key))
         self.capture_count += 1
-        if self.capture_count == CAPTURES_BEFORE_A_WARNING and self._may_warn:
+        # A DTensor has views of its own, and a result with a spec has been moved there.
+        keeps_views = not (
+            self._is_one_op or self._out_specs or any(map(is_dtensor, request.tensors))
+        )
+        varying_state = self._varying_state if self._takes_symbols else ()
+        made, guard = _lazily("capture.capture").capture(
+            self._function, request.arguments, key.structure, request.varying, varying_state,
+            keeps_views,
+        )  # fmt: skip
+        if not isinstance(made, Exception):
+            self._captures.put(captured := Captured(key, made, guard, generation), None)
+            return captured
+        restless = (
+            (failed.restless | {change.path for change in changes}) if failed else frozenset()
+        )
+        return Uncaptured(key, made, guard, restless)
+
+    def _difference(self, key: Key) -> str:
+        last: Any = self.latest.captured if self.latest else next(reversed(self._captures))
+        return difference(last.key, key)
+
+    def _report(self, reason: str) -> None:
+        if self._is_one_op:
+            return
+        text = f"the function called at {calling_line()} is captured again, because {reason}"
+        Communicator.of_one().dumper(read_options())("recapture", lambda: text)
+        if self.capture_count + 1 == CAPTURES_BEFORE_A_WARNING:
             warnings.warn(
-                f"the function called at {capture.source} has been captured {self.capture_count} "
-                "times; pass an integer that changes as a tensor, and branch on no size",
+                f"{text}. That makes {CAPTURES_BEFORE_A_WARNING} captures; keep a number that "
+                "changes in a float or a tensor, and see NVFUSER_DUMP=recapture",
                 stacklevel=2,
             )
-        captured = _Captured(key, capture, list(map(_describe, capture.lifted_inputs)))
-        self._captures.put(captured, None)
-        return captured
 
-    def _with_specs(self, *arguments: Any, **named: Any) -> Any:
-        result = self._function(*arguments, **named)
-        if self._out_specs is None:
-            return result
-        # A result that is an argument itself must be a new tensor, to take a spec.
-        return tree_map_only(torch.Tensor, torch.ops.aten.alias, result)
+    def _prepared(self, captured: Captured, request: _Request) -> Prepared:
+        capture, numbers = captured.capture, [*request.numbers, *captured.numbers]
+        if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
+            distributions = [placed(x).distribution for x in (*request.tensors, *captured.lifted)]
+            extents = _lazily("graph.symbols").Extents(capture.symbols, dict(even))
+            results = self._wants(capture, distributions, request.key.is_whole)
+            made = Variant(capture, distributions, results, extents, numbers, self._plan_options)
+            captured.variants.put(even, made)
+        return Prepared(captured, captured.variants[even], numbers)
 
-    def _wants(self, capture: Capture, whole: bool) -> dict[Value, Want | P]:
-        specs = specs_by_leaf(self._out_specs, capture.structure)
-        wants: dict[Value, Want | P] = {}
-        for place, leaf in enumerate(capture.leaves):
-            if isinstance(leaf, Value):
-                is_whole = whole and place not in capture.inner
-                spec = specs[place] if place not in capture.inner else None
-                wants[leaf] = spec or (Want.WHOLE if is_whole else Want.PROPAGATED)
+    def _wants(
+        self, capture: Capture, distributions: Sequence[Distribution | None], whole: bool
+    ) -> dict[Value, Want | P | Distribution]:
+        outcome = capture.outcome
+        specs = dict(enumerate(specs_by_leaf(self._out_specs, outcome.returned)))
+        wants: dict[Value, Want | P | Distribution] = {}
+        for place, leaf in enumerate(outcome.leaves):
+            if isinstance(value := leaf.base if isinstance(leaf, View) else leaf, Value):
+                is_outer = place not in outcome.inner
+                spec = specs.get(place) if is_outer else None
+                wants[value] = spec or (Want.WHOLE if whole and is_outer else Want.PROPAGATED)
+        for place, value in capture.overwritten.items():
+            where = distributions[place]
+            wants[value] = Distribution.of(where.layout) if where else Want.WHOLE
         return wants
+
+
+def _described(leaves: Sequence[Any]) -> tuple[list[torch.Tensor], list[Hashable]]:
+    """The distinct tensors, and what each leaf is. A tensor that comes again is its first place."""
+    places: dict[int, int] = {}
+    tensors: list[torch.Tensor] = []
+    described: list[Hashable] = []
+    for leaf in leaves:
+        if not isinstance(leaf, torch.Tensor):
+            described.append(leaf.hex())
+        elif (first := places.setdefault(id(leaf), len(tensors))) < len(tensors):
+            described.append(first)
+        else:
+            tensors.append(leaf)
+            described.append(describe(leaf))
+    return tensors, described
+
+
+def _objections(captured: Captured, request: _Request) -> list[Change]:
+    """Why a capture with the request's key does not serve it."""
+    if changes := captured.changes(request.roots):
+        return changes
+    if (place := captured.broken_assumption(request.tensors)) is not None:
+        return [Change("", f"tensor {place} of the arguments makes another kind of attention mask")]
+    broken = captured.capture.symbols.broken([*request.numbers, *captured.numbers])
+    return [Change("", broken)] if broken else []
+
+
+def _with_new_results(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A result that is an argument itself must be a new tensor, to take a spec."""
+
+    def with_new_results(*arguments: Any, **named: Any) -> Any:
+        return tree_map_only(torch.Tensor, torch.ops.aten.alias, function(*arguments, **named))
+
+    return with_new_results
 
 
 def _lazily(module: str) -> Any:
     """Capturing needs sympy and torch's tracing tools, which take a second or two to import."""
     return importlib.import_module(f"shardfuse.frontend.pytorch.{module}")
-
-
-def _describe(tensor: torch.Tensor) -> Any:
-    local, shape, distribution = placed(tensor)
-    return shape, distribution, local.dtype, tensor.requires_grad, local.is_cuda
-
-
-def _torch_settings() -> Hashable:
-    autocast = is_autocasting() and tuple(
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        for kind in ("cpu", "cuda")
-    )
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
-
-
-def _filler(leaf: Any, variant: Variant, numbers: Sequence[float]) -> Any:
-    if isinstance(leaf, Value):
-        return variant.results.index(leaf)
-    if isinstance(leaf, Given):
-        return lambda given: given[leaf.leaf]
-    if not isinstance(leaf, float):
-        (leaf,) = variant.capture.symbols.compiled([leaf.node.expr])(*numbers)
-    return lambda given: leaf
 
 
 def specs_by_leaf(specs: Any, structure: Structure) -> list[P | None]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,8 @@ from shardfuse.ir.graph.layout import layout_of
 from shardfuse.multidevice.plan_options import PlanOptions
 
 if TYPE_CHECKING:
-    from shardfuse.frontend.pytorch.capture.capture import Backward, Capture
+    from shardfuse.frontend.pytorch.capture.backward import Backward
+    from shardfuse.frontend.pytorch.capture.capture import Capture
     from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
 
 Arriving = dict[Value, Distribution | None]  # by tangent
@@ -42,7 +44,7 @@ class Variant:
         self,
         capture: Capture,
         distributions: Sequence[Distribution | None],
-        results: dict[Value, Want | P],
+        results: dict[Value, Want | P | Distribution],
         extents: Extents,
         numbers: Numbers,
         plan_options: PlanOptions,
@@ -55,11 +57,17 @@ class Variant:
         # The places of the inputs that the backward reads again.
         self.kept: list[int] = []
         backward, nodes, filled = capture.backward, capture.nodes, {}
+        # By a result's place, those of the results that it was computed from; and all of those.
+        self.feeding: dict[int, list[int]] = defaultdict(list)
+        self.fed_from = [self.results.index(x) for x in backward.feeds] if backward else []
+        for place in self.fed_from:
+            for later in backward.feeds[self.results[place]] if backward else ():
+                self.feeding[self.results.index(later)].append(place)
         self._loss = _loss_of(backward) if backward and plan_options.microbatches > 1 else None
         self._early: dict[Value, Value] = {}  # the loss' gradients, by input
         if backward is not None and self._loss is not None:
-            self._early, nodes = _reached(backward, [self._loss]), [*nodes, *backward.nodes]
-            filled = {tangent: int(tangent is self._loss) for tangent in backward.tangents.values()}
+            self._early, zeros = backward.given_only([self._loss])
+            nodes, filled = [*nodes, *backward.nodes], dict.fromkeys(zeros, 0) | {self._loss: 1}
         if backward is not None and list(backward.tangents.values()) != [self._loss]:
             self._choose_saved(backward)
         outputs = [
@@ -81,7 +89,8 @@ class Variant:
 
     def _choose_saved(self, backward: Backward) -> None:
         capture = self.capture
-        unchanged = {value for value in capture.inputs if value not in capture.updates}
+        changed = [*capture.updates, *(capture.inputs[place] for place in capture.overwritten)]
+        unchanged = set(capture.inputs).difference(changed)
         steps = needed(backward.nodes, backward.gradients.values(), ())
         if self._loss is None:
             saved = saved_for_backward(capture.nodes, steps, unchanged)
@@ -90,7 +99,7 @@ class Variant:
         given = {*saved, *backward.tangents.values()}
         steps = needed([*capture.nodes, *steps], backward.gradients.values(), given)
         read = {value for node in steps for value in node.operands}
-        self.saved = [value for value in (*saved, *capture.updates) if value in read]
+        self.saved = [value for value in (*saved, *changed) if value in read]
         self.kept = [n for n, value in enumerate(capture.inputs) if value in read & unchanged]
 
     def gradients(
@@ -141,16 +150,16 @@ class Variant:
         for value, (tensor, (_, where, _)) in zip(self.saved, made, strict=False):
             # In symbols, so that one program serves every size that the forward's plan does.
             inputs[value] = where and Distribution.of(layout_of(tensor))
-        found = _reached(backward, arriving)
+        found, absent = backward.given_only(arriving)
         outputs = [(gradient, _for_gradient(self._inputs[x])) for x, gradient in found.items()]
-        zeros = {tangent: 0 for tangent in backward.tangents.values() if tangent not in arriving}
+        zeros = dict.fromkeys(absent, 0)
         data = [*arriving, *(value for value in capture.data if value in inputs)]
         source = f"{capture.source} (backward)"
         activations = {*self.saved, *arriving}
         ports = Ports(
             inputs | arriving, outputs, {}, source, zeros, self._plan_options, data, activations
         )
-        steps = needed(backward.nodes, found.values(), ())
+        steps = needed(backward.nodes, found.values(), zeros)
         program = Program(
             rematerialize(steps, capture.nodes, inputs), ports, self._extents, numbers
         )
@@ -161,14 +170,6 @@ def _loss_of(backward: Backward) -> Value | None:
     """The tangent of the one result that is a number."""
     numbers = [tangent for tangent in backward.tangents.values() if not tangent.shape]
     return numbers[0] if len(numbers) == 1 and backward.failure is None else None
-
-
-def _reached(backward: Backward, tangents: Iterable[Value]) -> dict[Value, Value]:
-    """By input, the gradients that these tangents bear on."""
-    reached: set[Value | None] = set(tangents)
-    for node in backward.nodes:
-        reached.update(() if reached.isdisjoint(node.operands) else node.results)
-    return {x: gradient for x, gradient in backward.gradients.items() if gradient in reached}
 
 
 def _for_gradient(distribution: Distribution | None) -> Distribution | Want:

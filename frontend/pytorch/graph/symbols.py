@@ -68,7 +68,8 @@ class Symbols:
             sympy.Eq(*pair, evaluate=False) for pair in self.environment.replacements.items()
         ]
         made = set(self._made)
-        self._guards = self.compiled([guard for guard in guards if guard.free_symbols <= made])
+        self._assumed = [guard for guard in guards if guard.free_symbols <= made]
+        self._guards = self.compiled(self._assumed)
         self._divisors: dict[sympy.Symbol, int] = {}
         for size, ranks in self._sharded:
             if (formula := size.node.expr) in made:
@@ -87,11 +88,20 @@ class Symbols:
                 for later, earlier in sizes:
                     bool(later == earlier)  # torch notes what is tested
 
-    def admit(self, numbers: Numbers) -> bool:
+    def broken(self, numbers: Numbers) -> str | None:
+        """Says what the capture assumed that these numbers do not satisfy."""
         try:
-            return all(self._guards(*numbers))
-        except (ArithmeticError, ValueError):
-            return False
+            answers = self._guards(*numbers)
+        except (ArithmeticError, ValueError) as error:
+            return f"its sizes and floats now give {error!r}"
+        if all(answers):
+            return None
+        guard = self._assumed[list(map(bool, answers)).index(False)]
+        pairs = zip(self._made, numbers, strict=True)
+        now = ", ".join(f"{name} is {n}" for name, n in pairs if name in guard.free_symbols)
+        return (
+            f"it assumed that {PythonPrinter().doprint(guard)} of its sizes and floats, and {now}"
+        )
 
     def even_shares(self, numbers: Numbers) -> tuple[tuple[sympy.Symbol, int], ...]:
         """The sizes that their ranks divide, each with that divisor."""

@@ -5,30 +5,34 @@ Beside torch's pytrees it opens plain objects, such as a KV cache, by their attr
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from shardfuse.frontend.pytorch.state.access import ATOMS
 from shardfuse.frontend.pytorch.torch_private import SUPPORTED_NODES, get_node_type
 
 _LEAVES = (torch.Tensor, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_ATOMS = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
+_COMMON_ATOMS = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
+_DICTS, _LISTS = (dict, OrderedDict, defaultdict), (list, deque)
 
 
 class Structure(NamedTuple):
-    role: str  # leaf, tensors, constant, sequence, node, object, or same (an object met before)
+    # leaf, constant, sequence, node, object, same (a holder met before) or held (not opened)
+    role: str
     kind: Any = None
     context: Any = None
     children: tuple[Structure, ...] = ()
 
+    @property
+    def can_refill(self) -> bool:
+        return self.role == "object" or self.kind in (*_DICTS, *_LISTS)
+
 
 _LEAF = Structure("leaf")
-
-
-class Tensors(list[Any]):
-    """A list that is known to hold nothing else, so it need not be looked through."""
 
 
 class _Unhashable:
@@ -45,73 +49,97 @@ class _Unhashable:
 
 
 class Flattener:
-    """`objects` are known already, so that only a reference to one is recorded."""
+    """A *holder* is what it opens and a function could change: a list, a dict or an object.
 
-    def __init__(self, objects: Sequence[object] = ()) -> None:
+    It only refers to the `holders` that it is given, and to the objects whose ids `held` numbers.
+    """
+
+    def __init__(self, holders: Sequence[object] = (), held: Mapping[int, int] = {}) -> None:
         self.leaves: list[Any] = []
-        self.objects = list(objects)
-        # The positions of the leaves that are inside an object.
+        self.holders = list(holders)
+        # What it cannot open: functions, modules, sets and arrays, for instance.
+        self.opaque: list[Any] = []
+        # The positions of the leaves, and the numbers of the holders, that are inside an object.
         self.inner: set[int] = set()
+        self.inner_holders: set[int] = set()
+        self._numbers = {id(holder): number for number, holder in enumerate(holders)}
+        self._held = held
 
     def flatten(self, tree: Any) -> Structure:
         kind: Any = type(tree)
+        if kind in _COMMON_ATOMS:
+            return Structure("constant", kind, tree)
+        if id(tree) in self._held:
+            return Structure("held", None, self._held[id(tree)])
         if isinstance(tree, _LEAVES):
             self.leaves.append(tree)
             return _LEAF
-        if kind in _ATOMS:
-            return Structure("constant", kind, tree)
-        if kind is Tensors:
-            self.leaves += tree
-            return Structure("tensors", None, len(tree))
-        if kind in (tuple, list, torch.Size):
+        if kind is tuple or kind is torch.Size:
             return Structure("sequence", kind, None, tuple(map(self.flatten, tree)))
-        if (node := SUPPORTED_NODES.get(get_node_type(tree))) is not None:
-            children, context = node.flatten_fn(tree)
-            return Structure("node", node.type, _keyed(context), tuple(map(self.flatten, children)))
+        if id(tree) in self._numbers:
+            return Structure("same", None, self._numbers[id(tree)])
         is_plain = kind.__new__ is object.__new__ or kind is SimpleNamespace
-        if not is_plain or not hasattr(tree, "__dict__") or callable(tree):
-            return Structure("constant", kind, _keyed(tree))
-        for number, known in enumerate(self.objects):
-            if known is tree:
-                return Structure("same", None, number)
-        self.objects.append(tree)
-        return self.attributes(tree)
+        is_plain = is_plain and hasattr(tree, "__dict__") and not callable(tree)
+        if is_plain or get_node_type(tree) in SUPPORTED_NODES:
+            self._numbers[id(tree)] = len(self.holders)
+            self.holders.append(tree)
+            return self.contents(tree)
+        if isinstance(tree, (*ATOMS, type)):
+            return Structure("constant", kind, tree)
+        self.opaque.append(tree)
+        return Structure("held", kind, len(self.opaque) - 1)
 
-    def attributes(self, holder: object) -> Structure:
-        first = len(self.leaves)
+    def contents(self, holder: Any) -> Structure:
+        if type(holder) is list:
+            return Structure("sequence", list, None, tuple(map(self.flatten, holder)))
+        if (node := SUPPORTED_NODES.get(get_node_type(holder))) is not None:
+            items, context = node.flatten_fn(holder)
+            return Structure("node", node.type, _keyed(context), tuple(map(self.flatten, items)))
+        first_leaf, first_holder = len(self.leaves), len(self.holders)
         children = tuple(map(self.flatten, vars(holder).values()))
-        self.inner.update(range(first, len(self.leaves)))
+        self.inner.update(range(first_leaf, len(self.leaves)))
+        self.inner_holders.update(range(first_holder, len(self.holders)))
         return Structure("object", type(holder), tuple(vars(holder)), children)
 
 
-def rebuild(structure: Structure, leaves: Iterator[Any], objects: list[object]) -> Any:
-    """Adds the objects that it makes to `objects`, in the order that a Flattener meets them."""
-    role, kind, context, children = structure
-    if role == "leaf":
-        return next(leaves)
-    if role == "tensors":
-        return [next(leaves) for _ in range(context)]
-    if role == "same":
-        return objects[context]
-    if role == "object":
-        objects.append(made := kind.__new__(kind))
-        refill(made, structure, leaves, objects)
-        return made
-    context = context.value if isinstance(context, _Unhashable) else context
-    if role == "constant":
-        return context
-    items = [rebuild(child, leaves, objects) for child in children]
-    if role == "sequence":
-        return kind(items)
-    return SUPPORTED_NODES[kind].unflatten_fn(items, context)
+class Builder:
+    """Undoes a Flattener's work, with other leaves. It meets the holders in the same order."""
 
+    def __init__(self, leaves: Iterator[Any], holders: Sequence[Any], held: Sequence[Any]) -> None:
+        self._leaves, self.holders, self._held = leaves, list(holders), held
 
-def refill(
-    holder: object, structure: Structure, leaves: Iterator[Any], objects: list[object]
-) -> None:
-    values = [rebuild(child, leaves, objects) for child in structure.children]
-    vars(holder).clear()
-    vars(holder).update(zip(structure.context, values, strict=True))
+    def build(self, structure: Structure) -> Any:
+        role, kind, context, children = structure
+        if role == "leaf":
+            return next(self._leaves)
+        if role == "constant":
+            return context
+        if role in ("same", "held"):
+            return (self.holders if role == "same" else self._held)[context]
+        if role == "sequence" and kind is not list:
+            return kind(map(self.build, children))
+        number = len(self.holders)
+        self.holders.append(made := None if role == "node" else kind.__new__(kind))
+        if made is None:
+            self.holders[number] = self._node(structure)
+        else:
+            self.refill(made, structure)
+        return self.holders[number]
+
+    def refill(self, holder: Any, structure: Structure) -> None:
+        if structure.role == "node":
+            contents = self._node(structure)
+        else:
+            contents = list(map(self.build, structure.children))
+        if structure.role == "object":
+            holder, contents = vars(holder), zip(structure.context, contents, strict=True)
+        holder.clear()
+        (holder.update if isinstance(holder, dict) else holder.extend)(contents)
+
+    def _node(self, structure: Structure) -> Any:
+        _, kind, context, children = structure
+        context = context.value if isinstance(context, _Unhashable) else context
+        return SUPPORTED_NODES[kind].unflatten_fn(list(map(self.build, children)), context)
 
 
 def _keyed(value: object) -> Hashable:

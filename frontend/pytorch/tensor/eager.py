@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from shardfuse.errors import InputError
+from shardfuse.frontend.pytorch.compiler.captured import Uncaptured
 from shardfuse.frontend.pytorch.compiler.function import Function
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, name_of
 from shardfuse.frontend.pytorch.graph.trees import Flattener
@@ -137,13 +138,15 @@ def _run_compiled(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap
 def _call(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
     flattener = Flattener()
     structure = flattener.flatten((arguments, named))
-    call = _function_of(op).own().prepare(flattener, structure, fixed=0, whole=False)
+    call = _function_of(op).own().prepare(flattener, structure, whole=False)
+    if isinstance(call, Uncaptured):
+        raise call.error
     return call.result(list(map(wrap, call.run())))
 
 
 @cache
 def _function_of(op: Any) -> PerRank[Function]:
-    return PerRank(lambda: Function(op, None, PlanOptions(), may_warn=False))
+    return PerRank(lambda: Function(op, None, PlanOptions(), is_one_op=True))
 
 
 def _run_gathered(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:

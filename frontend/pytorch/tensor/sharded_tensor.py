@@ -146,12 +146,16 @@ class ShardedTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        if (recording := RECORDING.get()) is not None:
+            return cast(torch.Tensor, recording.fake(self).data)
         alias = _alias_of(self)
         unversioned = alias.placed._replace(local=alias.placed.local.data)
         return _view(self, alias._replace(placed=unversioned), Geometry.of(self))
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
+        if (recording := RECORDING.get()) is not None:
+            recording.fake(self).data = new
         if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
             raise InputError(
                 "a ShardedTensor's data keeps its shape, dtype and device; make a new one"

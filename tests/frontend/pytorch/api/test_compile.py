@@ -68,7 +68,7 @@ def test_a_branch_on_data_names_its_line():
         return x if x.sum() > 0 else -x
 
     with pytest.raises(ShardfuseError, match=f"{here(-2)} needs a tensor's values"):
-        sf.compile(choose)(torch.ones(3))
+        sf.compile(choose, fullgraph=True)(torch.ones(3))
 
 
 def test_torchs_promotion_holds():

@@ -57,7 +57,7 @@ def test_a_layer_needs_two_all_reduces(name, ranks):
         parallel = sf.parallelize(model, line(ranks), ready_plan(model))
         logits = [parallel(tokens).logits for tokens in (TOKENS, longer)]
         assert_close(logits, expected, rtol=0, atol=2e-3 if "/" in name else 1e-5)
-        assert captures(parallel.forward._compiled) == 1
+        assert captures(parallel.forward) == 1
         return parallel.explain(TOKENS)
 
     for plan in simulate(ranks, run):
@@ -92,7 +92,7 @@ def test_generating_compiles_nothing_after_the_second_token(name, monkeypatch):
         parallel, calls = sf.parallelize(model, line(2), ready_plan(model)), []
 
         def forbid_compiling(*_):
-            calls.append(captures(parallel.forward._compiled))
+            calls.append(captures(parallel.forward))
             if len(calls) == 2:
                 communicator.barrier()
                 monkeypatch.setattr("shardfuse.runtime.cpu.backend.cached_file", None)

@@ -131,8 +131,6 @@ def test_an_update_before_the_backward_is_noticed():
     scale += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
-    with pytest.raises(ShardfuseError, match=r"use torch\.autograd\.grad"):
-        sf.compile(lambda x: x.sum().backward())(x)
 
 
 def test_batch_statistics_are_those_of_the_whole_batch():

@@ -274,8 +274,10 @@ def test_attention_inside_a_checkpoint():
 @pytest.mark.parametrize(
     "draw", [lambda x: F.dropout(x, 0.5), lambda x: attend(x, x, x, dropout_p=0.5)]
 )
-def test_random_numbers_inside_a_checkpoint_are_refused(draw):
+def test_random_numbers_inside_a_checkpoint_are_not_captured(draw):
     (x,) = drawn([2, 2, 5, 4])
-    loss = sf.compile(lambda x: checkpoint(lambda y: draw(y).sin(), x, use_reentrant=False).sum())
+    loss = sf.compile(
+        lambda x: checkpoint(lambda y: draw(y).sin(), x, use_reentrant=False).sum(), fullgraph=True
+    )
     with pytest.raises(CaptureError, match=r"random numbers inside torch\.utils\.checkpoint"):
-        loss(x.requires_grad_()).backward()
+        loss(x.requires_grad_())

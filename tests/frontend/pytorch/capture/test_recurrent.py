@@ -107,5 +107,5 @@ def test_a_state_of_another_batch_is_refused_and_torch_is_left_as_it_was():
     cell, (x, h) = nn.GRUCell(4, 5).double(), drawn((3, 4), (1, 5))
     sf.compile(cell).explain(x)
     with pytest.raises(RuntimeError, match="state has the wrong shape"):
-        sf.compile(cell)(x, h)
+        sf.compile(cell, fullgraph=True)(x, h)
     assert not aten.gru_cell.default.py_kernels

@@ -1,0 +1,126 @@
+"""Joins the recording of a function's ops to the tracing of its Python."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardfuse.frontend.pytorch.capture.aliases import Contents
+from shardfuse.frontend.pytorch.capture.attention import _unannounced as unannounced
+from shardfuse.frontend.pytorch.capture.recording import Recording
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError
+from shardfuse.frontend.pytorch.state.reach import Unrepeatable
+from shardfuse.frontend.pytorch.state.tracing import Tracer, refuse
+from shardfuse.frontend.pytorch.torch_private import (
+    disable_current_modes,
+    disable_torch_function,
+    is_functorch_wrapper,
+)
+from shardfuse.runtime.torch_private import FakeTensor
+
+_tensor: Any = Tensor
+_NEED_REAL_TENSORS: dict[Any, str] = {
+    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), "prints a tensor"),
+    **dict.fromkeys(
+        (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__),
+        "reads a tensor's memory",
+    ),
+    **dict.fromkeys(
+        (Tensor.backward, torch.autograd.backward, Tensor.retain_grad, _tensor.grad.__get__),
+        "uses .grad, where torch.autograd.grad could be captured",
+    ),
+    _tensor.grad.__set__: "assigns to .grad",
+    _tensor.data.__set__: "assigns to .data",
+    Tensor.data_ptr: "reads a tensor's address",
+    Tensor.register_post_accumulate_grad_hook: "adds a hook to a leaf",
+}
+# Whether these return a view or a copy depends on strides, which a stand-in does not have.
+_VIEW_IF_THEY_CAN = (
+    *(Tensor.contiguous, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel),
+    *(torch.reshape, torch.flatten, torch.ravel),
+)
+
+
+class FollowedRecording(Recording):
+    def __init__(self, stand_in: Callable[[Tensor], Tensor], tracer: Tracer) -> None:
+        super().__init__(stand_in)
+        self._tracer = tracer
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not self._tracer.is_following:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        return _unfollowed(self._tracer, super().__torch_dispatch__, op, types, args, kwargs)
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._contents:
+            return tensor
+        made: Tensor = self._tracer.unfollowed(super().fake, tensor)
+        return made
+
+    def contents(self, tensor: Tensor) -> Contents:
+        return self._contents_of(tensor)
+
+    def tensor_with(self, contents: Contents) -> Tensor | None:
+        return next((tensor for tensor, own in self._contents.values() if own is contents), None)
+
+
+class StandIns(TorchFunctionMode):
+    """Hands torch a stand-in for each real tensor that the function finds by itself.
+
+    That happens above autograd, which must see neither a real tensor's history nor its hooks.
+    """
+
+    def __init__(self, recording: FollowedRecording, tracer: Tracer) -> None:
+        super().__init__()
+        self._recording, self._tracer = recording, tracer
+        # The memory that the function would not have shared, had it not been contiguous.
+        self.taken_as_contiguous: set[Contents] = set()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not self._tracer.is_following:
+            return function(*args, **kwargs or {})
+        if cause := _NEED_REAL_TENSORS.get(function):
+            refuse(cause, sys._getframe())
+        arguments, named = _unfollowed(self._tracer, self._replaced, (args, kwargs or {}))
+        if function is torch.autograd.grad:  # hooks and Functions run inside it
+            with self:
+                return unannounced(function)(*arguments, **named)
+        if any(type(x) in (FunctionType, MethodType) for x in (*arguments, *named.values())):
+            return function(*arguments, **named)
+        result = _unfollowed(self._tracer, function, *arguments, **named)
+        if function in _VIEW_IF_THEY_CAN and args and isinstance(arguments[0], FakeTensor):
+            self.taken_as_contiguous.add(self._recording.contents(arguments[0]).root)
+        # An update in place returns its very operand.
+        return args[0] if args and result is arguments[0] else result
+
+    def _replaced(self, given: Any) -> Any:
+        if type(given) in (list, tuple):
+            return type(given)(map(self._replaced, given))
+        if type(given) is dict:
+            return {key: self._replaced(value) for key, value in given.items()}
+        is_real = isinstance(given, Tensor) and not is_functorch_wrapper(given)
+        return self._recording.fake(given) if is_real else given
+
+
+@contextmanager
+def for_real() -> Iterator[None]:
+    with disable_current_modes(), disable_torch_function():
+        yield
+
+
+def _unfollowed(tracer: Tracer, function: Any, /, *arguments: Any, **named: Any) -> Any:
+    try:
+        return tracer.unfollowed(function, *arguments, **named)
+    except CaptureError as error:
+        raise Unrepeatable(str(error)) from None

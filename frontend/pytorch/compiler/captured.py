@@ -1,0 +1,102 @@
+"""What came of one attempt to capture a function, and whether it serves the present call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardfuse.cache import Cache
+from shardfuse.frontend.pytorch.capture.signature import Description, describe, with_open_sizes
+from shardfuse.frontend.pytorch.compiler.variant import Variant
+from shardfuse.frontend.pytorch.graph.assumptions import passes
+from shardfuse.frontend.pytorch.state.guard import Change, Guard
+from shardfuse.runtime.guards import guard_for
+
+if TYPE_CHECKING:
+    from shardfuse.frontend.pytorch.capture.capture import Capture
+
+MAX_VARIANTS = 64
+
+
+class Captured:
+    """A capture, with the tensors and numbers that it now takes from Python's state."""
+
+    def __init__(self, key: Hashable, capture: Capture, guard: Guard, generation: int) -> None:
+        """`generation` counts the captures in a row before it that their own writes outdated."""
+        self.key, self.capture, self.guard, self.generation = key, capture, guard, generation
+        self.variants: Cache[Hashable, Variant] = Cache(MAX_VARIANTS)
+        self.written = tuple(path for write, _ in capture.outcome.writes for path in write.paths)
+        self._open = {number for number, axis in capture.held_numbers if axis is not None}
+        self._expected = self._descriptions()
+        self.objects: list[Any] = []  # the guard's, when the inputs were last taken
+        self.lifted: list[torch.Tensor] = []
+        self._take_inputs()
+
+    def changes(self, roots: Sequence[Any]) -> list[Change]:
+        """If there are none, `lifted` and `numbers` are those of this call."""
+        guard = self.guard
+        is_untouched = self.objects is guard.objects and guard.holds(roots)
+        if is_untouched and (not self.lifted or self._are_alike(*self.lifted)):
+            return []
+        self.objects, self.lifted = [], []
+        if changes := ([] if is_untouched else guard.bind(roots)) or self._changed_tensors():
+            guard.release()
+        else:
+            self._take_inputs()
+        return changes
+
+    def broken_assumption(self, tensors: Sequence[torch.Tensor]) -> int | None:
+        """The place of a tensor whose values are not of the kind that the capture assumed."""
+        for place, test, answer in self.capture.assumptions:
+            if passes(test, tensors[place]) != answer:
+                return place
+        return None
+
+    def _take_inputs(self) -> None:
+        self.objects = self.guard.objects
+        self.lifted = self._tensors()
+        self.ids = set(map(id, self.objects))
+        self.numbers: list[float] = [
+            self.objects[number] if axis is None else self.objects[number].shape[axis]
+            for number, axis in self.capture.held_numbers
+        ]
+        self._are_alike: Callable[..., bool] = guard_for(self.lifted)
+
+    def _tensors(self) -> list[torch.Tensor]:
+        objects = self.guard.objects
+        return [objects[x] if isinstance(x, int) else x for x in self.capture.lifted]
+
+    def _descriptions(self) -> list[Description]:
+        return [
+            with_open_sizes(tensor) if isinstance(x, int) and x in self._open else describe(tensor)
+            for x, tensor in zip(self.capture.lifted, self._tensors(), strict=True)
+        ]
+
+    def _changed_tensors(self) -> list[Change]:
+        changes = []
+        for x, was, now in zip(
+            self.capture.lifted, self._expected, self._descriptions(), strict=True
+        ):
+            if was != now:
+                path = self.guard.nodes[x].path if isinstance(x, int) else "a tensor that it holds"
+                is_size = was._replace(shape=now.shape) == now
+                changes.append(Change(path, f"{path} was {was}, and is now {now}", is_size))
+        return changes
+
+
+@dataclass(eq=False)
+class Uncaptured:
+    """Why calls like this one run op by op. That is always right, so its guard may be lax."""
+
+    key: Hashable  # None if it only concerns this call
+    error: Exception
+    guard: Guard = field(default_factory=lambda: Guard((), (), ()))
+    # The paths whose changes are no reason to try again.
+    restless: frozenset[str] = frozenset()
+
+    def changes(self, roots: Sequence[Any]) -> list[Change]:
+        changes = [] if self.guard.holds(roots) else self.guard.bind(roots)
+        return [change for change in changes if change.path not in self.restless]

@@ -1,0 +1,1 @@
+"""The Python state that a captured function reads and writes: found, guarded and replayed."""

@@ -1,0 +1,80 @@
+"""What each instruction of a function looks up, as far as its bytecode says."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+_LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+class Scope(Enum):
+    ATTRIBUTE = auto()
+    GLOBAL = auto()
+    CELL = auto()
+    LOCAL = auto()  # only in a function that imports, as the variable may then hold a module
+    IMPORT = auto()  # the name is a module's, with a relative import's dots
+
+
+class Step(NamedTuple):
+    """An attribute, or a subscript by a constant."""
+
+    is_item: bool
+    key: Any
+
+
+Chain = tuple[Step, ...]
+
+
+class Lookup(NamedTuple):
+    scope: Scope
+    name: str
+    # What is at once taken from the value, as in `name.a["b"]`. None where the name is assigned.
+    chain: Chain | None
+
+
+@lru_cache(maxsize=4096)
+def lookups_of(code: CodeType) -> dict[int, Lookup]:
+    """By the offset at which a trace function meets the instruction."""
+    instructions: list[dis.Instruction] = []
+    offsets: list[list[int]] = [[]]
+    for instruction in dis.get_instructions(code):
+        offsets[-1].append(instruction.offset)
+        if instruction.opname != "EXTENDED_ARG":
+            instructions.append(instruction)
+            offsets.append([])
+    imports = any(instruction.opname == "IMPORT_NAME" for instruction in instructions)
+    found = ((n, _lookup(instructions, n, imports)) for n in range(len(instructions)))
+    return {offset: lookup for n, lookup in found if lookup for offset in offsets[n]}
+
+
+def _lookup(instructions: Sequence[dis.Instruction], place: int, imports: bool) -> Lookup | None:
+    opcode, opname, name = (getattr(instructions[place], x) for x in ("opcode", "opname", "argval"))
+    if opname == "IMPORT_FROM":
+        start = max(n for n in range(place) if instructions[n].opname == "IMPORT_NAME")
+        module = "." * instructions[start - 2].argval + instructions[start].argval
+        return Lookup(Scope.IMPORT, module, (Step(False, name),))
+    if opname == "MATCH_CLASS":
+        return Lookup(Scope.ATTRIBUTE, "__dict__", ())
+    if opcode in dis.hasname and opname != "IMPORT_NAME":
+        scope = Scope.ATTRIBUTE if opname.endswith(("ATTR", "METHOD")) else Scope.GLOBAL
+    elif opname.endswith("DEREF"):
+        scope = Scope.CELL
+    elif imports and "LOAD_FAST" in opname:
+        # One instruction may load two variables.
+        scope, name = Scope.LOCAL, name if isinstance(name, str) else name[-1]
+    else:
+        return None
+    return Lookup(scope, name, _chain(instructions[place + 1 :]) if "LOAD" in opname else None)
+
+
+def _chain(following: Sequence[dis.Instruction]) -> Chain:
+    if following[0].opname in _LOADS_ATTRIBUTE:
+        return Step(False, following[0].argval), *_chain(following[1:])
+    if [instruction.opname for instruction in following[:2]] == ["LOAD_CONST", "BINARY_SUBSCR"]:
+        return Step(True, following[0].argval), *_chain(following[2:])
+    return ()

@@ -1,0 +1,198 @@
+"""Follows a function's Python as it runs, and shows a Reach each name before it is used."""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from enum import Enum, auto
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from shardfuse.frontend.pytorch.state.bytecode import Lookup, Scope, lookups_of
+from shardfuse.frontend.pytorch.state.libraries import is_impure_name, is_standard, is_trusted
+from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
+from shardfuse.stack import user_lines
+
+_BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
+_SPECIAL_BY_NAME = ("__getattribute__", "__getattr__", "__setattr__", "__delattr__")
+_READ_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
+# A Reach knows where these look.
+_UNDERSTOOD = tuple(f"torch.nn.modules.module.Module.{name}" for name in _SPECIAL_BY_NAME)
+_RUN_ONCE = ("importlib._bootstrap._find_and_load", "logging.Logger.isEnabledFor")
+_NUMBERS: dict[type, Any] = {torch.SymFloat: 0.0, torch.SymInt: 0}
+
+
+class _Role(Enum):
+    FOLLOWED = auto()
+    STANDARD = auto()  # the standard library's, which torch's own code calls too
+    TRUSTED = auto()
+    IMPURE = auto()
+    RUN_ONCE = auto()
+
+
+class Tracer:
+    """What fills a cache or imports a module runs inside `for_real`, as it will not run again."""
+
+    def __init__(self, reach: Reach, for_real: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._reach, self._for_real = reach, for_real
+        # By id, which is quicker than a code object's hash. Holding the code keeps its id.
+        self._roles: dict[int, tuple[CodeType, _Role]] = {}
+        self._unseen: dict[int, dict[int, Lookup]] = {}
+        self._shadowed: list[tuple[dict[str, Any], str]] = []
+        self._running_once: ExitStack | None = None
+        self._trace = self._on_call
+
+    @property
+    def is_following(self) -> bool:
+        return sys.gettrace() is self._trace and self._running_once is None
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        before = sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none unless some frame has asked
+        sys.settrace(self._trace)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+            while self._shadowed:
+                namespace, name = self._shadowed.pop()
+                del namespace[name]
+
+    def unfollowed(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """For torch's own work, which is most of a capture and would take twice as long."""
+        before = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return function(*arguments, **named)
+        finally:
+            sys.settrace(before)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if self._running_once is not None:
+            return None
+        code = frame.f_code
+        if id(code) not in self._roles:
+            self._roles[id(code)] = code, _role(frame)
+        role = self._roles[id(code)][1]
+        if role is _Role.TRUSTED:
+            return None
+        if role is _Role.RUN_ONCE or code in self._reach.cached_code:
+            frame.f_trace_lines, self._running_once = False, ExitStack()
+            self._running_once.enter_context(self._for_real())
+            return self._on_end_of_running_once
+        if role is not _Role.FOLLOWED and not (frame.f_back and frame.f_back.f_trace):
+            return None
+        if role is _Role.IMPURE:
+            refuse(f"calls {code.co_qualname}", frame.f_back)
+        if id(code) not in self._unseen:
+            self._unseen[id(code)] = dict(lookups_of(code))
+            # torch calls some methods, such as a Function's backward, by no lookup that is seen.
+            self._use(frame, Lookup(Scope.ATTRIBUTE, code.co_name, ()))
+        frame.f_trace = self._on_instruction  # Python 3.13 wants it before the next line
+        frame.f_trace_lines, frame.f_trace_opcodes = False, bool(self._unseen[id(code)])
+        return self._on_instruction
+
+    def _on_end_of_running_once(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "return" and self._running_once is not None:
+            self._running_once.close()
+            self._running_once = None
+        return self._on_end_of_running_once
+
+    def _on_instruction(self, frame: FrameType, event: str, argument: Any) -> Any:
+        unseen = self._unseen[id(frame.f_code)]
+        if (lookup := unseen.get(frame.f_lasti)) and not self._use(frame, lookup):
+            del unseen[frame.f_lasti]
+        return self._on_instruction
+
+    def _use(self, frame: FrameType, lookup: Lookup) -> bool:
+        """Returns whether it depends on the frame's variables, and so may differ next time."""
+        try:
+            return self._show(frame, lookup)
+        except Unrepeatable as error:
+            refuse(str(error), frame)
+
+    def _show(self, frame: FrameType, lookup: Lookup) -> bool:
+        reach, (scope, name, chain) = self._reach, lookup
+        if scope is Scope.GLOBAL:
+            self._show_global(frame, lookup)
+        elif scope is Scope.IMPORT:
+            with suppress(ImportError), self._for_real():
+                module = importlib.import_module(name, frame.f_globals.get("__package__"))
+                reach.use_constant(module, module.__name__, chain or ())
+        elif scope is Scope.LOCAL:
+            if issubclass(type(value := frame.f_locals.get(name)), ModuleType):
+                reach.use_constant(value, name, chain or ())
+            return True
+        elif name in _READ_ALL:
+            for value in frame.f_locals.values():
+                reach.use_all_attributes(value)
+            return True
+        elif name in _SPECIAL_BY_NAME:
+            for value in (*frame.f_code.co_consts, *frame.f_locals.values()):
+                if type(value) is str and value not in _READ_ALL:
+                    reach.use_name(Scope.ATTRIBUTE, value, ())
+            return True
+        else:
+            reach.use_name(scope, name, chain)
+        return False
+
+    def _show_global(self, frame: FrameType, lookup: Lookup) -> None:
+        namespace, (_, name, chain) = frame.f_globals, lookup
+        if any(held is namespace and name == other for held, other in self._shadowed):
+            return
+        if name in namespace or name not in frame.f_builtins or chain is None:
+            self._reach.use_global(namespace, name, chain)
+        elif name in (*_BY_NAME, "vars", "isinstance"):
+            # Their arguments matter, which a trace function is not shown.
+            namespace[name] = _isinstance if name == "isinstance" else self._watched(name)
+            self._shadowed.append((namespace, name))
+        else:
+            self._reach.use_constant(frame.f_builtins[name], name, chain)
+
+    def _watched(self, builtin: str) -> Callable[..., Any]:
+        def show(holder: Any, name: Any = "__dict__", *_: Any) -> None:
+            if name in _READ_ALL:
+                self._reach.use_all_attributes(holder)
+            elif builtin == "getattr":
+                self._reach.use_name(Scope.ATTRIBUTE, name, ())
+            else:
+                self._reach.use_name(Scope.ATTRIBUTE, name, None)
+
+        def watched(*arguments: Any) -> Any:
+            if not arguments:
+                return sys._getframe(1).f_locals
+            if self.is_following:
+                try:
+                    self.unfollowed(show, *arguments)
+                except Unrepeatable as error:
+                    refuse(str(error), sys._getframe())
+            return getattr(builtins, builtin)(*arguments)
+
+        return watched
+
+
+def refuse(what: str, frame: FrameType | None) -> NoReturn:
+    raise Unrepeatable(f"{''.join(user_lines(frame, most=1)) or 'the function'} {what}") from None
+
+
+def _role(frame: FrameType) -> _Role:
+    module = str(frame.f_globals.get("__name__"))
+    name = f"{module}.{frame.f_code.co_qualname}"
+    if name in _RUN_ONCE:
+        return _Role.RUN_ONCE
+    if is_impure_name(name):
+        return _Role.IMPURE
+    if is_trusted(module) or name in _UNDERSTOOD:
+        return _Role.TRUSTED
+    return _Role.STANDARD if is_standard(module) else _Role.FOLLOWED
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """A symbol passes for the number that it stands for."""
+    return isinstance(value, kinds) or isinstance(_NUMBERS.get(type(value), value), kinds)
