@@ -87,7 +87,8 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", DUMPS)
+# Only a compiled function is captured; see frontend/pytorch/state/test_reads.py.
+@pytest.mark.parametrize("name", [name for name in DUMPS if name != "recapture"])
 def test_dump(monkeypatch, capsys, name):
     monkeypatch.setenv("NVFUSER_DUMP", name)
     run_row_sums()

@@ -6,7 +6,7 @@ are used.
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context
 from operator import attrgetter, methodcaller
@@ -49,8 +49,14 @@ dispatch_cache_of = attrgetter("_dispatch_cache")
 sequence_number_of = methodcaller("_sequence_nr")
 version_of, local_tensor_of = attrgetter("_version"), attrgetter("_local_tensor")
 hooks_of, dual_level_of = attrgetter("_backward_hooks"), attrgetter("_current_level")
+HOOK_KEY = "shardfuse"  # that of our own hook on a tensor; torch numbers the others
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 PARAMETER_MARK = "_is_param"
+
+
+def count_hooks(hooks: Collection[Any] | None) -> int:
+    """Those that are not our own."""
+    return sum(key != HOOK_KEY for key in hooks or ())
 
 
 def is_eager_forced() -> bool:

@@ -18,6 +18,7 @@ from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.placed import Placed, placed
 from shardfuse.frontend.pytorch.tensor.per_rank import in_callers_context, note_caller
 from shardfuse.frontend.pytorch.torch_private import (
+    count_hooks,
     hooks_of,
 )
 from shardfuse.runtime.torch_private import tree_leaves
@@ -101,7 +102,7 @@ def _watch_between(variant: Variant, results: Sequence[torch.Tensor]) -> None:
         if hooks_of(results[place]) is None:
             results[place].register_hook(id).remove()  # its dict of hooks outlives a tensor
         hooks = hooks_of(results[place])
-        watched[place] = weakref.ref(results[place]), weakref.ref(hooks), len(hooks)
+        watched[place] = weakref.ref(results[place]), weakref.ref(hooks), count_hooks(hooks)
 
 
 def _refuse_if_observed(
@@ -113,7 +114,7 @@ def _refuse_if_observed(
     for result, hooks, count in map(watched.__getitem__, earlier):
         tensor = result()
         is_kept = tensor is not None and (tensor.retains_grad or id(tensor) in asked)
-        if is_kept or len(hooks() or ()) > count:
+        if is_kept or count_hooks(hooks()) > count:
             raise CaptureError(
                 f"one result of the function called at {source} was computed from another, whose "
                 f"gradient is asked for, retained or hooked; {_REMEDY}"

@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from shardfuse.errors import InputError, ShardfuseError
 from shardfuse.frontend.pytorch.api.modules import named_state
 from shardfuse.frontend.pytorch.api.weight_files import DTYPES, Stored, stored_tensors
-from shardfuse.frontend.pytorch.placed import Placed, placed
+from shardfuse.frontend.pytorch.placed import Placed, after_update, placed
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, wrap
 from shardfuse.launch.communicator import Communicator
 
@@ -222,4 +222,4 @@ def _fill(tensor: torch.Tensor, source: Stored) -> None:
     for chunk in _own_chunks(tensor, source):
         rows[done : done + len(chunk)] = chunk
         done += len(chunk)
-    torch.autograd.graph.increment_version(tensor)  # a pending backward must not use the new values
+    after_update(tensor)  # a pending backward must not use the new values

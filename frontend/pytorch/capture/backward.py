@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 
 from shardfuse.frontend.pytorch.capture.recording import Recording
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value
-from shardfuse.frontend.pytorch.torch_private import disable_torch_function, hooks_of
+from shardfuse.frontend.pytorch.torch_private import count_hooks, disable_torch_function, hooks_of
 
 # A set of results is an int, with a bit for each in the order of `Backward.tangents`.
 Results = int
@@ -103,7 +103,9 @@ def _starts(
     """The nodes that receive the inputs' gradients."""
     nodes = {id(node.variable): node for node in reach if hasattr(node, "variable")}
     with disable_torch_function():
-        if any(x.grad_fn in reach or (id(x) in nodes and hooks_of(x)) for _, x in real):
+        if any(
+            x.grad_fn in reach or (id(x) in nodes and count_hooks(hooks_of(x))) for _, x in real
+        ):
             raise CaptureError("a custom Function is given a tensor that has a hook or a history")
     return [(value, nodes[id(x)]) for value, x in (*leaves, *real) if id(x) in nodes]
 

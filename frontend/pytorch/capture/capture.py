@@ -24,8 +24,8 @@ from shardfuse.frontend.pytorch.graph.results import Outcome, View
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.graph.trees import Builder, Flattener, Structure
 from shardfuse.frontend.pytorch.state.guard import Guard
-from shardfuse.frontend.pytorch.state.settings import torch_settings
 from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
+from shardfuse.frontend.pytorch.state.settings import torch_settings
 from shardfuse.frontend.pytorch.state.tracing import Tracer
 from shardfuse.frontend.pytorch.torch_private import (
     compiling_flag_set,

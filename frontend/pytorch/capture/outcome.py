@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from shardfuse.frontend.pytorch.capture.following import FollowedRecording
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Value
 from shardfuse.frontend.pytorch.graph.results import Outcome, View
 from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure
+from shardfuse.frontend.pytorch.state.access import ATOMS
 from shardfuse.frontend.pytorch.state.snapshot import Snapshot
 from shardfuse.frontend.pytorch.torch_private import hooks_of
 
@@ -28,7 +30,11 @@ def outcome_of(
         return flattener.contents(holder), [*flattener.leaves, *flattener.opaque]
 
     before = list(map(contents, holders))
-    result = call()
+    result, writes = call(), list(snapshot.writes())
+    (left := Flattener(holders, snapshot.numbers)).flatten((result, [x for _, x in writes]))
+    for made in left.opaque:
+        if _is_constant_function(made, snapshot):
+            snapshot.pin(made, made.__name__)
     held = {key: n for key, n in snapshot.numbers.items() if type(snapshot.objects[n]) is not float}
     flattener = Flattener(holders, held)
     outcome = Outcome(flattener.flatten(result), {}, [], flattener.leaves, flattener.inner)
@@ -43,11 +49,23 @@ def outcome_of(
                 range(first, len(outcome.leaves)) if number in inner_holders else ()
             )
     first = len(outcome.leaves)
-    outcome.writes = [(x, flattener.flatten(tuple(values))) for x, values in snapshot.writes()]
+    outcome.writes = [(x, flattener.flatten(tuple(values))) for x, values in writes]
     outcome.inner.update(range(first, len(outcome.leaves)))
     for made in flattener.opaque:
         raise CaptureError(f"the function makes a {type(made).__name__} that outlives the call")
     return outcome
+
+
+def _is_constant_function(made: Any, snapshot: Snapshot) -> bool:
+    """Whether it holds nothing that the call made, as a hook that is installed lazily does not."""
+    if type(made) is not FunctionType:
+        return False
+    held = [*(cell.cell_contents for cell in made.__closure__ or ()), *(made.__defaults__ or ())]
+    return all(
+        isinstance(x, ATOMS) or id(x) in snapshot.numbers or _is_constant_function(x, snapshot)
+        for x in held
+        if x is not made
+    )
 
 
 class Results:

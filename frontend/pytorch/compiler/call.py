@@ -38,7 +38,7 @@ class Prepared:
     def serves(self, roots: Sequence[Any], tensors: Tensors) -> bool:
         captured = self.captured
         return (
-            not captured.changes(roots)
+            captured.is_current(roots)
             and captured.numbers == self.held_numbers
             and captured.broken_assumption(tensors) is None
         )
@@ -83,9 +83,8 @@ class PreparedCall:
             if any(counts[memory[place]] > 1 for place in written):
                 return "updates a tensor that shares its memory with another input"
         is_writing = capture.outcome.changed or capture.outcome.writes
-        if is_writing and not self.prepared.captured.ids.isdisjoint(
-            map(id, self.arguments.holders)
-        ):
+        holders = self.arguments.holders if is_writing else ()
+        if holders and not set(map(id, holders)).isdisjoint(map(id, self.objects)):
             return "changes an object that it both takes as an argument and finds by itself"
         return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,19 +34,20 @@ class Captured:
         self._expected = self._descriptions()
         self.objects: list[Any] = []  # the guard's, when the inputs were last taken
         self.lifted: list[torch.Tensor] = []
+        self.numbers: list[float] = []
+        self._are_alike: Callable[..., bool] = lambda *tensors: False
         self._take_inputs()
 
+    def is_current(self, roots: Sequence[Any]) -> bool:
+        """Quick, and False in doubt. If True, `lifted` and `numbers` are those of this call."""
+        return self.guard.follows(roots) and not self._take_inputs()
+
     def changes(self, roots: Sequence[Any]) -> list[Change]:
-        """If there are none, `lifted` and `numbers` are those of this call."""
-        guard = self.guard
-        is_untouched = self.objects is guard.objects and guard.holds(roots)
-        if is_untouched and (not self.lifted or self._are_alike(*self.lifted)):
-            return []
-        self.objects, self.lifted = [], []
-        if changes := ([] if is_untouched else guard.bind(roots)) or self._changed_tensors():
-            guard.release()
-        else:
-            self._take_inputs()
+        """What has changed, if it is not current after all."""
+        if self.guard.follows(roots) or not (changes := self.guard.bind(roots)):
+            changes = self._take_inputs()
+        if changes:
+            self.objects, self.lifted = [], []
         return changes
 
     def broken_assumption(self, tensors: Sequence[torch.Tensor]) -> int | None:
@@ -55,15 +57,25 @@ class Captured:
                 return place
         return None
 
-    def _take_inputs(self) -> None:
-        self.objects = self.guard.objects
-        self.lifted = self._tensors()
-        self.ids = set(map(id, self.objects))
-        self.numbers: list[float] = [
-            self.objects[number] if axis is None else self.objects[number].shape[axis]
-            for number, axis in self.capture.held_numbers
-        ]
-        self._are_alike: Callable[..., bool] = guard_for(self.lifted)
+    def _take_inputs(self) -> list[Change]:
+        """Returns how the tensors differ from those of the capture."""
+        is_bound = self.objects is self.guard.objects
+        lifted = self.lifted if is_bound else self._tensors()
+        if (lifted and not self._are_alike(*lifted)) or (not is_bound and self._are_new(lifted)):
+            if changes := self._changed_tensors():
+                return changes
+            self._are_alike, is_bound = guard_for(lifted), False
+        if not is_bound:
+            self.objects, self.lifted = self.guard.objects, lifted
+            self.numbers = [
+                self.objects[number] if axis is None else self.objects[number].shape[axis]
+                for number, axis in self.capture.held_numbers
+            ]
+        return []
+
+    def _are_new(self, lifted: Sequence[torch.Tensor]) -> bool:
+        """`_are_alike` does not see how a tensor is sharded."""
+        return len(lifted) != len(self.lifted) or not all(map(is_, lifted, self.lifted))
 
     def _tensors(self) -> list[torch.Tensor]:
         objects = self.guard.objects
@@ -98,5 +110,5 @@ class Uncaptured:
     restless: frozenset[str] = frozenset()
 
     def changes(self, roots: Sequence[Any]) -> list[Change]:
-        changes = [] if self.guard.holds(roots) else self.guard.bind(roots)
+        changes = [] if self.guard.follows(roots) else self.guard.bind(roots)
         return [change for change in changes if change.path not in self.restless]

@@ -138,8 +138,9 @@ class Function:
         )
 
     def _find(self, request: _Request) -> Captured | Uncaptured | None:
-        for captured in self._captures:
-            if captured.key == request.key and not _objections(captured, request):
+        alike = [captured for captured in self._captures if captured.key == request.key]
+        for captured in sorted(alike, key=lambda x: not x.is_current(request.roots)):
+            if not _objections(captured, request):
                 return captured
         uncaptured = self._uncaptured.get(request.key)
         return uncaptured if uncaptured and not uncaptured.changes(request.roots) else None

@@ -47,6 +47,10 @@ class Access(NamedTuple):
     can_change: bool = True
 
 
+def no_outline(holder: Any) -> None:
+    """For an object whose keys are always the same."""
+
+
 def _put_item(holder: Any, key: Any, value: Any) -> None:
     if value is MISSING:
         holder.pop(key, None)
@@ -102,10 +106,12 @@ CLASS = Access(
 # The keys of these are all that they hold.
 SET = Access(dict.fromkeys, lambda *_: None, frozenset, None, _refill_set)
 BUFFER = Access(lambda x: {_bytes_of(x): None}, lambda *_: None, _bytes_of, None, _refill_buffer)
+# Its class, and nothing else.
+TYPE = Access(lambda x: {}, lambda *_: None, type)
 # A weak reference, or a function that returns a setting.
-CALL = Access(lambda x: {"()": x()}, lambda x, *_: x(), type)
+CALL = Access(lambda x: {"()": x()}, lambda x, *_: x(), no_outline)
 CONTEXT_VARIABLE = Access(
-    lambda x: {"get()": x.get(MISSING)}, lambda x, _, default: x.get(default), type,
+    lambda x: {"get()": x.get(MISSING)}, lambda x, _, default: x.get(default), no_outline,
     lambda x, _, value: x.set(value),
 )  # fmt: skip
 
@@ -121,7 +127,7 @@ def fields(*names: str) -> Access:
                 found[name] = getattr(holder, name)
         return found
 
-    return Access(entries, getattr, type, _put_attribute)
+    return Access(entries, getattr, no_outline, _put_attribute)
 
 
 def constant_fields(*names: str) -> Access:

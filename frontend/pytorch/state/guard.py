@@ -3,18 +3,20 @@
 The state is a graph of objects. Another graph *matches* it if it has the same shape, classes and
 atoms, so a replaced tensor or an equal new dict needs no new capture. The guard is then *bound* to
 those objects, and a warm call only checks that each entry still holds the very same one.
+The few entries that are replaced from call to call are *restless*, and only they are matched again.
 """
 
 from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import call, is_
+from operator import is_
 from typing import Any, NamedTuple
 
 from shardfuse.frontend.pytorch.state.access import ATOMS, MISSING, Access, is_same_atom
+from shardfuse.frontend.pytorch.state.probes import Probe, all_pass, entry_probes, outline_probes
 
 
 @dataclass(eq=False)
@@ -41,6 +43,11 @@ class Table:
     keys: set[Any] = field(default_factory=set)
 
     @property
+    def is_open(self) -> bool:
+        """Whether a key that is added may matter."""
+        return self.outline is not MISSING or self.present is not None
+
+    @property
     def is_refilled(self) -> bool:
         """Whether a write replaces all its entries, and so keeps their order."""
         return self.outline is not MISSING and self.access.refill is not None
@@ -60,6 +67,13 @@ class Change(NamedTuple):
     path: str
     text: str
     is_number: bool = False  # a float or a size, which can become an input
+    is_atom: bool = False
+
+
+class _Match(NamedTuple):
+    changes: list[Change]
+    # For each check that passed, its object, and the entry's value or the table's outline.
+    seen: dict[int, tuple[Any, Any]]
 
 
 class Guard:
@@ -68,66 +82,92 @@ class Guard:
     ) -> None:
         """Node 0 is the tuple of roots. `names` are the attributes that the function named."""
         self.nodes, self._checks, self._names = nodes, checks, frozenset(names)
+        self._restless_checks: list[int] = []
+        self._restless_nodes: set[int] = set()
         self.release()
 
     def release(self) -> None:
         """Lets go of the objects, which may be large."""
         self.objects: list[Any] = []
-        self._entries: Sequence[Sequence[Any]] = ()
-        self._values: Sequence[Any] = ()
-        self._tables: Sequence[Sequence[Any]] = ()
-        self._outlines: list[Any] = []
-
-    def holds(self, roots: Sequence[Any]) -> bool:
-        return self.is_untouched() and all(map(is_, roots, self.objects[0]))
+        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._probes: list[Probe] = []
+        self._restless_probes: list[Probe] = []
 
     def is_untouched(self) -> bool:
-        """Whether it is bound, and nothing at all has changed since."""
-        if not self.objects:
+        """Whether it is bound, and nothing that the roots lead to has changed since."""
+        return bool(self.objects) and all_pass(self._probes) and all_pass(self._restless_probes)
+
+    def follows(self, roots: Sequence[Any]) -> bool:
+        """Whether only restless entries have changed, if any, and still match. It is quick."""
+        if not self.objects or not all_pass(self._probes):
             return False
-        try:
-            if self._tables and list(map(call, *self._tables)) != self._outlines:
-                return False
-            return not self._entries or all(map(is_, map(call, *self._entries), self._values))
-        except (RuntimeError, ValueError):  # a tensor among a dict's new keys, or an empty cell
-            return False
+        if all_pass(self._restless_probes) and all(map(is_, roots, self.objects[0])):
+            return True
+        objects = [tuple(roots), *self.objects[1:]]
+        for number in self._restless_nodes:
+            objects[number] = MISSING
+        changes, seen = self._match(self._restless_checks, objects)
+        if not changes:
+            self.objects, self._restless_probes = objects, self._probes_of(seen)
+            self._seen |= seen
+        return not changes
 
     def bind(self, roots: Sequence[Any]) -> list[Change]:
-        """Returns what does not match. It is bound only if there is nothing."""
-        self.release()
+        """Returns what does not match. If nothing, it is bound to these roots' objects."""
         objects = [tuple(roots), *(node.pinned for node in self.nodes[1:])]
-        changes, entries, tables, failed = [], [], [], set()
-        for check in self._checks:
-            table = check if isinstance(check, Table) else check.table
+        changes, seen = self._match(range(len(self._checks)), objects)
+        if changes:
+            if not all(change.is_atom for change in changes):  # a flag may soon be set back
+                self.release()
+            return changes
+        pairs = enumerate(zip(self.objects, objects, strict=False))
+        self._restless_nodes.update(n for n, (old, new) in pairs if n and old is not new)
+        restless = {*self._restless_checks, *(n for n in seen if self._has_moved(n, *seen[n]))}
+        self.objects, self._seen, self._restless_checks = objects, seen, sorted(restless)
+        self._probes = self._probes_of({n: x for n, x in seen.items() if n not in restless})
+        self._restless_probes = self._probes_of({n: seen[n] for n in restless})
+        return []
+
+    def _has_moved(self, place: int, holder: Any, found: Any) -> bool:
+        check, (old_holder, old) = self._checks[place], self._seen.get(place, (holder, found))
+        is_table = isinstance(check, Table)
+        if _table_of(check).number == 0 or old_holder is not holder:
+            return True
+        return not _is_equal(old, found) if is_table else old is not found
+
+    def _match(self, places: Iterable[int], objects: list[Any]) -> _Match:
+        """Fills in the objects that are MISSING."""
+        match, failed = _Match([], {}), set()
+        for place in places:
+            table = _table_of(check := self._checks[place])
             if (holder := objects[table.number]) is MISSING or table in failed:
                 continue
             if isinstance(check, Table):
-                if change := self._outline_change(table, holder):
-                    changes.append(change)
-                    failed.add(table)
-                elif table.access.can_change and _has_outline(table):
-                    tables.append((_cheapest_outline(table, holder), holder))
-                continue
-            value = _read(table.access, holder, check.key)
-            if change := self._entry_change(check, value, objects):
-                changes.append(change)
-            elif table.access.can_change:
-                entries.append((table.access.get, holder, check.key, value))
-        if changes := changes or self._merged(objects):
-            return changes
-        self.objects, self._tables = objects, list(zip(*tables, strict=True))
-        self._outlines = [outline(holder) for outline, holder in tables]
-        if entries:
-            *columns, self._values = zip(*entries, strict=True)
-            self._entries = (*columns, [MISSING] * len(entries))
-        return []
+                found = table.access.outline(holder) if table.is_open else None
+                change = self._outline_change(table, holder, found)
+                failed.update([table] if change else ())
+            else:
+                found = _read(table.access, holder, check.key)
+                change = self._entry_change(check, found, objects)
+            if change:
+                match.changes.append(change)
+            else:
+                match.seen[place] = holder, found
+        return match if match.changes else match._replace(changes=self._merged(objects))
 
-    def _outline_change(self, table: Table, holder: Any) -> Change | None:
+    def _probes_of(self, seen: Mapping[int, tuple[Any, Any]]) -> list[Probe]:
+        entries, tables = [], []
+        for place, (holder, found) in seen.items():
+            access = _table_of(check := self._checks[place]).access
+            if access.can_change and isinstance(check, Entry):
+                entries.append((access.get, holder, check.key, found))
+            elif access.can_change and found is not None:
+                tables.append((access.outline, holder))
+        return [*outline_probes(tables), *entry_probes(entries)]
+
+    def _outline_change(self, table: Table, holder: Any, outline: Any) -> Change | None:
         if table.outline is not MISSING:
-            try:
-                is_same = table.access.outline(holder) == table.outline
-            except RuntimeError:  # tensors are compared, as keys
-                is_same = False
+            is_same = _is_equal(outline, table.outline)
             return None if is_same else Change(table.path, f"the contents of {table.path} changed")
         if table.present is not None:
             for key in self._names.intersection(table.access.entries(holder)) ^ table.present:
@@ -141,7 +181,7 @@ class Guard:
                 return None
             path, is_float = entry.table.path_to(entry.key), isinstance(entry.atom, float)
             text = f"{path} was {reprlib.repr(entry.atom)}, and is now {_shown(value)}"
-            return Change(path, text, is_float and isinstance(value, float))
+            return Change(path, text, is_float and isinstance(value, float), is_atom=True)
         if (known := objects[entry.number]) is not MISSING:
             if known is value:
                 return None
@@ -154,6 +194,8 @@ class Guard:
     def _merged(self, objects: Sequence[Any]) -> list[Change]:
         """Two objects that are now one."""
         first: dict[int, Node] = {}
+        if len(set(map(id, objects))) == len(objects):
+            return []
         for node, held in zip(self.nodes, objects, strict=True):
             other = first.setdefault(id(held), node)
             if other is not node and not isinstance(held, float | tuple):
@@ -161,15 +203,12 @@ class Guard:
         return []
 
 
-def _has_outline(table: Table) -> bool:
-    is_open = table.outline is not MISSING or table.present is not None
-    return is_open and table.access.outline is not type
+def _table_of(check: Table | Entry) -> Table:
+    return check if isinstance(check, Table) else check.table
 
 
-def _cheapest_outline(table: Table, holder: Any) -> Any:
-    """Most dicts are empty, as those of hooks are. A module's namespace only grows."""
-    is_counted = table.access.outline is tuple and (not holder or "__name__" in holder)
-    return len if is_counted else table.access.outline
+def _is_equal(outline: Any, other: Any) -> bool:
+    return all_pass([lambda: outline == other])
 
 
 def _read(access: Access, holder: Any, key: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import weakref
 from array import array
 from collections import defaultdict, deque
@@ -23,6 +24,7 @@ from types import (
     MethodType,
     MethodWrapperType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -61,7 +63,7 @@ _CONTAINERS: dict[Any, tuple[Access, str]] = {
 }
 _FUNCTION = fields("__code__", "__defaults__", "__kwdefaults__")
 _CLOSURE, _CELL = constant_fields("__closure__"), fields("cell_contents")
-_INSTANCE = fields("__class__", "__dict__")
+_ATTRIBUTES, _THREADS_ATTRIBUTES = constant_fields("__dict__"), fields("__dict__")
 
 
 class Unrepeatable(BaseException):
@@ -252,7 +254,8 @@ class Reach:
         if issubclass(kind, ModuleType):
             snapshot.pin(value)
         elif not issubclass(kind, torch.Tensor):
-            self._queue.append((snapshot.table(value, _INSTANCE, _ATTRIBUTE), "__class__", ()))
+            self._use_whole(snapshot.table(value, access.TYPE, _SAME))
+            self._follow_constant(kind, kind.__name__)
         for base in (base for base in kind.__mro__ if not is_native(base)):
             slots = [key for key, x in vars(base).items() if type(x) is MemberDescriptorType]
             for name in slots:
@@ -264,7 +267,8 @@ class Reach:
                 self._use_by_name(self._part(table, name, access.DICT))
 
     def _open_attributes(self, value: Any) -> Table:
-        instance = self._snapshot.table(value, _INSTANCE, _ATTRIBUTE)
+        how = _THREADS_ATTRIBUTES if isinstance(value, threading.local) else _ATTRIBUTES
+        instance = self._snapshot.table(value, how, _ATTRIBUTE)
         self._use_by_name(table := self._part(instance, "__dict__", access.DICT))
         return table
 
@@ -293,7 +297,7 @@ def _is_sealed(kind: type) -> bool:
     """Whether its attributes are no state of the user's."""
     if issubclass(kind, torch.Tensor | torch.nn.Module | ModuleType):
         return False
-    is_namespace = kind.__name__ in ("SimpleNamespace", "_local")
+    is_namespace = kind in (SimpleNamespace, threading.local)
     return is_trusted(kind.__module__) or (is_native(kind) and not is_namespace)
 
 

@@ -22,7 +22,9 @@ _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _SPECIAL_BY_NAME = ("__getattribute__", "__getattr__", "__setattr__", "__delattr__")
 _READ_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 # A Reach knows where these look.
-_UNDERSTOOD = tuple(f"torch.nn.modules.module.Module.{name}" for name in _SPECIAL_BY_NAME)
+_UNDERSTOOD = tuple(
+    f"torch.nn.modules.module.Module.{name}" for name in ("__init__", *_SPECIAL_BY_NAME)
+)
 _RUN_ONCE = ("importlib._bootstrap._find_and_load", "logging.Logger.isEnabledFor")
 _NUMBERS: dict[type, Any] = {torch.SymFloat: 0.0, torch.SymInt: 0}
 
@@ -136,7 +138,7 @@ class Tracer:
         elif name in _SPECIAL_BY_NAME:
             for value in (*frame.f_code.co_consts, *frame.f_locals.values()):
                 if type(value) is str and value not in _READ_ALL:
-                    reach.use_name(Scope.ATTRIBUTE, value, ())
+                    reach.use_name(Scope.ATTRIBUTE, value, () if "get" in name else None)
             return True
         else:
             reach.use_name(scope, name, chain)

@@ -13,11 +13,15 @@ from torch.utils.hooks import unserializable_hook
 
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.placed import Distribution, is_dtensor
-from shardfuse.frontend.pytorch.torch_private import base_of, hook_first, is_in_custom_forward
+from shardfuse.frontend.pytorch.torch_private import (
+    HOOK_KEY,
+    base_of,
+    hook_first,
+    is_in_custom_forward,
+)
 
 # Moves a tensor, differentiably, to a distribution, or to a plain tensor.
 Move = Callable[[torch.Tensor, Distribution | None], torch.Tensor]
-HOOK_KEY = "shardfuse"
 
 
 def settle_gradients(operands: Sequence[torch.Tensor], move: Move) -> None:
