@@ -7,11 +7,13 @@ there, and can then say what they do in a round through the store.
 import contextlib
 import json
 import threading
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from shardfuse.cache import Cache
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.control.flight_recorder import CallRecord, Describe, FlightRecorder
 from shardfuse.launch.control.reports import named
@@ -19,8 +21,19 @@ from shardfuse.launch.control.roll_call import RollCall, append, peek
 from shardfuse.launch.control.tally import PRIME, Tally
 from shardfuse.launch.job import Job
 
+MAX_COUNTED = 4096
 _LARGEST_VALUE = 4 << 20  # the store refuses 8 MiB
 _DISSENT = 1  # a share that no other ranks' cancel
+
+
+@dataclass
+class History:
+    """What is the same on all ranks, whatever each one has in its caches."""
+
+    # How often they have agreed on each kind of call.
+    counts: Cache[str, int] = field(default_factory=lambda: Cache(MAX_COUNTED))
+    # Checksums that wait for the next call's tally.
+    noted: list[int] = field(default_factory=list)
 
 
 class ControlChannel:
@@ -34,6 +47,7 @@ class ControlChannel:
         self, job: Job, store: dist.Store, timeout: float, recorder: FlightRecorder | None = None
     ) -> None:
         self.rounds = 0
+        self.history = History()
         self.tally: Tally = lambda share, describe: 0  # until the ranks have a way to add up
         self._dissenting: threading.Thread | None = None
         self._job = job

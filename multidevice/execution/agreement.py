@@ -7,30 +7,31 @@ do the ranks go through the store, to find the cause and raise the same error.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import json
 import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, NoReturn
 
-from shardfuse.cache import Cache
+import torch
+
 from shardfuse.errors import CommunicationError, InputError
-from shardfuse.ir.formats.serialization import checksum
 from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.flight_recorder import CallRecord, Describe
-from shardfuse.launch.control.tally import PRIME, rank_weight
+from shardfuse.launch.control.tally import PRIME, place_weights, rank_weight
 from shardfuse.multidevice.execution.arguments import Arguments
 from shardfuse.multidevice.execution.listing import Listing
 from shardfuse.multidevice.execution.replicas import Replica, Replicas, differ, replicas_of
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.stack import user_lines
 
-MAX_COUNTED = 4096
+SERIALS_COMPARED, OPS_COMPARED = 4, 64
+_SERIAL = "_shardfuse_serial"
 _MOST_SHOWN = 12
 _SAME_CALLS = "Make the same calls in the same order on every rank"
 _SAME_SHAPES = (
@@ -52,61 +53,80 @@ _SAME_VALUES = (
 _Line = tuple[str, str, str]
 
 
-@dataclass
-class _History:
-    """What is the same on all ranks of a job, though one alone may remake an Executor."""
+class _Parts(NamedTuple):
+    """What all calls of a Fusion compare."""
 
-    # How often they have agreed on each list of ops.
-    counts: Cache[str, int] = field(default_factory=lambda: Cache(MAX_COUNTED))
-    # A checksum of the numbers that were noted since the last check.
-    noted: int = 0
-
-
-_HISTORIES = WeakKeyDictionary[Communicator, _History]()
+    listing: Listing
+    replicas: Replicas | None = None
+    # The position and weight of each input whose serial number counts, if it has one.
+    numbered: Sequence[tuple[int, int]] = ()
 
 
 class Agreement:
     """On calls that differ only in their values. `describe` completes "rank 1 is ..."."""
 
     def __init__(
-        self,
-        job: Communicator,
-        describe: Describe,
-        facts: Sequence[str],
-        listing: Listing,
-        replicas: Replicas | None,
-        plan: str = "",
+        self, job: Communicator, describe: Describe, facts: Sequence[str], of: _Parts, plan: str
     ) -> None:
         self._job, self._call, self._agrees = job, CallRecord(describe), job.control.agrees
-        self._facts, self._listing, self._replicas, self._plan = facts, listing, replicas, plan
-        self._key = int(checksum([facts, listing.digest, plan])[:16], 16) + listing.constants
+        self._facts, self._plan, self._history = facts, plan, job.control.history
+        self._listing, self._replicas, self._numbered = listing, replicas, _ = of
+        text = "\n".join([*facts, listing.digest, plan])
+        self._key = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) + listing.constants
         self._weight = rank_weight(job.rank(), range(job.size()))
-        self._history = _history_of(job)
-        has_values = replicas is not None or listing.takes_numbers
-        self._fixed_share = None if has_values else self._weight * self._key % PRIME
+        self._share = self._weight * self._key % PRIME
+        self._has_values = replicas is not None or listing.takes_numbers
 
     def check(self, inputs: Sequence[Any]) -> None:
         """Raises on every rank if one has failed, or if their calls differ."""
-        if self._fixed_share is None or self._history.noted:
-            self._check_values(inputs)
-        elif not self._agrees(self._fixed_share, self._call):
-            self._find_cause(inputs, 0, {})
+        share = self._share
+        for position, weight in self._numbered:
+            share += weight * getattr(inputs[position], _SERIAL, 0)
+        if self._has_values or self._history.noted:
+            self._check_values(inputs, share)
+        elif not self._agrees(share % PRIME, self._call):
+            self._find_cause(inputs, {})
 
-    def _check_values(self, inputs: Sequence[Any]) -> None:
+    def _check_values(self, inputs: Sequence[Any], share: int) -> None:
         listing, replicas, history = self._listing, self._replicas, self._history
-        count, noted, history.noted = history.counts.get(listing.digest, 0) + 1, history.noted, 0
-        share = self._weight * (self._key + listing.numbers(inputs) + noted)
+        count = history.counts.get(listing.digest, 0) + 1
+        share += self._weight * (listing.numbers(inputs) + sum(history.noted))
         share += replicas.share(inputs, count) if replicas else 0
         if not self._agrees(share % PRIME, self._call):
-            self._find_cause(inputs, noted, replicas.sketches(inputs, count) if replicas else {})
+            self._find_cause(inputs, replicas.sketches(inputs, count) if replicas else {})
+        history.noted.clear()
         if replicas:
             history.counts.put(listing.digest, count)
 
-    def _find_cause(self, inputs: Sequence[Any], noted: int, sketches: dict[str, Any]) -> None:
+    def _find_cause(self, inputs: Sequence[Any], sketches: dict[str, Any]) -> None:
         """Returns if the replicas differ only by rounding."""
-        key = (self._key + self._listing.numbers(inputs)) % PRIME
-        own = json.dumps({"key": key, "noted": noted, "sketches": sketches})
-        messages = self._job.control.explain(own, self._call.describe)
+        own = {
+            "key": (self._key + self._listing.numbers(inputs)) % PRIME,
+            "noted": sum(self._history.noted),
+            "serials": [getattr(inputs[position], _SERIAL, 0) for position, _ in self._numbered],
+            "sketches": sketches,
+        }
+        reports = self._reports(own)
+        self._history.noted.clear()
+        for rank, report in enumerate(reports):
+            if report["key"] != reports[0]["key"]:
+                self._raise_difference(inputs, rank)
+            if report["noted"] != reports[0]["noted"]:
+                raise InputError(
+                    f"since their last call together, rank 0 and rank {rank} have run different "
+                    f"ops or numbers on sharded tensors, whose results are now wrong. {_SAME_OPS}"
+                )
+        for place, (position, _) in enumerate(self._numbered):
+            if len({report["serials"][place] for report in reports} - {0}) > 1:
+                raise InputError(
+                    f"the ranks are out of step: they pass shards of different tensors as input "
+                    f"{position}, {self._call.text}. {_SAME_CALLS}, on the same tensors"
+                )
+        _compare_replicas([report["sketches"] for report in reports])
+
+    def _reports(self, own: dict[str, Any]) -> list[Any]:
+        """Every rank's, unless one has failed or is doing something else."""
+        messages = self._job.control.explain(json.dumps(own), self._call.describe)
         reports: list[Any] = [json.loads(x) if x.startswith("{") else {} for x in messages]
         for rank, report in enumerate(reports):
             if "error" in report:
@@ -118,15 +138,7 @@ class Agreement:
                     f"the ranks are out of step: rank {rank} is {place}, while rank "
                     f"{self._job.rank()} is {self._call.text}. {_SAME_CALLS}"
                 )
-        for rank, report in enumerate(reports):
-            if report["key"] != reports[0]["key"]:
-                self._raise_difference(inputs, rank)
-            if report["noted"] != reports[0]["noted"]:
-                raise InputError(
-                    f"since their last call together, rank 0 and rank {rank} have given different "
-                    f"numbers to ops on sharded tensors, whose results are now wrong. {_SAME_OPS}"
-                )
-        _compare_replicas([report["sketches"] for report in reports])
+        return reports
 
     def _raise_difference(self, inputs: Sequence[Any], other: int) -> NoReturn:
         lines: list[_Line] = [(fact, "", _SAME_SHAPES) for fact in self._facts]
@@ -170,42 +182,54 @@ class Agreements:
             )
 
         shared = [*facts, mode, f"the sizes are {dict(sorted(arguments.sizes.items()))}"]
-        return Agreement(self._job, describe, shared, *self._parts, plan.fingerprint)
+        return Agreement(self._job, describe, shared, self._parts, plan.fingerprint)
 
     @cached_property
-    def _parts(self) -> tuple[Listing, Replicas | None]:
+    def _parts(self) -> _Parts:
         found = replicas_of(self._fusion, rank := self._job.rank())
-        return Listing(self._fusion), Replicas(found, rank) if found else None
+        given = zip(itertools.count(), self._fusion.inputs(), place_weights())
+        numbered = [
+            (position, weight * rank_weight(rank, value.mesh.ranks) % PRIME)
+            for position, value, weight in given
+            if isinstance(value, TensorView) and value.mesh is not None
+        ]
+        replicas = Replicas(found, rank) if found else None
+        return _Parts(Listing(self._fusion), replicas, numbered[:SERIALS_COMPARED])
 
 
-def agree(
-    job: Communicator,
-    purpose: str,
-    facts: Sequence[str],
-    copies: Sequence[tuple[str, Any, Sequence[int]]] = (),
+def agree(job: Communicator, purpose: str, facts: Sequence[str]) -> None:
+    """For something other than a Fusion that all ranks do together."""
+    Agreement(job, lambda: purpose, [f"it is {purpose}", *facts], _Parts(_NO_OPS), "").check(())
+
+
+def agree_on_tensor(
+    job: Communicator, subject: str, tensor: torch.Tensor, team: Sequence[int], fact: str
 ) -> None:
-    """For a call that is no Fusion's. A copy is a name, a tensor, and the ranks that hold it."""
-    found = [Replica(n, name, team, is_plain=True) for n, (name, _, team) in enumerate(copies)]
-    replicas = Replicas(found, job.rank()) if found else None
-    agreement = Agreement(job, lambda: purpose, [f"it is {purpose}", *facts], _NO_OPS, replicas)
-    agreement.check([tensor for _, tensor, _ in copies])
+    """Raises on every rank unless the ranks of each one's `team` have the same tensor."""
+    parts = _Parts(_NO_OPS, Replicas([Replica(0, subject, team, is_plain=True)], job.rank()))
+    facts = [f"{subject} is {tensor.dtype}, {fact}"]
+    Agreement(job, lambda: f"comparing {subject}", facts, parts, "").check([tensor])
 
 
-def note_numbers(job: Communicator, numbers: Sequence[complex]) -> None:
-    """For an op that each rank runs on its own shard. The next check compares them."""
-    history = _history_of(job)
-    history.noted = zlib.crc32(repr(numbers).encode(), history.noted)
+def number_shard(job: Communicator, local: torch.Tensor) -> None:
+    """After `agree_on_tensor`. Calls then notice if ranks pass shards of different tensors."""
+    setattr(local, _SERIAL, job.control.history.counts[_NO_OPS.digest])
+
+
+def takes_notes(job: Communicator) -> bool:
+    """Noting every op of an optimizer would slow it down, and the first few show its rates."""
+    return len(job.control.history.noted) < OPS_COMPARED
+
+
+def note_op(job: Communicator, name: str, numbers: Sequence[complex]) -> None:
+    """For an op that each rank runs on its own shard. The next check compares it."""
+    job.control.history.noted.append(zlib.crc32(f"{name}{numbers}".encode()))
 
 
 def announce_failure(job: Communicator, error: Exception) -> None:
     """Takes the place of this rank's `check`, so that the others raise too."""
-    _history_of(job).noted = 0
     text = f"{type(error).__name__}: {error}"
     job.control.announce(json.dumps({"error": text}), f"in a call that fails: {text}")
-
-
-def _history_of(job: Communicator) -> _History:
-    return _HISTORIES.get(job) or _HISTORIES.setdefault(job, _History())
 
 
 def _compare_replicas(by_rank: Sequence[dict[str, Any]]) -> None:

@@ -77,7 +77,7 @@ def replicas_of(fusion: Fusion, rank: int) -> list[Replica]:
         subject = f"input {position}, first read at {source},"
         if value.mesh is None:
             found.append(Replica(position, subject, everyone, is_plain=True))
-        elif _has_copies(layout := layout_of(value)) and value.pins_ops is not False:
+        elif has_copies(layout := layout_of(value)) and value.pins_ops is not False:
             # A backward's activations are left out: a GPU's atomic sums round them differently.
             found.append(Replica(position, subject, holders(layout, rank), is_plain=False))
     return found
@@ -95,7 +95,7 @@ def differ(ours: Sketch, theirs: Sketch) -> bool:
     return ours[0] != theirs[0] or any(abs(a - b) > min(errors) for a, b, *errors in bins)
 
 
-def _has_copies(layout: Layout) -> bool:
+def has_copies(layout: Layout) -> bool:
     return len(holders(layout, layout.mesh.ranks[0])) > 1
 
 

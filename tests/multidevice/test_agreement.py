@@ -10,7 +10,7 @@ from torch import nn
 import shardfuse as sf
 from shardfuse import P, ShardfuseError
 from shardfuse.multidevice import Communicator
-from shardfuse.multidevice.execution import replicas
+from shardfuse.multidevice.execution import agreement, replicas
 from tests.frontend.pytorch.ranks import drawn, on_ranks
 
 MESH = sf.DeviceMesh([0, 1], ["x"])
@@ -151,6 +151,24 @@ def test_warm_calls_that_are_out_of_step():
         job.barrier() if rank() else sines(x)
     remade = sf.compile(lambda x: x.sin().sum()) if rank() else sines
     torch.testing.assert_close(remade(x).full(), WHOLE.sin().sum())
+
+
+@on_ranks(2)
+def test_what_happens_between_calls_is_compared_at_the_next():
+    job, negated, tensors = Communicator.instance(), sf.compile(torch.neg), [sharded(), sharded()]
+    for x in tensors:
+        agreement.agree_on_tensor(job, "the whole", WHOLE, MESH.ranks, "")
+        agreement.number_shard(job, x.local)
+    with refused("the whole is replicated, but differs"):
+        agreement.agree_on_tensor(job, "the whole", WHOLE + rank(), MESH.ranks, "")
+    with refused("shards of different tensors as input 0"):
+        negated(tensors[rank()])
+    agreement.note_op(job, "mul", [rank()])
+    with refused("different ops or numbers"):
+        negated(tensors[0])
+    for number in (rank(), 1 - rank()):
+        agreement.note_op(job, "mul", [number])
+    negated(tensors[0])
 
 
 def own_model(seed):

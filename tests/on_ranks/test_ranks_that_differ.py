@@ -55,7 +55,7 @@ def test_ranks_with_their_own_seeds_share_weights_and_draws(communicator, mesh):
         model = sf.parallelize(nn.Sequential(nn.Linear(8, 8), nn.Dropout()), mesh, {})
         ones = sf.shard(torch.ones(16), mesh, P())
         with torch.no_grad():
-            eager = F.dropout(ones, 0.4), torch.randn_like(ones), ones.clone().uniform_()
+            eager = F.dropout(ones), torch.randn_like(ones), ones.clone().uniform_()
             made = [model(torch.ones(8)), model(torch.ones(8)), *(x.local for x in eager)]
         return [x.tolist() for x in made]
 
