@@ -8,6 +8,8 @@ LAST_AXES = {
 }
 HEADS = ("query", "key", "value")
 SAVED = ("output", "logsumexp")
+# A mask that is unchanged by adding this, as finfo.min is, drowns the scores that it is added to.
+DROWNED = 8.0
 
 
 def operand_roles(count: int, is_backward: bool, has_seed: bool) -> tuple[str, ...]:

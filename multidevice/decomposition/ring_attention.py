@@ -98,12 +98,13 @@ class _Recorder:
     def forward(self) -> list[TensorView]:
         query, _, value = self.heads
         rows, layout, merged = query.extents[:-1], layout_of(query), list[TensorView]()
+        has_counts = any(mask.data_type.is_floating for mask in self.masks)
         for pair, masks in self._steps():
             made = [self._wide((*rows, value.extents[-1]), layout)]
-            made.append(self._wide(rows, layout.with_axis(len(rows))))
+            made += [self._wide(rows, layout.with_axis(len(rows))) for _ in range(1 + has_counts)]
             self._append(ops.ATTENTION_BLOCK, [query, *pair, *masks, *self.seeds], made)
             merged = self._merged(merged, made) if merged else made
-        return merged
+        return [merged[0], self._log_sum(*merged[1:])] if has_counts else merged
 
     def backward(self, gradient: TensorView, *forward: TensorView) -> list[TensorView]:
         build, query, totals = self.build, self.heads[0], list[TensorView]()
@@ -135,8 +136,11 @@ class _Recorder:
         return self.build.moved(tensor, layout_of(tensor).with_axis(tensor.ndim + axis, (level,)))
 
     def _merged(self, *blocks: Sequence[TensorView]) -> list[TensorView]:
-        """A query that has seen no key has an output of 0, and a log-sum-exp of -inf."""
-        build, (outputs, sums) = self.build, zip(*blocks, strict=True)
+        """A query that has seen no key has an output of 0, and a log-sum-exp of -inf.
+
+        A count is kept apart from its log-sum-exp, in which finfo.min would drown it.
+        """
+        build, (outputs, sums, *counts) = self.build, zip(*blocks, strict=True)
         apply, dtype = build.pointwise, sums[0].data_type
 
         def replaced(tensor: TensorView, old: float, new: float) -> TensorView:
@@ -144,15 +148,22 @@ class _Recorder:
             is_old = apply(ops.EQ, tensor, old_value, dtype=DataType.Bool)
             return apply(ops.WHERE, is_old, new_value, tensor)
 
-        centre = replaced(apply(ops.MAXIMUM, *sums), -math.inf, 0.0)
+        centre = replaced(peak := apply(ops.MAXIMUM, *sums), -math.inf, 0.0)
         weights = [apply(ops.EXP, apply(ops.SUB, own, centre)) for own in sums]
+        if counts:
+            weights = [apply(ops.MUL, *both) for both in zip(weights, counts[0], strict=True)]
         total = apply(ops.ADD, *weights)
         divisor, shape, terms = replaced(total, 0.0, 1.0), (*total.extents, 1), []
         for output, weight in zip(outputs, weights, strict=True):
             share = apply(ops.DIV, weight, divisor)
             spread = build.record(ops.BROADCAST, share, shape=shape, layout=layout_of(output))
             terms.append(apply(ops.MUL, output, spread))
-        return [apply(ops.ADD, *terms), apply(ops.ADD, apply(ops.BY_NAME["log"], total), centre)]
+        output = apply(ops.ADD, *terms)
+        return [output, peak, total] if counts else [output, self._log_sum(centre, total)]
+
+    def _log_sum(self, centre: TensorView, total: TensorView) -> TensorView:
+        apply = self.build.pointwise
+        return apply(ops.ADD, apply(ops.BY_NAME["log"], total), centre)
 
     def _wide(self, shape: Shape, layout: Layout) -> TensorView:
         return self.build.tensor(self.heads[0].data_type.widened, shape, layout)

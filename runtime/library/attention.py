@@ -10,7 +10,7 @@ import torch
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
-from shardfuse.ir.ops.attention_roles import HEADS, LAST_AXES, SAVED, operand_roles
+from shardfuse.ir.ops.attention_roles import DROWNED, HEADS, LAST_AXES, SAVED, operand_roles
 from shardfuse.ir.ops.attrs import AttentionAttrs
 from shardfuse.runtime.library import attention_kernels as kernels
 from shardfuse.runtime.library.attention_tile import Tile, finite, widened
@@ -27,8 +27,8 @@ def attention(
     inputs: Tensors, attrs: AttentionAttrs, wanted: int, is_block: bool = False
 ) -> Tensors:
     query, _, value, *_ = inputs
-    made = _Operands(inputs, attrs, False, is_block).forward(wanted > 1)
-    shapes = (*query.shape[:-1], value.shape[-1]), query.shape[:-1]
+    made = _Operands(inputs, attrs, False, is_block).forward(wanted)
+    shapes = (*query.shape[:-1], value.shape[-1]), *[query.shape[:-1]] * 2
     return list(map(torch.reshape, made[:wanted], shapes))
 
 
@@ -53,26 +53,36 @@ class _Operands:
         # Widened, or each block's results would be rounded.
         if is_block and not kernels.is_on_gpu(inputs[0]):
             given = {role: widened(x) if x.is_floating_point() else x for role, x in given.items()}
+        self._may_drown = "mask" in given and given["mask"].is_floating_point()
         if "mask" in given:
-            given["mask"] = _additive(given["mask"], given["query"].dtype)
+            given["mask"] = _additive(given["mask"], given["query"])
         self._given = _flattened(given, may_fold=not attrs.causal and not attrs.dropout)
 
-    def forward(self, needs_sums: bool) -> Tensors:
+    def forward(self, wanted: int) -> Tensors:
+        """The output and the log-sum-exp; or, to be merged with others, also the latter's count."""
         query, value, tiles = self._given["query"], self._given["value"], list(self._tiles())
         if len(tiles) == 1 and tiles[0][2].query is query:
-            return _forward(tiles[0][2], needs_sums)
+            made = _forward(tile := tiles[0][2], needs_sums=wanted > 1)
+            return [*made, _ties(tile, made[1])] if wanted > 2 else made
         output = widened(query.new_zeros(*query.shape[:-1], value.shape[-1]))
         sums = output.new_full(query.shape[:-1], -math.inf)
+        counts = torch.zeros_like(sums)
         for rows, _, tile in tiles:
             own, own_sums = _forward(tile, needs_sums=True)
-            total = torch.logaddexp(sums[:, :, rows], own_sums)
-            old, new = ((x - finite(total)).exp()[..., None] for x in (sums[:, :, rows], own_sums))
-            output[:, :, rows], sums[:, :, rows] = output[:, :, rows] * old + own * new, total
-        return output, sums
+            peak = torch.maximum(sums[:, :, rows], own_sums)
+            old, new = ((x - finite(peak)).exp() for x in (sums[:, :, rows], own_sums))
+            old, new = (
+                old * counts[:, :, rows],
+                new * _ties(tile, own_sums) if self._may_drown else new,
+            )
+            sums[:, :, rows], counts[:, :, rows] = peak, (total := old + new)
+            old, new = ((x / total.clamp(min=1))[..., None] for x in (old, new))
+            output[:, :, rows] = output[:, :, rows] * old + own * new
+        return (output, sums, counts) if wanted > 2 else (output, sums + counts.log())
 
     def backward(self) -> Tensors:
         given, heads, totals = self._given, [self._given[role] for role in HEADS], None
-        output, sums = map(given.__getitem__, SAVED) if "output" in given else self.forward(True)
+        output, sums = map(given.__getitem__, SAVED) if "output" in given else self.forward(2)
         of_queries = given["gradient"], output, finite(sums)
         for rows, keys, tile in self._tiles():
             parts = (_part(x, 2, rows) for x in of_queries)
@@ -110,6 +120,21 @@ def _forward(tile: Tile, needs_sums: bool) -> Tensors:
     if tile.is_causal:
         sees_any = sees_any & (first_seen <= torch.arange(output.shape[2], device=output.device))
     return [output, sums[0].masked_fill(~sees_any, -math.inf)]
+
+
+def _ties(tile: Tile, sums: torch.Tensor) -> torch.Tensor:
+    """How many times each log-sum-exp counts. Under a mask such as finfo.min, it is just that
+    mask, and has lost the number of keys that share it."""
+    assert tile.bias is not None
+    bias = tile.bias.expand(-1, -1, -1, count := tile.key.shape[2])
+    if tile.is_causal:  # by running totals, so that one row of a mask stays one row
+        peaks = bias.cummax(-1).values.contiguous()
+        at_peak = (bias == peaks).cumsum(-1)
+        so_far = at_peak - at_peak.gather(-1, torch.searchsorted(peaks, peaks)) + 1
+        ties = so_far.expand(-1, -1, count, -1).diagonal(0, -2, -1)
+    else:
+        ties = (bias == bias.amax(-1, keepdim=True)).sum(-1)
+    return torch.where(sums + DROWNED == sums, ties, 1).to(sums.dtype)
 
 
 def _rectangles(queries: int, keys: int, diagonal: int) -> Iterator[tuple[slice, slice, bool]]:
@@ -162,10 +187,14 @@ def _flattened(given: dict[str, torch.Tensor], may_fold: bool) -> dict[str, torc
     return {role: flattened(role, tensor) for role, tensor in given.items()}
 
 
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if mask.dtype is not torch.bool:
-        return mask.to(dtype)
-    return mask.new_full(mask.shape, -math.inf, dtype=dtype).masked_fill_(mask, 0)
+def _additive(mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    if mask.dtype is torch.bool:
+        return mask.new_full(mask.shape, -math.inf, dtype=query.dtype).masked_fill_(mask, 0)
+    if mask.dtype is query.dtype:
+        return mask
+    if not kernels.is_on_gpu(query):  # whose kernels take only the query's type
+        return mask.to(torch.promote_types(query.dtype, torch.float32))
+    return mask.where(mask.isinf(), mask.clamp(min=torch.finfo(query.dtype).min)).to(query.dtype)
 
 
 ATTENTION_CALLS: dict[ops.Op, Callable[..., Tensors]] = {

@@ -49,8 +49,10 @@ class Stepwise:
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
         sums = query.new_empty(query.shape[:-1])
         for rows, keys, scores, is_dropped in _steps(tile, query, key):
-            sums[..., rows] = own = scores.logsumexp(-1)
-            weights = scores.sub_(finite(own)[..., None]).exp_()
+            peak = finite(scores.amax(-1, keepdim=True))
+            total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
+            sums[..., rows] = (total.log() + peak)[..., 0]
+            weights = scores.div_(total.clamp_(min=1))  # it is 0 for a query that sees no key
             if is_dropped is not None:
                 weights.masked_fill_(is_dropped, 0)
             output[..., rows, :] = weights @ value[..., keys, :]
