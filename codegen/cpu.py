@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from shardfuse.codegen.lowering.indexing import stride_along
 from shardfuse.codegen.lowering.nest import (
+    Check,
     Lookup,
     Loop,
     LoopNest,
@@ -183,7 +184,7 @@ class _CpuPrinter(Printer):
         """Opens a vector loop with lane `e`, and ends it with the stores."""
         self.hoist(roots, lambda value: not self.nest.varies_by_lane(value))
         computed = reachable(roots, self._is_named)
-        can_fail = any(isinstance(v, Lookup) and not self._is_named(v) for v in computed)
+        can_fail = any(isinstance(v, Lookup | Check) and not self._is_named(v) for v in computed)
         variable = self.nest.vector.variable
         name, self.loop_names[variable] = self.loop_names[variable], start
         draws = self.draw_for_lanes(roots, count, TILE)

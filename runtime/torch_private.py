@@ -25,6 +25,12 @@ assert_async = torch._assert_async
 cpu_flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
 
 
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """Its tensors, and one for its Python object."""
+    count: int = _C._storage_Use_Count(storage._cdata)
+    return count
+
+
 def fused_sdp_choice(*arguments: Any, **named: Any) -> int:
     return torch._fused_sdp_choice(*arguments, **named)
 

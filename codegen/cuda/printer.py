@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from shardfuse.codegen.cuda.schedule import BLOCK, CudaVariant, packed_accesses
 from shardfuse.codegen.lowering.nest import (
+    Check,
     Load,
     Lookup,
     LoopNest,
@@ -31,6 +32,11 @@ class CudaPrinter(Printer):
         self.variant = variant
         self.packed = set(packed_accesses(nest))
         self.can_fail = any(isinstance(value, Lookup) for value in nest.values)
+        self.can_fail |= any(check.is_made_on_gpu for check in nest.checks)
+
+    def _expression(self, value: Value, operands: list[str]) -> str:
+        is_skipped = isinstance(value, Check) and not value.is_made_on_gpu
+        return operands[0] if is_skipped else super()._expression(value, operands)
 
     def source(self) -> Source:
         if self.can_fail:

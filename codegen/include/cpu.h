@@ -119,6 +119,7 @@ template <class Reducer, int Lanes, class T> SF_INLINE T fold(T* lanes) {
   }
 }
 
+// The higher bits are those of a kernel's checks.
 enum Failure { kIndexOutOfRange = 1, kOutOfMemory = 2 };
 
 template <class T> struct Scratch {
@@ -133,9 +134,9 @@ template <class T> struct Scratch {
 template <class Work> int run(i64 tasks, int stages, i64 slots, int threads, Work work) {
   const Scratch<Slot> partials(slots);
   int failed = partials.missing() ? kOutOfMemory : 0;
-  for (int stage = 0; stage < stages && !failed; ++stage) {
+  for (int stage = 0; stage < stages && !(failed & kOutOfMemory); ++stage) {
     if (threads == 1) {
-      failed = work(0, tasks, stage, partials.data);
+      failed |= work(0, tasks, stage, partials.data);
       continue;
     }
 #pragma omp parallel for num_threads(threads) schedule(static, 1) reduction(| : failed)

@@ -130,7 +130,8 @@ SF_INLINE void add_to(i64* target, i64 value) { atomicAdd((u64*)target, (u64)val
 
 SF_INLINE void stop_if(int failed) {
   if (failed) {
-    printf("shardfuse: an index is out of range\n");
+    if (failed & 1) printf("shardfuse: an index is out of range\n");
+    else printf("shardfuse: an assertion about a tensor's values has failed\n");
     __trap();
   }
 }

@@ -77,7 +77,7 @@ template <class T> SF_INLINE T neg(T a) { return -(wrapping<T>)a; }
 template <class T> SF_INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> SF_INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
 
-// The integer forms. Dividing by zero gives zero, where the processor would end the process.
+// The integer forms. A zero divisor must not end the process; `check` reports it.
 template <class T> SF_INLINE bool is_minus_one(T a) { return a == (T)-1 && a < (T)1; }
 template <class T> SF_INLINE T abs(T a) { return a < (T)1 ? neg(a) : a; }
 template <class T> SF_INLINE T div(T a, T b) {
@@ -127,6 +127,11 @@ SF_INLINE i64 lookup(i64 index, i64 size, bool wanted, int& failed) {
   const bool found = in_range(index, size);
   failed |= wanted & !found;
   return found ? index : -1;
+}
+
+template <class T> SF_INLINE T check(T value, bool fails, int bit, int& failed) {
+  failed |= fails ? bit : 0;
+  return value;
 }
 
 template <class T> SF_INLINE i64 search(const T* ascending, i64 size, i64 stride, i64 wanted) {
@@ -181,6 +186,16 @@ SF_LIMITS(short, -0x8000, 0x7fff)
 SF_LIMITS(int, -0x7fffffff - 1, 0x7fffffff)
 SF_LIMITS(i64, -0x7fffffffffffffffLL - 1, 0x7fffffffffffffffLL)
 SF_LIMITS(u64, 0, ~0ULL)
+
+// C++ leaves a float that does not fit undefined, and GCC folds it to another number than x86's.
+template <class T, class From> SF_INLINE T to_integer(From x) {
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+  const From lowest = Limits<T>::lowest();
+  return (T)((x > lowest) & (x < -lowest) ? x : lowest);
+#else
+  return (T)x;
+#endif
+}
 
 #define SF_REDUCER(Name, start, step)                        \
   template <class T> struct Name {                           \

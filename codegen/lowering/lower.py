@@ -22,6 +22,7 @@ from shardfuse.codegen.lowering.indexing import (
 from shardfuse.codegen.lowering.loop_order import arrange_loops
 from shardfuse.codegen.lowering.nest import (
     Apply,
+    Check,
     Constant,
     Draw,
     InRange,
@@ -55,7 +56,7 @@ from shardfuse.ir.extent import (
 )
 from shardfuse.ir.graph.tensor_view import TensorView, involved, operands
 from shardfuse.ir.graph.values import Expr, Scalar, Val, scalar_ancestry
-from shardfuse.ir.ops.attrs import POSITION, FormulaAttrs, IndexAttrs
+from shardfuse.ir.ops.attrs import POSITION, CheckAttrs, FormulaAttrs, IndexAttrs
 
 # Slices and cats can ask for one tensor many times over.
 MAX_VALUES = 2000
@@ -234,7 +235,7 @@ class _Lowering:
             earlier = [value for value in expr.inputs if value not in self._scalars]
             for value in scalar_ancestry(earlier):
                 self._element(value, (), None)
-            return self._apply(expr.op, dtype, *(self._element(s, (), None) for s in expr.inputs))
+            return self._pointwise(expr, (), None)
         if scalar.value is None:
             passed = _PASSED_AS.get(dtype.kind, DataType.Int)
             return self._cast(self._intern(Parameter(passed, (), scalar)), dtype)
@@ -269,8 +270,28 @@ class _Lowering:
                 return self._cast(self._apply(ops.EQ, DataType.Bool, gap, zero), tensor.data_type)
             case ops.CSR_ROWS:
                 return self._search(operands(expr)[0], index[0])
+            case ops.CHECK:
+                value, holds = (self._element(x, index, mask) for x in expr.inputs)
+                complaint = f"{expr.attrs_as(CheckAttrs).complaint} (at {expr.source})"
+                return self._check(value, holds, mask, complaint, is_made_on_gpu=True)
+        return self._pointwise(expr, index, mask)
+
+    def _pointwise(self, expr: Expr, index: Index, mask: Value | None) -> Value:
         arguments = [self._element(value, index, mask) for value in expr.inputs]
-        return self._apply(expr.op, tensor.data_type, *arguments)
+        if expr.may_divide_by_zero:  # as in torch, only a CPU objects
+            divisor, holds = arguments[1], self._cast(arguments[1], DataType.Bool)
+            complaint = (
+                f"ZeroDivisionError: {expr.op} at {expr.source} divides an integer by 0; "
+                "replace such divisors first, or divide floats"
+            )
+            arguments[1] = self._check(divisor, holds, mask, complaint, is_made_on_gpu=False)
+        return self._apply(expr.op, expr.outputs[0].data_type, *arguments)
+
+    def _check(
+        self, value: Value, holds: Value, mask: Value | None, complaint: str, is_made_on_gpu: bool
+    ) -> Value:
+        inputs = (value, holds) if mask is None else (value, holds, mask)
+        return self._intern(Check(value.dtype, inputs, complaint, is_made_on_gpu))
 
     def _reduce(self, expr: Expr, result: TensorView, index: Index) -> Value:
         domain, source = self.domain, operands(expr)[0]

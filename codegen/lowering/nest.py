@@ -80,6 +80,17 @@ class Lookup(Value):
 
 
 @dataclass(eq=False)
+class Check(Value):
+    """Its first operand. Where the second is false, the kernel fails.
+
+    A third is a mask, where false excuses it.
+    """
+
+    complaint: str
+    is_made_on_gpu: bool
+
+
+@dataclass(eq=False)
 class Load(Value):
     """Operands: a Position, and perhaps a mask, where false gives zero and reads nothing."""
 
@@ -230,6 +241,14 @@ class LoopNest:
     @cached_property
     def loads(self) -> list[Load]:
         return [value for value in self.values if isinstance(value, Load)]
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        return [value for value in self.values if isinstance(value, Check)]
+
+    def failure_bit(self, check: Check) -> int:
+        """Above those of cpu.h's Failure. The last bit of an int serves all that are left."""
+        return 4 << min(self.checks.index(check), 28)
 
     @cached_property
     def reductions(self) -> list[Reduce]:

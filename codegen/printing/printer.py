@@ -16,6 +16,7 @@ from importlib import resources
 from shardfuse.codegen.lowering.indexing import by_variable_part
 from shardfuse.codegen.lowering.nest import (
     Apply,
+    Check,
     Constant,
     Draw,
     InRange,
@@ -252,6 +253,10 @@ class Printer:
                 mask = operands[1] if len(operands) > 1 else "true"
                 size = self.size(value.size, value)
                 return f"(index_t)sf::lookup({operands[0]}, {size}, {mask}, failed)"
+            case Check():
+                checked, holds, *masks = operands
+                fails = " & ".join([f"!{holds}", *masks])
+                return f"sf::check({checked}, {fails}, {self.nest.failure_bit(value)}, failed)"
             case Search():
                 size = self.size(value.size, value)
                 stride = self.size(value.stride, (value, "stride"))

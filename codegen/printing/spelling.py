@@ -4,7 +4,7 @@ import math
 
 from shardfuse.codegen.lowering.nest import OnlineReduce, Reduce
 from shardfuse.ir import ops
-from shardfuse.ir.dtypes import DataType, Number
+from shardfuse.ir.dtypes import DataType, Kind, Number
 
 C_TYPES = {
     DataType.Double: "double",
@@ -85,8 +85,12 @@ def spell_cast(source: DataType, target: DataType, argument: str) -> str:
         return f"{argument} != 0"
     if source.is_complex and not target.is_complex:
         argument = f"{argument}.re"
-    if source.is_inexact and target.is_small_integer:  # so that it wraps, where a GPU would clamp
-        argument = f"(int){argument}"
+    if source.is_inexact and target.kind is Kind.INTEGER and target is not DataType.UInt64:
+        # As in torch, a small type wraps, where a GPU would clamp.
+        is_wide = target is DataType.UInt8 and source.real is DataType.Double
+        argument = (
+            f"sf::to_integer<{'i64' if is_wide or target.itemsize == 8 else 'int'}>({argument})"
+        )
     return f"({C_TYPES[target]}){argument}"
 
 

@@ -176,7 +176,8 @@ class ShapeOps(PointwiseOps):
             if kept - start != result.extents[axis]:
                 result = build.narrow(result, axis, start, kept - start)
             result = build.padded(result, axis, maximum(before, 0), maximum(after, 0), fill)
-        return self.set(tensor) if result is tensor else result
+        is_new = result is not tensor and result.producer and result.producer.op is ops.CAT
+        return result if is_new else self._record_tensor(ops.COPY, result)
 
     def triu(self, arg: TensorView, diagonal: Operand = 0) -> TensorView:
         if (tensor := self._tensor(arg)).ndim < 2:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from shardfuse.ir.dtypes import DataType, Number
+from shardfuse.ir.dtypes import DataType, Kind, Number
 from shardfuse.ir.extent import Extent, Symbolic
 from shardfuse.ir.graph.container import IrContainer
-from shardfuse.ir.ops import Op
+from shardfuse.ir.ops import DIV, FMOD, Op
 from shardfuse.ir.ops.attrs import Attrs, AxesAttrs, AxisAttrs, PartialAttrs
 
 A = TypeVar("A", bound=Attrs)
@@ -102,6 +102,14 @@ class Expr:
     @property
     def is_scalar(self) -> bool:
         return isinstance(self.outputs[0], Scalar)
+
+    @property
+    def may_divide_by_zero(self) -> bool:
+        """Of integers, for which that is an error."""
+        if self.op not in (DIV, FMOD) or self.outputs[0].data_type.kind is not Kind.INTEGER:
+            return False
+        divisor = self.inputs[1]
+        return not isinstance(divisor, Scalar) or divisor.is_symbolic() or divisor.value == 0
 
     def __repr__(self) -> str:
         arguments = ", ".join([*map(str, self.inputs), *self.attrs.describe()])

@@ -12,6 +12,7 @@ from shardfuse.ir.ops.attrs import (
     Attrs,
     AxesAttrs,
     AxisAttrs,
+    CheckAttrs,
     ForeignAttrs,
     FormulaAttrs,
     GroupedProductAttrs,
@@ -144,6 +145,9 @@ SCATTER = Op("scatter", INDEXED, shapes.scatter, factors.scatter, IndexAttrs)
 SCATTER_ADD = replace(SCATTER, name="scatter_add", accumulator=2)
 SCATTERS = (SCATTER, SCATTER_ADD)
 ONE_HOT = Op("one_hot", INDEXED, None, factors.one_hot)
+# Operands: a value, which is the result, and a condition, without which the kernel fails. Only the
+# PyTorch front end records it.
+CHECK = Op("check", INDEXED, shapes.pointwise, factors.pointwise, CheckAttrs)
 # From CSR row pointers, the row of each stored entry.
 CSR_ROWS = Op("csr_rows", INDEXED, None, factors.whole)
 # Operands: a value, and the input of the Fusion that it is written into.
@@ -188,6 +192,7 @@ ATTENTION_BACKWARD = replace(
     factors=factors.attention_backward,
 )
 # Queries against one block of the keys. Operands as for attention; both results are widened.
+# With a mask that is added, a third has how many times the log-sum-exp's exponential counts.
 ATTENTION_BLOCK = Op("attention_block", LIBRARY, None, factors.heads, AttentionAttrs)
 # Operands as for attention_backward, with the results of the whole attention.
 ATTENTION_BLOCK_BACKWARD = replace(ATTENTION_BLOCK, name="attention_block_backward")

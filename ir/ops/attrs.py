@@ -84,6 +84,13 @@ class IndexAttrs(AxisAttrs, PartialAttrs):
     # and the axis' global length.
     held_before: Extent | None = None
     length: Extent = 0
+    # Whether the indices cannot be out of range, as when they only spell out a slice.
+    is_in_range: bool = False
+
+
+@dataclass(frozen=True)
+class CheckAttrs(Attrs):
+    complaint: str
 
 
 @dataclass(frozen=True)
@@ -150,3 +157,4 @@ class ForeignCall(Protocol):
 class ForeignAttrs(Attrs):
     call: ForeignCall
     sizes: Shape
+    can_fail: bool = False  # on its operands' values

@@ -22,18 +22,30 @@ from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops import SEED
 from shardfuse.ir.ops.attrs import RowCountAttrs, SeedAttrs
+from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTransport
 from shardfuse.launch.transport import Kind, Transport
 from shardfuse.multidevice.decomposition.experts import row_counts
 from shardfuse.multidevice.host.call_seed import CallSeed
 from shardfuse.multidevice.host.exchange import Exchange
-from shardfuse.multidevice.host.host_ir import CountRows, Free, HostProgram, Post, Step, Wait
+from shardfuse.multidevice.host.failures import Failures
+from shardfuse.multidevice.host.host_ir import (
+    CountRows,
+    Free,
+    HostProgram,
+    Post,
+    Step,
+    Verdict,
+    Wait,
+)
 from shardfuse.multidevice.host.routed_exchange import RoutedExchange
 from shardfuse.multidevice.resharding.communication import Communication
+from shardfuse.runtime.cpu.backend import for_results
 from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.kernels.kernel import Backend, Run, Strided
 from shardfuse.runtime.library.calls import LIBRARY
 from shardfuse.runtime.library.grouped_products import group_ends
+from shardfuse.runtime.scheduling.failures import can_fail
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 from shardfuse.runtime.seeds import derived, seed_tensor
 from shardfuse.runtime.torch_types import TORCH_DTYPES
@@ -91,7 +103,12 @@ class EmittedProgram:
         self._new: list[str] = []  # the globals of the step being printed
         self._row_major = {x.name for step in program.steps for x in _row_major_buffers(step)}
         self._shaped_as = _reduced_in_place(program.steps)
+        self._returned = _returned_buffers(program)
         self._opening = list(filter(None, map(self._conversion, program.inputs)))
+        self._in_flight: list[str] = []  # the waits that are due, at the step being printed
+        self._failures = Failures() if any(isinstance(s, Verdict) for s in program.steps) else None
+        if (failures := self._failures) is not None:  # an interrupted call may have left some
+            self._opening.append(f"{self._global('forget', lambda at: failures.met.clear)}()")
         self.statements: list[str] = []
         self._made_for: list[list[str]] = []  # each step's globals
         for step in program.steps:
@@ -168,6 +185,14 @@ class EmittedProgram:
         self._new.append(name)
         return name
 
+    def _maker(
+        self, prefix: str, step: Alloc | LibraryCall | Post, make: Callable[[Binding], object]
+    ) -> str:
+        """A global that allocates the step's buffers."""
+        if self._returned.isdisjoint(buffer.name for buffer in step.written):
+            return self._global(prefix, make)
+        return self._global(prefix, lambda at: make(replace(at, backend=for_results(at.backend))))
+
     def _conversion(self, value: Val) -> str | None:
         """Brings an input that the host holds into the form that kernels take."""
         name = value.name
@@ -185,29 +210,59 @@ class EmittedProgram:
                 return f"{buffer.name} = {reuse.name}"
             case Alloc(buffer, _, strides):
                 allocator = partial(_allocator, self._shaped_as.get(buffer, buffer), strides)
-                return f"{buffer.name} = {self._global('empty', allocator)}()"
+                return f"{buffer.name} = {self._maker('empty', step, allocator)}()"
             case Launch(kernel):
-                launch = self._global("launch", lambda at: at.wrap(step, _launcher(step, at)))
+                launch = self._global("launch", partial(self._launcher, step))
                 arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
                 arguments += [parameter.scalar.name for parameter in kernel.nest.parameters]
                 return f"{launch}({', '.join(arguments)})"
             case LibraryCall(expr, inputs, outputs):
-                call = self._global(expr.op.name, lambda at: at.wrap(step, _library_call(step, at)))
+                call = self._maker(expr.op.name, step, partial(self._caller, step))
                 targets = "".join(f"{view.buffer.name}, " for view in outputs)
                 return f"{targets}= {call}({', '.join(map(self._view, inputs))})"
             case Post(communication, source):
-                post = self._global(communication.kind, lambda at: at.wrap(step, _poster(step, at)))
+                post = self._maker(communication.kind, step, partial(self._poster, step))
                 read = self._view if communication.is_routed else self._elements
                 given = (str(view and read(view)) for view in (source, *step.others))
-                return f"wait{communication.expr.number} = {post}({', '.join(given)})"
+                self._in_flight.append(name := f"wait{communication.expr.number}")
+                return f"{name} = {post}({', '.join(given)})"
             case CountRows(expr, offsets):
                 count = self._global("count", partial(_counter, expr))
                 return f"resize({count}({self._view(offsets)}))"
             case Wait(post):
-                name = f"wait{post.communication.expr.number}"
+                self._in_flight.remove(name := f"wait{post.communication.expr.number}")
                 return f"{post.target.name if post.target else '_'} = {name}(); del {name}"
             case Free(buffers):
                 return f"del {', '.join(buffer.name for buffer in buffers)}"
+            case Verdict():
+                verdict = self._global("verdict", partial(self._verdict, step))
+                return f"{verdict}({', '.join(self._in_flight)})"
+
+    def _launcher(self, step: Launch, at: Binding) -> Callable[..., None]:
+        launch = at.backend.bind([step.kernel], at.sizes)[0]
+        if (
+            self._failures
+            and at.backend.device.type == "cpu"
+            and any(map(can_fail, step.kernel.exprs))
+        ):
+            launch = self._failures.deferring(launch, lambda: None)
+        return at.wrap(step, launch)
+
+    def _caller(self, step: LibraryCall, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
+        call = _library_call(step, at)
+        if self._failures and can_fail(step.expr):
+            made = [_strided(view, at) for view in step.outputs]
+            call = self._failures.deferring(call, lambda: [_filled(x, at) for x in made])
+        return at.wrap(step, call)
+
+    def _poster(self, step: Post, at: Binding) -> Callable[..., object]:
+        return at.wrap(step, _poster(step, at, self._failures))
+
+    def _verdict(self, step: Verdict, at: Binding) -> Callable[..., None]:
+        assert self._failures is not None
+        if at.backend.device.type != "cpu" and not step.is_needed_on_gpu:
+            return lambda *in_flight: None
+        return self._failures.verdict(Communicator.instance())
 
     def _address(self, pointer: Pointer) -> str:
         address = f"{pointer.buffer.name}.data_ptr()"
@@ -246,6 +301,15 @@ def _row_major_buffers(step: Step) -> list[TensorView]:
     return step.written if isinstance(step, Post) else []
 
 
+def _returned_buffers(program: HostProgram) -> set[str]:
+    """Those of the outputs, and those whose memory an output may take over."""
+    names = {output.buffer.name for output in program.outputs if isinstance(output, View)}
+    for step in reversed(program.steps):
+        if isinstance(step, Alloc | Post) and any(x.name in names for x in step.written):
+            names.update(buffer.name for buffer in step.buffers)
+    return names
+
+
 def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
     """Buffers that only kernels and one all-reduce see, each with the all-reduce's result.
 
@@ -265,10 +329,6 @@ def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
 
 def _uploader(at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
     return partial(uploaded, device=at.backend.device)
-
-
-def _launcher(step: Launch, at: Binding) -> Callable[..., None]:
-    return at.backend.bind([step.kernel], at.sizes)[0]
 
 
 def _allocator(
@@ -326,6 +386,11 @@ def _strided(view: View, at: Binding) -> Strided:
     return Strided(at.shape(view.tensor), strides, TORCH_DTYPES[view.tensor.data_type])
 
 
+def _filled(planned: Strided, at: Binding) -> torch.Tensor:
+    shape, strides, dtype = planned
+    return torch.empty_strided(shape, strides, dtype=dtype, device=at.backend.device).zero_()
+
+
 def _as_planned(tensor: torch.Tensor, planned: Strided) -> torch.Tensor:
     """A library chooses its result's order and precision, and later kernels count on the plan's."""
     shape, strides, dtype = planned
@@ -342,13 +407,14 @@ def _waiting_in(communication: Communication) -> str:
     return f"in {communication.kind} with ranks {team}, for {communication.cause}"
 
 
-def _poster(step: Post, at: Binding) -> Callable[..., object]:
+def _poster(step: Post, at: Binding, failures: Failures | None) -> Callable[..., object]:
     communication, transport = step.communication, at.transport(at.is_graphed)
     watched = WatchedTransport(transport, at.recorder, partial(_waiting_in, communication))
     result = results(communication.expr)[0]
     exchange: Exchange | RoutedExchange
     if communication.is_routed:
-        exchange, traffic = RoutedExchange(communication, at.sizes, watched, step.is_overlapped), ""
+        exchange = RoutedExchange(communication, at.sizes, watched, step.is_overlapped, failures)
+        traffic = ""
     else:
         transfer = communication.transfer(at.sizes, step.is_overlapped)
         shapes, dtype = step.local_shapes(at.sizes), TORCH_DTYPES[result.data_type]

@@ -86,7 +86,21 @@ class CountRows:
         return f"CountRows(grouping={level.grouping}, offsets={self.offsets})"
 
 
-Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows
+@dataclass(frozen=True)
+class Verdict:
+    """Every rank raises here if an earlier step has failed on any."""
+
+    is_needed_on_gpu: bool
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return []
+
+    def __str__(self) -> str:
+        return "RaiseIfAnyRankFailed"
+
+
+Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows | Verdict
 
 
 def allocated_by(step: Step) -> list[TensorView]:

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.transport import Kind
-from shardfuse.multidevice.host.host_ir import CountRows, Free, Post, Step, Wait
+from shardfuse.multidevice.host.host_ir import CountRows, Free, Post, Step, Verdict, Wait
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall
 
-Work = Alloc | Launch | LibraryCall | Post | CountRows
+Work = Alloc | Launch | LibraryCall | Post | CountRows | Verdict
 
 # A round is the posts between two library calls. A collective in flight holds memory, such as a
 # whole gradient, so it is waited for before this many more rounds have begun.
@@ -40,7 +40,7 @@ def _posted_early(steps: Sequence[Work]) -> list[Work]:
 
 
 def _may_pass(post: Post, earlier: Work) -> bool:
-    is_fixed = isinstance(earlier, Post | CountRows)
+    is_fixed = isinstance(earlier, Post | CountRows | Verdict)
     return not is_fixed and set(post.buffers).isdisjoint(earlier.buffers)
 
 

@@ -12,7 +12,7 @@ from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops.attrs import ForeignAttrs
 from shardfuse.ir.tiling import cuts_of
 from shardfuse.multidevice.resharding.regions import Region
-from shardfuse.runtime.cpu.memory import cpu_allocator
+from shardfuse.runtime.cpu.memory import RESULTS, cpu_allocator
 
 
 class Join:
@@ -38,7 +38,8 @@ class Join:
     def __call__(self, chunks: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
         axis, first = self._axis, chunks[0]
         shape = (*first.shape[:axis], sum(x.shape[axis] for x in chunks), *first.shape[axis + 1 :])
-        whole = cpu_allocator(shape, first.dtype)() if first.is_cpu else first.new_empty(shape)
+        empty = cpu_allocator(shape, first.dtype, RESULTS)  # it may be returned
+        whole = empty() if first.is_cpu else first.new_empty(shape)
         for chunk, runs in zip(chunks, self._runs(tuple(sizes)), strict=True):
             pieces = chunk.split_with_sizes(list(map(len, runs)), axis)
             for piece, run in zip(pieces, runs, strict=True):

@@ -1,5 +1,6 @@
 """Turns a compute group into the mesh-free Fusion that one rank runs on its shards."""
 
+from collections import Counter
 from dataclasses import replace
 
 from shardfuse.codegen.lowering.indexing import at_positions
@@ -36,6 +37,9 @@ class Localizer:
         self._rank = rank
         self._outputs = set(whole.outputs())
         self._updated = {expr.inputs[1] for expr in whole.exprs() if expr.op is ops.ASSIGN}
+        # By the tensor whose memory they have: the outputs, and how many there are.
+        self._returned = {_viewed(tensor): tensor for tensor in whole.returned()}
+        self._sharers = Counter(map(_viewed, dict.fromkeys(whole.returned())))
         self._boundary = Fusion(whole.container.fork())
 
     def holds(self, value: Val) -> bool:
@@ -86,10 +90,18 @@ class Localizer:
 
     def _must_copy(self, expr: Expr, view: ops.Op) -> bool:
         """A view of an input that is updated would change under its readers. An output must not
-        share the caller's memory, nor keep a larger buffer alive."""
-        is_moved_out = expr.op is ops.SET and expr.outputs[0] in self._outputs
-        is_shared = is_moved_out and (view is ops.PICK or _is_view_of_input(expr))
-        return is_shared or expr.inputs[0] in self._updated
+        share the caller's memory or another output's, nor keep a larger buffer alive."""
+        result = results(expr)[0]
+        if expr.inputs[0] in self._updated:
+            return True
+        if expr.op.kind is not ops.OpKind.VIEW:  # as a sum over one element is, on this rank
+            # A gradient stays in its bucket, as under DDP.
+            output = self._returned.get(result)
+            return output is not None and not (expr.op is ops.UNPACK_SHARD and output.pins_ops)
+        if expr.op not in (ops.SET, ops.SEGMENT_SET) or result not in self._outputs:
+            return False
+        holder = _viewed(result)
+        return view is ops.PICK or holder.producer is None or self._sharers[holder] > 1
 
     def _local_form(
         self, build: Builder, expr: Expr, inputs: list[Val], result: Val
@@ -180,7 +192,7 @@ class Localizer:
         )
 
 
-def _is_view_of_input(expr: Expr | None) -> bool:
-    while expr is not None and expr.op.kind is ops.OpKind.VIEW:
-        expr = expr.inputs[0].producer
-    return expr is None
+def _viewed(tensor: TensorView) -> TensorView:
+    while tensor.producer is not None and tensor.producer.op.kind is ops.OpKind.VIEW:
+        tensor = operands(tensor.producer)[0]
+    return tensor

@@ -9,14 +9,15 @@ from shardfuse.ir.extent import Shape, substitute
 from shardfuse.ir.formats.printer import print_math
 from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
 from shardfuse.ir.ops import ASSIGN, COUNT_ROWS
-from shardfuse.multidevice.host.host_ir import CountRows, HostProgram, Post
+from shardfuse.multidevice.host.host_ir import CountRows, HostProgram, Post, Verdict
 from shardfuse.multidevice.host.in_flight import Work, with_waits_and_frees
 from shardfuse.multidevice.host.localize import Localizer
 from shardfuse.multidevice.host.verify import verify_local, verify_program
 from shardfuse.multidevice.resharding.communication import Communication
+from shardfuse.runtime.scheduling.failures import can_fail, raises_on_host
 from shardfuse.runtime.scheduling.schedule import schedule
-from shardfuse.runtime.scheduling.steps import View
-from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
+from shardfuse.runtime.scheduling.steps import Launch, View
+from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion, SegmentedGroup
 from shardfuse.segmenter.groups import COMMUNICATION
 from shardfuse.segmenter.search import Log
 
@@ -40,8 +41,10 @@ def project(
         if localizer.holds(tensor):
             views[shard.name] = View(shard, _placement(shard, given))
     steps: list[Work] = []
+    before_updates, at_end = _verdicts(segmented)
     for group in segmented.groups:
         if not any(map(localizer.holds, (*group.inputs, *group.outputs))):
+            steps += before_updates.get(group, ())
             continue
         if (expr := group.exprs[0]).op is COUNT_ROWS:
             steps.append(CountRows(expr, views[expr.inputs[0].name]))
@@ -54,7 +57,8 @@ def project(
             placements = {x.name: views[x.name].placement for x in tensors(local.inputs())}
             local_steps, results = schedule(local, placements, options, log)
             views |= {view.tensor.name: view for view in results}
-            steps += local_steps
+            place = next((n for n, s in enumerate(local_steps) if _updates(s)), len(local_steps))
+            steps += [*local_steps[:place], *before_updates.get(group, ()), *local_steps[place:]]
             continue
         communication = Communication.of(expr, rank)
         if rank in communication.team:
@@ -67,11 +71,36 @@ def project(
     outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in whole.returned()]
     kept = {*tensors(inputs), *(output.buffer for output in outputs if isinstance(output, View))}
     updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
-    ordered = with_waits_and_frees(steps, kept)
+    ordered = (*with_waits_and_frees(steps, kept), *at_end)
     program = HostProgram(tuple(inputs), ordered, tuple(outputs), tuple(updated))
     if verify:
         verify_program(program, segmented)
     return program
+
+
+def _verdicts(
+    segmented: SegmentedFusion,
+) -> tuple[dict[SegmentedGroup, list[Verdict]], list[Verdict]]:
+    """The one before the first update of an input, by its group, and the one at the end.
+
+    Each is left out if nothing may fail before it, and both are if there is no other rank.
+    """
+    groups, meshes = segmented.groups, {tensor.mesh for tensor in segmented.fusion.tensors()}
+    if len({rank for mesh in meshes if mesh for rank in mesh.ranks}) < 2:
+        return {}, []
+
+    def after(earlier: Sequence[SegmentedGroup]) -> list[Verdict]:
+        fallible = [expr for group in earlier for expr in group.exprs if can_fail(expr)]
+        return [Verdict(any(map(raises_on_host, fallible)))] if fallible else []
+
+    for place, group in enumerate(groups):
+        if any(expr.op is ASSIGN for expr in group.exprs):
+            return {group: after(groups[: place + 1])}, after(groups[place:])
+    return {}, after(groups)
+
+
+def _updates(step: Work) -> bool:
+    return isinstance(step, Launch) and any(expr.op is ASSIGN for expr in step.kernel.exprs)
 
 
 def _placement(shard: TensorView, strides: Shape | None) -> Placement:

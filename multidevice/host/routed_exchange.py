@@ -7,23 +7,29 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from shardfuse.errors import InputError
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.graph.tensor_view import operands, results
 from shardfuse.launch.transport import Collective, Kind, Transport
+from shardfuse.multidevice.host.failures import Failures
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.multidevice.resharding.regions import Region
+from shardfuse.runtime.kernels.errors import out_of_range
 
 
 class RoutedExchange:
     def __init__(
-        self, communication: Communication, sizes: Sizes, transport: Transport, is_overlapped: bool
+        self,
+        communication: Communication,
+        sizes: Sizes,
+        transport: Transport,
+        is_overlapped: bool,
+        failures: Failures | None = None,
     ) -> None:
         expr, rank, team = communication.expr, communication.rank, communication.team
         self._expr, self._team, self._transport = expr, team, transport
-        self._is_overlapped = is_overlapped
+        self._is_overlapped, self._failures = is_overlapped, failures
         self._selects = expr.op is ops.ROUTED[ops.INDEX_SELECT]
         source, target = (
             evaluate_all(x[0].extents, sizes) for x in (operands(expr), results(expr))
@@ -61,7 +67,9 @@ class RoutedExchange:
         def finish(held_until_now: object = flat) -> torch.Tensor:
             wait()
             if start is None:
-                return torch.empty_like(receive).index_copy_(0, places, receive).view(self._shape)
+                result = receive.new_empty(self._shape)
+                result.flatten(0, -1 - len(row)).index_copy_(0, places, receive)
+                return result
             result = start.clone(memory_format=torch.contiguous_format)
             adds = self._expr.op is ops.ROUTED[ops.SCATTER_ADD]
             return (result.index_add_ if adds else result.index_copy_)(0, places, receive)
@@ -83,10 +91,9 @@ class RoutedExchange:
         is_stray = (indices < 0) | (indices >= self._bound)
         strays, *counts = torch.stack([mask.sum() for mask in (is_stray, *masks)]).tolist()
         if strays:
-            raise InputError(
-                f"{self._expr.op} at {self._expr.source}: an index is out of range; indices must "
-                "be at least 0 and less than the size of the axis that they index"
-            )
+            if self._failures is None:
+                raise out_of_range([self._expr])
+            self._failures.met.append(out_of_range([self._expr]))  # those rows go nowhere
         matches = []
         for picked, mask, count in zip(picks, masks, counts, strict=True):
             places = mask.nonzero_static(size=count)[:, 0]

@@ -1,5 +1,6 @@
 """Builds C++ kernels with the system's compiler and calls them."""
 
+import copy
 import ctypes
 import platform
 import shlex
@@ -13,15 +14,17 @@ from typing import Any
 import torch
 
 from shardfuse.codegen.cpu import CpuLaunch, schedule_cpu
+from shardfuse.codegen.printing.printer import Source
 from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.ops.attrs import Attrs
 from shardfuse.runtime.cpu.matrices import matrix_routine
-from shardfuse.runtime.cpu.memory import cpu_allocator
+from shardfuse.runtime.cpu.memory import POOL, RESULTS, Pool, cpu_allocator
 from shardfuse.runtime.kernels.disk_cache import cached_file
-from shardfuse.runtime.kernels.kernel import Capture, Kernel, Launcher, Routine, Strided
+from shardfuse.runtime.kernels.errors import out_of_range
+from shardfuse.runtime.kernels.kernel import Backend, Capture, Kernel, Launcher, Routine, Strided
 from shardfuse.runtime.kernels.modules import Modules
 
 # Contraction is off: a product that is rounded in one pass and not in the next breaks x - max(x).
@@ -33,7 +36,7 @@ _TARGET_FLAGS = {
     "x86_64": ("-march=native", "-mprefer-vector-width=512"),
     "aarch64": ("-mcpu=native",),
 }
-_OUT_OF_MEMORY = 2
+_OUT_OF_RANGE, _OUT_OF_MEMORY = 1, 2
 _INSTALL = "install g++ (apt install g++), or set CXX to a C++17 compiler with OpenMP"
 
 
@@ -56,6 +59,7 @@ class CpuBackend:
     device = torch.device("cpu")
     processors = 16  # fixed, so that a result does not depend on the machine
     capture: Capture | None = None
+    pool: Pool = POOL
 
     def __init__(self, compiler: tuple[str, ...] | None, cache_dir: Path) -> None:
         self._compiler = compiler
@@ -64,7 +68,7 @@ class CpuBackend:
         self._routines = Modules(partial(self._build, more=["-ffp-contract=fast"]), self._load)
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        return cpu_allocator(shape, dtype)
+        return cpu_allocator(shape, dtype, self.pool)
 
     def bind(self, kernels: Sequence[Kernel], sizes: Sizes) -> list[Launcher]:
         launches = [schedule_cpu(kernel.nest, sizes) for kernel in kernels]
@@ -80,9 +84,10 @@ class CpuBackend:
     def routine(
         self, op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided]
     ) -> Routine | None:
-        return matrix_routine(
-            op, attrs, operands, results, lambda source: self._routines.functions([source])[0]
-        )
+        def load(source: Source) -> int:
+            return self._routines.functions([source])[0]
+
+        return matrix_routine(op, attrs, operands, results, load, self.pool)
 
     @cached_property
     def _command(self) -> tuple[str, ...]:
@@ -133,6 +138,14 @@ def cpu_backend(compiler: tuple[str, ...] | None, cache_dir: Path) -> CpuBackend
     return CpuBackend(compiler, cache_dir)
 
 
+def for_results(backend: Backend) -> Backend:
+    """The same, for a step whose buffers the caller gets."""
+    if isinstance(backend, CpuBackend):
+        backend = copy.copy(backend)
+        backend.pool = RESULTS
+    return backend
+
+
 def _launcher(kernel: Kernel, launch: CpuLaunch, sizes: Sequence[int], address: int) -> Launcher:
     nest = kernel.nest
     scalars = (_SCALAR_TYPES[parameter.dtype] for parameter in nest.parameters)
@@ -144,17 +157,18 @@ def _launcher(kernel: Kernel, launch: CpuLaunch, sizes: Sequence[int], address: 
 
     def run(*arguments: float) -> None:
         if failure := function(packed, most == 1 or min(most, torch.get_num_threads()), *arguments):
-            if failure & _OUT_OF_MEMORY:
-                raise MemoryError(
-                    f"no memory for the scratch space of the kernel at {kernel.exprs[0].source}"
-                )
-            indexed = (*ops.GATHERS, *ops.SCATTERS, ops.ONE_HOT)
-            suspects = dict.fromkeys(
-                f"{e.op} at {e.source}" for e in kernel.exprs if e.op in indexed
-            )
-            raise InputError(
-                f"{' or '.join(suspects)}: an index is out of range; "
-                "indices must be at least 0 and less than the size of the axis that they index"
-            )
+            raise _error(kernel, failure)
 
     return run
+
+
+def _error(kernel: Kernel, failure: int) -> Exception:
+    if failure & _OUT_OF_MEMORY:
+        return MemoryError(
+            f"no memory for the scratch space of the kernel at {kernel.exprs[0].source}"
+        )
+    if failure & _OUT_OF_RANGE:
+        indexed = (*ops.GATHERS, *ops.SCATTERS, ops.ONE_HOT)
+        return out_of_range(expr for expr in kernel.exprs if expr.op in indexed)
+    nest = kernel.nest
+    return InputError(next(c.complaint for c in nest.checks if failure & nest.failure_bit(c)))

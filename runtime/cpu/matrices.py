@@ -21,7 +21,7 @@ from shardfuse.codegen.printing.printer import Source, header_text
 from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate
 from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, ProductAttrs
-from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, cpu_allocator
+from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, Pool, cpu_allocator
 from shardfuse.runtime.kernels.kernel import Routine, Strided
 from shardfuse.runtime.library.attention import scale_of
 
@@ -50,29 +50,34 @@ def is_mkl_slow() -> bool:
 
 
 def matrix_routine(
-    op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided], load: Load
+    op: ops.Op,
+    attrs: Attrs,
+    operands: Sequence[Strided],
+    results: Sequence[Strided],
+    load: Load,
+    pool: Pool,
 ) -> Routine | None:
     is_ours = bool(operands) and operands[0].dtype is torch.float32 and has_wide_vectors()
     # A routine is loaded even where it is not used, so that no later size has to compile.
     if op in (ops.ATTENTION, ops.ATTENTION_BLOCK) and is_ours and is_mkl_slow():
         assert isinstance(attrs, AttentionAttrs)
-        return _attention(attrs, operands, results, load(_source("attention")))
+        return _attention(attrs, operands, results, load(_source("attention")), pool)
     if type(attrs) is not ProductAttrs or len(operands[1].shape) != 2:
         return None
     rows, (shape, strides, dtype) = operands[:2]
     weight = operands[1] if op is ops.LINEAR else Strided(shape[::-1], strides[::-1], dtype)
     if attrs.widens:
         dots = load(_source("half_dots"))
-        return None if operands[2:] else _half_dots(rows, weight, results[0], dots)
-    own = _linear(rows, weight, results[0], load(_source("linear"))) if is_ours else None
-    return own or _into_pool(rows, results[0], is_transposed=op is ops.LINEAR)
+        return None if operands[2:] else _half_dots(rows, weight, results[0], dots, pool)
+    own = _linear(rows, weight, results[0], load(_source("linear")), pool) if is_ours else None
+    return own or _into_pool(rows, results[0], op is ops.LINEAR, pool)
 
 
-def _into_pool(rows: Strided, result: Strided, is_transposed: bool) -> Routine | None:
+def _into_pool(rows: Strided, result: Strided, is_transposed: bool, pool: Pool) -> Routine | None:
     """torch's product. Left to the C library, large results that come and go fragment its heap."""
     if math.prod(result.shape) * result.dtype.itemsize < SMALLEST_BLOCK:
         return None
-    count, empty = math.prod(rows.shape[:-1]), _allocator(result)
+    count, empty = math.prod(rows.shape[:-1]), _allocator(result, pool)
 
     def linear(left: torch.Tensor, right: torch.Tensor, *bias: torch.Tensor) -> list[torch.Tensor]:
         product, left = empty(), left.reshape(count, left.shape[-1])
@@ -87,7 +92,9 @@ def _source(name: str) -> Source:
     return Source(header_text(f"{name}.h"), f"shardfuse_{name}", ())
 
 
-def _linear(rows: Strided, weight: Strided, result: Strided, address: int) -> Routine | None:
+def _linear(
+    rows: Strided, weight: Strided, result: Strided, address: int, pool: Pool
+) -> Routine | None:
     count, (width, depth) = math.prod(rows.shape[:-1]), weight.shape
     if count * width * depth < _MIN_WORK or width < 16:
         return None
@@ -96,7 +103,7 @@ def _linear(rows: Strided, weight: Strided, result: Strided, address: int) -> Ro
     step = _one_stride(rows.shape[:-1], rows.strides[:-1])
     strides = (depth, 1) if step is None else (step, rows.strides[-1])
     sizes = (count, width, depth, *strides, *weight.strides)
-    run, empty = _bound(address, sizes, count * width * depth, 4), _allocator(result)
+    run, empty = _bound(address, sizes, count * width * depth, 4), _allocator(result, pool)
 
     def linear(
         left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None
@@ -110,12 +117,14 @@ def _linear(rows: Strided, weight: Strided, result: Strided, address: int) -> Ro
     return linear
 
 
-def _half_dots(rows: Strided, weight: Strided, result: Strided, address: int) -> Routine | None:
+def _half_dots(
+    rows: Strided, weight: Strided, result: Strided, address: int, pool: Pool
+) -> Routine | None:
     count, (width, depth) = math.prod(rows.shape[:-1]), weight.shape
     if count > _MOST_DOT_ROWS or weight.strides[1] != 1:
         return None
     sizes = (count, width, depth, weight.strides[0], weight.dtype is torch.bfloat16)
-    run, empty = _bound(address, sizes, count * width * depth, 3), _allocator(result)
+    run, empty = _bound(address, sizes, count * width * depth, 3), _allocator(result, pool)
 
     def linear(left: torch.Tensor, right: torch.Tensor) -> list[torch.Tensor]:
         left, product = left.float().contiguous(), empty()
@@ -126,7 +135,11 @@ def _half_dots(rows: Strided, weight: Strided, result: Strided, address: int) ->
 
 
 def _attention(
-    attrs: AttentionAttrs, operands: Sequence[Strided], results: Sequence[Strided], address: int
+    attrs: AttentionAttrs,
+    operands: Sequence[Strided],
+    results: Sequence[Strided],
+    address: int,
+    pool: Pool,
 ) -> Routine | None:
     query, key, value, *masks = operands
     *heads, queries, depth = query.shape
@@ -149,7 +162,10 @@ def _attention(
         for place, index in enumerate(itertools.product(*map(range, outer)))
     ]
     run, scale = _bound(address, sizes, work, 5, ctypes.c_double), scale_of(attrs, depth)
-    new_output, new_sums = _allocator(results[0]), cpu_allocator(query.shape[:-1], torch.float32)
+    new_output, new_sums = (
+        _allocator(results[0], pool),
+        cpu_allocator(query.shape[:-1], torch.float32, pool),
+    )
 
     def attention(*given: torch.Tensor) -> list[torch.Tensor]:
         made = [new_output(), new_sums()]
@@ -170,8 +186,8 @@ def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     return axes[-1][1] if axes else 0
 
 
-def _allocator(result: Strided) -> Callable[[], torch.Tensor]:
-    return cpu_allocator(result.shape, result.dtype, result.strides)
+def _allocator(result: Strided, pool: Pool) -> Callable[[], torch.Tensor]:
+    return cpu_allocator(result.shape, result.dtype, pool, result.strides)
 
 
 def _bound(

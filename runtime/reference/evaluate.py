@@ -11,11 +11,19 @@ from shardfuse.ir.extent import Sizes, Symbolic, evaluate, evaluate_all
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr, Scalar, Val
-from shardfuse.ir.ops.attrs import POSITION, AxesAttrs, FormulaAttrs, SeedAttrs, SliceAttrs
+from shardfuse.ir.ops.attrs import (
+    POSITION,
+    AxesAttrs,
+    CheckAttrs,
+    FormulaAttrs,
+    SeedAttrs,
+    SliceAttrs,
+)
 from shardfuse.ir.transforms.root_domain import memory_order, root_to_logical
 from shardfuse.runtime.reference.library import DEFINITIONS
 from shardfuse.runtime.reference.pointwise import POINTWISE
 from shardfuse.runtime.seeds import derived, draw_seed
+from shardfuse.runtime.torch_private import assert_async
 from shardfuse.runtime.torch_types import DATA_TYPES, TORCH_DTYPES
 
 
@@ -135,6 +143,9 @@ def _evaluate(
             return [inputs[0].expand(shape)]
         case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE:
             return [inputs[0].reshape(shape)]
+        case ops.CHECK:
+            assert_async(inputs[1].all(), expr.attrs_as(CheckAttrs).complaint)
+            return [inputs[0]]
         case ops.PERMUTE:
             return [inputs[0].permute(expr.axes)]
         case ops.SLICE:

@@ -12,6 +12,7 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.runtime.kernels.kernel import Kernel
+from shardfuse.runtime.scheduling.failures import can_fail
 from shardfuse.runtime.scheduling.prepare import prepare
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
@@ -31,6 +32,8 @@ class Schedulers:
     def __call__(self, exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str | Refusal:
         if any(expr.op.kind is ops.OpKind.LIBRARY for expr in exprs):
             return LIBRARY if len(exprs) == 1 else Refusal("a library call stays alone")
+        if any(expr.op is ops.ASSIGN for expr in exprs) and any(map(can_fail, exprs)):
+            return Refusal("an input is updated only once the ops that may fail have not")
         nest = self.nest(exprs, outputs)
         if nest is None:
             return NOTHING_TO_RUN

@@ -107,8 +107,12 @@ def test_a_scaled_softmax_of_huge_values_has_no_nan():
 
 
 def test_integer_division_by_zero_does_not_end_the_process():
-    x = torch.tensor([0, -1, 2])
-    assert run(lambda ops, x: ops.div(-(2**63), x), x).tolist() == [0, -(2**63), -(2**62)]
+    def divide(ops, x):
+        return ops.div(-(2**63), x)
+
+    with pytest.raises(RuntimeError, match=r"ZeroDivisionError: div at .*test_cpu\.py"):
+        run(divide, torch.tensor([1, 0, 2]))
+    assert run(divide, torch.tensor([-1, 2])).tolist() == [-(2**63), -(2**62)]
 
 
 @pytest.mark.parametrize("columns", [256, 333])

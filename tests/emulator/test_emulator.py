@@ -2,6 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from shardfuse import FusionDefinition
+from shardfuse.ir.ops import CHECK
+from shardfuse.ir.ops.attrs import CheckAttrs
+from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.simulator import simulate
 from tests.emulator import Emulator, Finding
 from tests.emulator.fusions import CASES, embedding, quarters, reference, run
@@ -189,6 +193,17 @@ def test_a_pointer_before_its_buffer_belongs_to_that_buffer(emulator):
 def test_a_bad_embedding_index_traps(emulator, index):
     with pytest.raises(Finding, match=r"^trap: .*an index is out of range"):
         run(emulator, embedding, [torch.tensor([0, index]), quarters(5, 16)])
+
+
+def test_a_failed_check_traps_and_a_zero_divisor_does_not(emulator):
+    x = torch.tensor([2, 0])
+    with FusionDefinition() as fd:
+        given = fd.ops.div(6, fd.from_pytorch(x)), fd.from_pytorch(x >= 0)
+        fd.add_output(*fd.fusion.record(CHECK, given, [given[0].data_type], "", CheckAttrs("no")))
+    executor = Executor(fd.fusion, choose_backend=emulator.backend)
+    assert executor.run([x, x >= 0])[0][0] == 3
+    with pytest.raises(Finding, match=r"^trap: .*an assertion"):
+        executor.run([x, x > 0])
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -110,3 +110,14 @@ def test_a_team_borrows_the_users_group_while_it_lasts(communicator):
     assert count(everyone) == size and made
     communicator.barrier()
     transport.close()
+
+
+def test_one_rank_has_an_index_out_of_range(communicator):
+    size, table = communicator.size(), torch.ones(3)
+    with FusionDefinition() as fd:
+        indices = fd.from_pytorch(torch.zeros(size, dtype=torch.long))
+        fd.add_output(fd.ops.sum(fd.ops.index_select(fd.from_pytorch(table), indices, 0)))
+        shard(indices, DeviceMesh(range(size)), 0)
+    with pytest.raises(IndexError, match="out of range"):
+        fd.execute([torch.tensor([3 if communicator.rank() == 1 else 0]), table])
+    assert fd.execute([torch.tensor([2]), table])[0].item() == size

@@ -1,4 +1,7 @@
-"""Keeps attention one op in a capture, whichever kernel torch would have chosen for the device."""
+"""Keeps attention one op in a capture, whichever kernel torch would have chosen for the device.
+
+Its mode also sees `one_hot` and `as_strided` as the user calls them, which ATen's ops do not show.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from shardfuse.frontend.pytorch.capture.masks import Masks
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
-from shardfuse.frontend.pytorch.torch_private import safe_softmax
+from shardfuse.frontend.pytorch.torch_private import is_in_functorch_transform, safe_softmax
 from shardfuse.frontend.pytorch.torch_symbolic import statically_known_true
+from shardfuse.ir.ops.attention_roles import DROWNED
 
 # A backward runs the forward of a checkpoint again.
 _CALL_ATTENTION = (F.multi_head_attention_forward, torch.autograd.grad)
@@ -30,10 +34,23 @@ class WholeAttention(TorchFunctionMode):
     ) -> Any:
         if function is F.scaled_dot_product_attention:
             return _attention(self._masks, *args, **kwargs or {})
+        if function is F.one_hot and not is_in_functorch_transform():
+            return _one_hot(*args, **kwargs or {})
+        if (name := getattr(function, "__name__", "")).startswith("as_strided"):
+            RECORDING.get().require_known_memory(name, args[0] if args else kwargs["input"])
         if function in _CALL_ATTENTION:
             with self:
                 return _unannounced(function)(*args, **kwargs or {})
         return function(*args, **kwargs or {})
+
+
+def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """As one op, which checks the classes as it goes. torch's spelling would reduce them first."""
+    if input.dtype is not torch.int64 or num_classes < 1:
+        return F.one_hot(input, num_classes)
+    made = input.new_empty(*input.shape, num_classes)
+    RECORDING.get().define("one_hot", [input], {}, [made])
+    return made
 
 
 def _unannounced(function: Any) -> Any:
@@ -58,12 +75,21 @@ def _attention(
     if torch.is_autocast_enabled(query.device.type) and query.dtype is not torch.float64:
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (x.to(dtype) for x in (query, key, value))
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(dtype)
+    # torch takes its plain form for these.
+    is_plain = {query.ndim, key.ndim} != {4} or query.shape[:1] != key.shape[:1]
+    if query.is_cuda:
+        is_plain = is_plain or query.dtype is torch.float64
+    else:
+        is_plain = is_plain or dropout_p > 0 or query.size(-1) != value.size(-1)
     if enable_gqa:
         key, value = (_repeated(x, query.size(-3) // x.size(-3)) for x in (key, value))
     batch = torch.broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
     query, key, value = (x.expand(*batch, -1, -1) for x in (query, key, value))
-    if attn_mask is not None and attn_mask.is_floating_point():
-        attn_mask = attn_mask.to(query.dtype)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    if attn_mask is not None and attn_mask.dtype not in (torch.bool, query.dtype):
+        attn_mask = attn_mask.to(wide)  # as a half, float32's lowest number would be -inf
     is_learned = attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()
     if not is_learned and (scale is None or scale > 0) and 0 <= dropout_p <= 1:
         if attn_mask is not None:
@@ -71,8 +97,11 @@ def _attention(
             is_causal = is_causal or hides_later
         options = (bool(is_causal), None if scale is None else float(scale), float(dropout_p))
         seed = _seed(query.device) if dropout_p else None
-        return _Attention.apply(query, key, value, attn_mask, seed, *options, query.is_cuda)[0]
-    wide = torch.promote_types(query.dtype, torch.float32)
+        output = _Attention.apply(query, key, value, attn_mask, seed, *options, query.is_cuda)[0]
+        if attn_mask is None or attn_mask.dtype is torch.bool or is_causal:
+            return output
+        is_off = is_plain and output.requires_grad and key.size(-2) > 0
+        return _shared_among_ties(output, attn_mask.to(wide), key.size(-2)) if is_off else output
     scores = query.to(wide) @ key.to(wide).mT * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         scores = scores.where(
@@ -82,6 +111,34 @@ def _attention(
         is_mask = attn_mask.dtype is torch.bool
         scores = scores.where(attn_mask, -math.inf) if is_mask else scores + attn_mask
     return F.dropout(safe_softmax(scores, -1), dropout_p).to(value.dtype) @ value
+
+
+def _shared_among_ties(output: torch.Tensor, mask: torch.Tensor, keys: int) -> Any:
+    """The same output, with the gradients of torch's plain form.
+
+    Where a row's mask drowns its scores, its log-sum-exp loses the number of keys too. A fused
+    backward, torch's as well as ours, then gives each key a weight of 1.
+    """
+    rows = mask.expand(*mask.shape[:-1], keys)
+    peak = rows.amax(-1, keepdim=True)
+    ties = (rows == peak).sum(-1, keepdim=True).where(peak + DROWNED == peak, 1)
+    return _Divided.apply(output, ties)
+
+
+class _Divided(torch.autograd.Function):
+    """Divides only the gradient."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return arguments[0].clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Sequence[Any], output: Any) -> None:
+        context.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        return gradients[0] / context.saved_tensors[0], None
 
 
 def _repeated(heads: torch.Tensor, count: int) -> torch.Tensor:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
+from shardfuse.frontend.pytorch.capture.domains import DOMAINS
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.lowering.rules import RULES
@@ -21,15 +24,18 @@ from shardfuse.frontend.pytorch.torch_private import (
     decomposition_table,
     disable_current_modes,
     has_kernel,
+    is_in_functorch_transform,
     next_sequence_number,
     schema_of,
     sequence_number_of,
 )
-from shardfuse.runtime.torch_private import FakeTensor
+from shardfuse.runtime.torch_private import FakeTensor, tree_leaves
 from shardfuse.stack import calling_line
 
 aten = torch.ops.aten
 _NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
+# These return nothing, and read no values.
+_WITHOUT_EFFECT = ("_assert_tensor_metadata", "record_stream")
 
 
 class _NoRule(Exception):
@@ -51,6 +57,7 @@ class Recording(TorchDispatchMode):
         self._fakes: dict[int, torch.Tensor] = {}
         self._forward_lines: dict[int, str] = {}
         self._is_decomposing = False
+        self._row_major: set[Contents] = set()  # in eager too, whatever the arguments' strides
 
     def add_input(self, tensor: torch.Tensor) -> Value:
         self._contents[id(tensor)] = tensor, Contents(value := Value.like(tensor))
@@ -88,9 +95,32 @@ class Recording(TorchDispatchMode):
                 "drop it"
             )
         base = self._contents_of(arguments[0]) if node.is_view else None
+        is_row_major = named.get("memory_format") is torch.contiguous_format or not node.operands
         for tensor, value in zip(results, values, strict=True):
             if value is not None:
-                self._contents[id(tensor)] = tensor, Contents(value, base, node if base else None)
+                contents = Contents(value, base, node if base else None)
+                self._contents[id(tensor)] = tensor, contents
+                if is_row_major or len(value.shape) < 2:
+                    self._row_major.add(contents)
+
+    def require_known_memory(self, op: object, tensor: torch.Tensor) -> None:
+        """For a user's `as_strided`. An argument's strides are not part of the capture, and most
+        ops hand their operands' memory order on."""
+        is_known = (
+            not is_in_functorch_transform() and self._contents_of(tensor).root in self._row_major
+        )
+        if not is_known or not self._is_all_of_its_memory(self.fake(tensor)):
+            raise self._unknown_memory(op)
+
+    def _is_all_of_its_memory(self, tensor: torch.Tensor) -> bool:
+        count = math.prod(self._contents_of(tensor).root.value.shape)
+        return not tensor.storage_offset() and tensor.is_contiguous() and tensor.numel() == count
+
+    def _unknown_memory(self, op: object) -> CaptureError:
+        return CaptureError(
+            f"{op} at {self._line()} reads the memory behind a tensor, and a compiled function "
+            "lays memory out by itself; call it on x.clone(memory_format=torch.contiguous_format)"
+        )
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -120,15 +150,10 @@ class Recording(TorchDispatchMode):
             with self:
                 return one_at_a_time(op, arguments, named)
         name, is_mutable = name_of(op), schema_of(op).is_mutable
-        if "as_strided" in name and (
-            arguments[0].storage_offset() or not arguments[0].is_contiguous()
-        ):
+        if "as_strided" in name and not self._is_all_of_its_memory(arguments[0]):
             if self._is_decomposing:
                 raise _NoRule
-            raise CaptureError(
-                f"{op} at {self._line()} reads the memory behind a view, and a compiled function "
-                "lays memory out by itself; call it on a contiguous clone"
-            )
+            raise self._unknown_memory(op)
         if is_mutable and name.endswith("_"):
             return self._in_place(op, arguments, named)
         if is_mutable and (outs := [a.name for a in schema_of(op).arguments if a.is_out]):
@@ -136,6 +161,10 @@ class Recording(TorchDispatchMode):
         with self:  # autograd spells most such ops out, but not inside a decomposition
             if (composed := op.decompose(*arguments, **named)) is not NotImplemented:
                 return composed
+        if _is_effect(op, [*arguments, *named.values()]):
+            return self._effect(op, arguments, named)
+        if name in DOMAINS and not self._is_decomposing:
+            arguments, named = self._checked(op, arguments, named)
         if name not in RULES:
             if (composed := self._decomposed(op, arguments, named)) is not NotImplemented:
                 return composed
@@ -151,6 +180,25 @@ class Recording(TorchDispatchMode):
                 raise _NoRule
             self.define(op, arguments, named, results)
         return result
+
+    def _effect(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> None:
+        self.define(op, arguments, named, [torch.empty((), dtype=torch.bool)])
+        self.nodes[-1] = replace(self.nodes[-1], is_effect=True)
+
+    def _checked(
+        self, op: Any, arguments: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        def require(tensor: torch.Tensor, holds: torch.Tensor, complaint: str) -> torch.Tensor:
+            self.define(
+                "require", [tensor, holds, complaint], {}, [same := torch.empty_like(tensor)]
+            )
+            return same
+
+        names = (argument.name for argument in schema_of(op).arguments)
+        given = dict(zip(names, arguments, strict=False)) | named
+        with self:
+            values = list((given | DOMAINS[name_of(op)](require, given)).values())
+        return values[: len(arguments)], dict(zip(named, values[len(arguments) :], strict=True))
 
     def _decomposed(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         if op not in decomposition_table or op.is_view:
@@ -237,6 +285,14 @@ class Recording(TorchDispatchMode):
         line = calling_line()
         self._forward_lines.setdefault(next_sequence_number() - 1, line)
         return line
+
+
+def _is_effect(op: Any, arguments: Sequence[Any]) -> bool:
+    """Whether it reads tensors, and neither returns nor updates any, as an assertion does."""
+    schema = schema_of(op)
+    if schema.returns or schema.is_mutable or name_of(op) in _WITHOUT_EFFECT:
+        return False
+    return any(isinstance(x, torch.Tensor) for x in tree_leaves(arguments))
 
 
 def _is_recomputing() -> bool:

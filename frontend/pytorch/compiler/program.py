@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, lru_cache
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -105,7 +106,8 @@ class Program:
             for place, distribution in enumerate(ports.inputs.values())
             if distribution is not None and (distribution.partial or not distribution.is_held())
         ]
-        self.takes_shards_as_is = not self._special and not translation.floats
+        has_effects = len(fusion.returned()) > len(ports.outputs)
+        self.takes_shards_as_is = not (self._special or translation.floats or has_effects)
         self._returned = lru_cache(maxsize=1)(_returned)
 
     def invocation(self, numbers: Numbers = ()) -> Invocation:
@@ -137,7 +139,7 @@ class Program:
         for place, (shape, where, is_held) in enumerate(call.outputs):
             local = outputs[place] if is_held else _nothing(outputs[place])
             outputs[place] = tuple.__new__(Placed, (local, shape, where))  # a third of Placed()
-        return outputs
+        return outputs[: len(self._ports.outputs)]
 
     def explain(self, given: Sequence[torch.Tensor], call: Invocation) -> Plan:
         return self.executor.explain(self.inputs(given, call), call.known)
@@ -146,9 +148,8 @@ class Program:
         described = []
         # A KV cache is many tensors of one shape and layout.
         at_sizes = cache(lambda layout, shape: Distribution.at_sizes(layout, shape, sizes))
-        for (tensor, layout), (_, want) in zip(
-            self._returned(plan), self._ports.outputs, strict=True
-        ):
+        wants = [want for _, want in self._ports.outputs]
+        for (tensor, layout), want in zip_longest(self._returned(plan), wants):
             shape, where = evaluate_all(tensor.extents, sizes), None
             if isinstance(want, Distribution):
                 where = want
@@ -167,13 +168,27 @@ class Program:
             full = torch.ops.aten.full.default
             translation.add(Node(full, (number,), {}, (value,), ports.source))
         ends = [*(value for value, _ in ports.outputs), *ports.updates.values()]
-        for node in needed(nodes, ends, translation.tensors.keys()):
+        steps = needed(nodes, ends, translation.tensors.keys())
+        # For each value, whether the effects before it went well, if there are any.
+        went_well: dict[Value | None, TensorView | None] = {}
+        so_far: TensorView | None = None
+        for node in steps:
             translation.add(node)
-        taken = {*targets.values()}
+            if node.is_effect:
+                (own,) = (translation.tensors[value] for value in node.results if value)
+                so_far = own if so_far is None else translation.ops.logical_and(so_far, own)
+            went_well |= dict.fromkeys(node.results, so_far)
+        views = {value: node for node in steps if node.is_view for value in node.results}
+        taken: dict[TensorView, Value] = {}
         for value, want in ports.outputs:
-            fusion.add_output(self._output(translation.tensors[value], want, taken))
+            fusion.add_output(self._output(value, want, views, taken))
+        if so_far is not None:  # an output is what keeps the effects alive
+            fusion.add_output(so_far)
         for start, end in ports.updates.items():
-            fusion.add_output(translation.ops._assign(translation.tensors[end], targets[start]))
+            new = translation.tensors[end]
+            if (may_update := went_well.get(end)) is not None:
+                new = translation.ops.where(may_update, new, translation.tensors[start])
+            fusion.add_output(translation.ops._assign(new, targets[start]))
         return targets
 
     def _add_input(self, value: Value) -> TensorView:
@@ -205,18 +220,31 @@ class Program:
         return tensor
 
     def _output(
-        self, tensor: TensorView, want: Want | P | Distribution, taken: set[TensorView]
+        self,
+        value: Value,
+        want: Want | P | Distribution,
+        views: Mapping[Value | None, Node],
+        taken: dict[TensorView, Value],
     ) -> TensorView:
-        """`taken` has the tensors whose memory is an input's or another result's."""
-        fd, holder, is_strided = self._translation.ops, tensor, False
+        """A rule may give a view, or its operand, where torch makes a new tensor.
+
+        `taken` has the tensors whose memory is a result's, each with its owner in eager.
+        """
+        base, is_new = value, True
+        while (view := views.get(base)) is not None:
+            base, is_new = view.arguments[0], is_new and view.name in ("alias", "detach")
+        fd, is_strided = self._translation.ops, False
+        holder = tensor = self._translation.tensors[value]
         while holder.producer is not None and holder.producer.op.kind is ops.OpKind.VIEW:
             is_strided |= holder.producer.op in (ops.SLICE, ops.PERMUTE, ops.EXPAND)
             holder = operands(holder.producer)[0]
         # A strided result that is passed back in, as a KV cache is, would need kernels of its own.
-        is_strided = want is Want.PROPAGATED and is_strided
-        if holder.producer is None or is_strided or (holder in taken and want is not Want.SAVED):
+        is_strided &= want is Want.PROPAGATED or (is_new and want is not Want.SAVED)
+        is_shared = holder in taken and (want is not Want.SAVED or taken[holder] is not base)
+        if holder.producer is None or is_strided or is_shared:
             tensor = fd._record_tensor(ops.COPY, tensor)
-        taken.add(holder)
+        elif want is not Want.SAVED:
+            taken[holder] = base
         if want in (Want.PROPAGATED, Want.SAVED):
             return tensor
         tensor = fd.set(tensor)

@@ -14,6 +14,7 @@ from shardfuse.errors import ShardfuseError
 
 # The Recording that this thread is inside.
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
+_CHEAP = ("_to_copy", "_unsafe_view", "empty_like", "require", "one_hot")
 
 
 class CaptureError(ShardfuseError):
@@ -46,6 +47,8 @@ class Node:
     named: dict[str, Any]
     results: tuple[Value | None, ...]
     source: str
+    # It runs for what it may raise or do, and its one result says that it went well.
+    is_effect: bool = False
 
     @cached_property
     def operands(self) -> list[Value]:
@@ -70,7 +73,7 @@ class Node:
     def is_cheap(self) -> bool:
         """Whether running it again, inside a kernel, costs less than keeping its result."""
         is_elementwise = torch.Tag.pointwise in getattr(self.op, "tags", ())
-        is_made = not self.operands or self.name in ("_to_copy", "_unsafe_view", "empty_like")
+        is_made = not self.operands or self.name in _CHEAP
         return not self.is_random and (self.is_view or is_elementwise or is_made)
 
 
@@ -80,10 +83,10 @@ def name_of(op: Any) -> str:
 
 
 def needed(nodes: Sequence[Node], results: Iterable[Value], given: Collection[Value]) -> list[Node]:
-    """Those that lead from the given values to the results, in order."""
+    """Those that lead from the given values to the results or to an effect, in order."""
     wanted, found = set(results).difference(given), []
     for node in reversed(nodes):
-        if not wanted.isdisjoint(node.results):
+        if node.is_effect or not wanted.isdisjoint(node.results):
             wanted.update(value for value in node.operands if value not in given)
             found.append(node)
     return found[::-1]
@@ -102,7 +105,7 @@ def rematerialize(
                 recomputed[place] = maker = left.pop(place)
                 pending += maker.operands
         ordered += [*(recomputed[place] for place in sorted(recomputed)), node]
-    return [*ordered, *left.values()]
+    return [*ordered, *(node for node in left.values() if not node.is_effect)]
 
 
 def saved_for_backward(

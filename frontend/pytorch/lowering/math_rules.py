@@ -9,9 +9,10 @@ from typing import Any
 from shardfuse.frontend.pytorch.lowering.site import Rules, Site, decline_if, fitting, unreshaped
 from shardfuse.frontend.pytorch.torch_private import overload_of
 from shardfuse.ir import ops
-from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.extent import product
 from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.ops.attrs import CheckAttrs
 
 RULES = Rules()
 
@@ -33,6 +34,7 @@ def _arithmetic(name: str, at: Site, *given: Any) -> Any:
 
 
 def _of_own_type(name: str, at: Site, *given: Any) -> Any:
+    decline_if(name == "abs" and at.dtype is DataType.Bool)
     for x, number in itertools.permutations(given, 2):
         if isinstance(x, TensorView) and isinstance(number, int):
             fitting(number, x.data_type)
@@ -53,16 +55,27 @@ def _add(at: Site, a: Any, b: Any, alpha: Any = 1) -> Any:
 @RULES.add("div prims.div floor_divide")
 def _div(at: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     a, b, fd = at.computed(a), at.computed(b), at.ops
-    if rounding_mode == "floor" or at.node.name == "floor_divide":
-        exact = fd.round(fd.div(fd.sub(a, fd.remainder(a, b)), b))
-        is_plain = fd.logical_or(fd.eq(b, 0), fd.logical_not(fd.isfinite(b)))
-        return fd.where(is_plain, fd.floor(fd.div(a, b)), exact)
-    return fd.trunc(fd.div(a, b)) if rounding_mode else fd.div(a, b)
+    quotient = fd.div(a, b)
+    if rounding_mode != "floor" and at.node.name != "floor_divide":
+        return fd.trunc(quotient) if rounding_mode else quotient
+    rest = fd.fmod(a, b)
+    is_over = fd.logical_and(fd.ne(rest, 0), fd.ne(fd.lt(rest, 0), fd.lt(b, 0)))
+    excess = at.cast(is_over, quotient.data_type)
+    if not at.dtype.is_floating:
+        return fd.sub(quotient, excess)
+    whole = fd.sub(fd.div(fd.sub(a, rest), b), excess)
+    below = fd.floor(whole)
+    nearest = fd.where(fd.gt(fd.sub(whole, below), 0.5), fd.add(below, 1), below)
+    signed = fd.where(fd.eq(whole, 0), fd.mul(quotient, 0), nearest)
+    return fd.where(fd.eq(b, 0), quotient, signed)
 
 
 @RULES.add("pow prims.pow")
 def _pow(at: Site, base: Any, exponent: Any) -> Any:
-    decline_if(at.dtype is DataType.Bool)
+    are_bools = all(getattr(x, "data_type", None) is DataType.Bool for x in (base, exponent))
+    decline_if(are_bools or at.dtype is DataType.Bool)
+    if at.dtype.kind is Kind.INTEGER and isinstance(exponent, int) and exponent < 0:
+        raise RuntimeError("Integers to negative integer powers are not allowed.")
     roots = {0.5: at.ops.sqrt, -0.5: at.ops.rsqrt, -1: at.ops.reciprocal}
     if at.dtype.is_floating and exponent in roots:
         return roots[exponent](at.computed(base))
@@ -80,6 +93,19 @@ def _where(at: Site, condition: TensorView, a: Any, b: Any) -> Any:
     return at.ops.where(
         at.cast(condition, DataType.Bool), at.cast(a, at.dtype), at.cast(b, at.dtype)
     )
+
+
+@RULES.add("require")
+def _require(at: Site, x: TensorView, holds: TensorView, complaint: str) -> Any:
+    return at.ops._record(ops.CHECK, [x, holds], x.data_type, CheckAttrs(complaint))
+
+
+@RULES.add("_assert_async")
+def _assert(at: Site, x: TensorView, complaint: str = "") -> Any:
+    decline_if(product(x.extents) != 1)
+    holds = at.cast(at.reshape(x, ()), DataType.Bool)
+    default = "Expected Tensor with single nonzero value, but got zero"
+    return _require(at, holds, holds, complaint or default)
 
 
 @RULES.add("clamp")
@@ -165,6 +191,7 @@ def _extreme(at: Site, x: TensorView, dim: Any = None, keepdim: bool = False) ->
     name = at.node.name.removeprefix("arg")
     if isinstance(dim, TensorView):
         return _arithmetic(f"{name}imum", at, x, dim)
+    decline_if(name != at.node.name and x.data_type is DataType.Bool)
     found = []
     if name == at.node.name:
         found.append(getattr(at.ops, name)(*_reducible(at, x, dim)))

@@ -11,6 +11,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Kind
 from shardfuse.ir.extent import Extent, Shape, product
 from shardfuse.ir.graph.tensor_view import TensorView, operands
+from shardfuse.ir.ops.attrs import IndexAttrs
 from shardfuse.ir.ops.shapes import with_size
 
 RULES = Rules()
@@ -66,7 +67,12 @@ def _slice(
     if step == 1:
         return at.narrow(x, axis, first, at.shape[axis])
     places = at.ops.iota(at.scalar(at.shape[axis]), at.scalar(first), step)
-    return at.ops.index_select(x, places, axis)
+    return _at_places(at, ops.INDEX_SELECT, axis, places, x)
+
+
+def _at_places(at: Site, op: ops.Op, axis: int, *given: TensorView) -> TensorView:
+    """With indices of our own, so that no rank need ask whether another's were in range."""
+    return at.ops._record_tensor(op, *given, attrs=IndexAttrs(axis, is_in_range=True))
 
 
 @RULES.add("select")
@@ -111,7 +117,8 @@ def _slice_scatter(
     first = _position(at, start or 0, length)
     if step != 1:
         places = at.ops.iota(at.scalar(count), at.scalar(first), step)
-        return at.ops.scatter(base, at.ops.broadcast_in_dim(places, new.shape(), [axis]), new, axis)
+        spread = at.ops.broadcast_in_dim(places, new.shape(), [axis])
+        return _at_places(at, ops.SCATTER, axis, spread, new, base)
     after = at.narrow(base, axis, first + count, length - first - count)
     return _cat(at, [at.narrow(base, axis, 0, first), new, after], axis)
 
@@ -131,7 +138,8 @@ def _pad(at: Site, x: TensorView, widths: Sequence[Any], value: Any = 0) -> Tens
 def _flip(at: Site, x: TensorView, dims: Sequence[int]) -> TensorView:
     for axis in dims if x.ndim else ():
         size = x.extents[axis]
-        x = at.ops.index_select(x, at.ops.iota(at.scalar(size), at.scalar(size - 1), -1), axis)
+        places = at.ops.iota(at.scalar(size), at.scalar(size - 1), -1)
+        x = _at_places(at, ops.INDEX_SELECT, axis % x.ndim, places, x)
     return x
 
 
@@ -146,6 +154,11 @@ def _repeat(at: Site, x: TensorView, counts: Sequence[Any]) -> TensorView:
 @RULES.add("embedding")
 def _embedding(at: Site, weight: TensorView, indices: TensorView, *options: Any) -> TensorView:
     return at.ops.index_select(weight, indices, 0)
+
+
+@RULES.add("one_hot")
+def _one_hot(at: Site, classes: TensorView) -> TensorView:
+    return at.ops.one_hot(classes, at.scalar(at.shape[-1]))
 
 
 @RULES.add("index_select")

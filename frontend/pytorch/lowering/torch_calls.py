@@ -35,6 +35,7 @@ class TorchCall:
     template: tuple[Sequence[Any], dict[str, Any]]
     labels: Sequence[Sequence[Hashable]]
     is_random: bool  # then the last operand is a seed
+    is_effect: bool
 
     def __repr__(self) -> str:
         return str(self.op.overloadpacket)
@@ -53,6 +54,8 @@ class TorchCall:
                 result = self.op(*arguments, **named)
         else:
             result = self.op(*arguments, **named)
+        if self.is_effect:
+            return [operands[0].new_ones((), dtype=torch.bool)]
         results = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         return [x.resolve_conj().resolve_neg().clone() if self.op.is_view else x for x in results]
 
@@ -80,8 +83,9 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
         for slot in (*batched, *range(len(inputs), len(shapes))):
             labels[slot][0] = "batch"
     template = tree_map_only((TensorView, Scalar), type, (arguments, named))
-    call, fusion = TorchCall(node.op, template, labels, node.is_random), at.ops._fusion
+    call = TorchCall(node.op, template, labels, node.is_random, node.is_effect)
+    fusion = at.ops._fusion
     results = list(map(fusion.new_tensor, at.dtypes, at.shapes))
-    attrs = ForeignAttrs(call, tuple(map(at.ops._extent, scalars)))
+    attrs = ForeignAttrs(call, tuple(map(at.ops._extent, scalars)), node.name not in BATCHED)
     fusion.append(ops.TORCH, inputs, results, attrs, node.source)
     return results

@@ -80,7 +80,7 @@ class Translation:
             with suppress(Declined):
                 return RULES[node.name](at, *arguments, **named)
         result = through_torch(at, *arguments, **named)
-        if node.name not in _WARNED_OF:
+        if node.name not in _WARNED_OF and not node.is_effect:
             _WARNED_OF.add(node.name)
             warnings.warn(
                 f"{node.op} at {node.source} has no generated kernel, so it runs through torch on "

@@ -104,6 +104,7 @@ def test_every_op_of_the_ir_has_its_code_and_its_reference():
     recorded = {expr.op for fusion in fusions for expr in fusion.exprs()}
     # Passes, add_output and the PyTorch front end make these, and have tests of their own.
     not_from_fd_ops = {ops.PICK, ops.SUM_IN_PARTS, ops.COPY_CHUNKS, ops.ASSIGN, ops.TORCH}
+    not_from_fd_ops |= {ops.CHECK}
     not_from_fd_ops |= {op for op in ops.BY_NAME.values() if op.is_on_shards}
     not_from_fd_ops |= {ops.ATTENTION_BLOCK, ops.ATTENTION_BLOCK_BACKWARD, *ops.ROUTED.values()}
     assert set(ops.BY_NAME.values()) - recorded == not_from_fd_ops

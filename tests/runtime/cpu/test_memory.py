@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shardfuse import FusionDefinition
-from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, BlockPool
+from shardfuse.runtime.cpu.memory import RESULTS, SMALLEST_BLOCK, BlockPool, ResultPool
 
 
 def test_a_results_memory_is_used_again_only_when_its_last_view_has_gone():
@@ -15,11 +15,30 @@ def test_a_results_memory_is_used_again_only_when_its_last_view_has_gone():
         del first
         assert (other := fd.execute([x, 3.0])[0]).data_ptr() != address
         del kept
-        assert fd.execute([x, 4.0])[0].data_ptr() == address and other.eq(3).all()
+        (last,) = fd.execute([x, 4.0])
+        assert other.eq(3).all() and last.untyped_storage().resizable()
+        # `numpy` leaves a storage that cannot be resized, which no later result may have.
+        assert last.data_ptr() == address or keep is torch.Tensor.numpy
+        del last
 
 
-def test_a_pool_holds_at_most_twice_its_peak():
-    pool = BlockPool()
+@pytest.mark.parametrize("change", ["resize_", "share_memory_", "numpy"])
+def test_a_result_owns_its_memory_whatever_became_of_an_earlier_one(change):
+    x = torch.arange(SMALLEST_BLOCK + 3.0)
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.neg(fd.from_pytorch(x)))
+    for _ in range(2):
+        (result,) = fd.execute([x])
+        storage = result.untyped_storage()
+        assert storage.resizable() and not storage.is_shared() and len(storage) == x.nbytes
+        getattr(result, change)(*[4 * len(x)] * (change == "resize_"))
+        assert torch.equal(result[: len(x)], -x)
+        del result, storage
+
+
+@pytest.mark.parametrize("kind", [BlockPool, ResultPool])
+def test_a_pool_holds_at_most_twice_its_peak(kind):
+    pool = kind()
     for size in range(SMALLEST_BLOCK, 40 * SMALLEST_BLOCK, 100_003):
         assert len(pool.take(size)) == size
         assert pool.held_bytes <= 2 * 1.125 * size
@@ -38,4 +57,5 @@ def test_torchs_large_products_come_from_the_pool_too(dtype):
     for is_tracked in (False, True):
         product = inputs[0] @ weight.requires_grad_(is_tracked).t()
         for found, expected in zip(fd.execute(inputs), (product + bias, product), strict=True):
-            assert torch.equal(found, expected) and not found.untyped_storage().resizable()
+            pooled = [kept.address for kept in RESULTS._kept[found.nbytes]]
+            assert torch.equal(found, expected) and found.data_ptr() in pooled
