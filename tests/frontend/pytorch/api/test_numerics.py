@@ -117,6 +117,7 @@ def test_a_clone_of_a_saved_tensor_may_be_updated():
     torch.testing.assert_close(x.grad, *torch.autograd.grad(x.cumsum(0).exp().sum() / 2, x))
 
 
+@pytest.mark.filterwarnings("ignore:.*runs op by op")
 @pytest.mark.parametrize("view", [torch.t, lambda x: x[1:], lambda x: x[:, ::2]])
 @pytest.mark.parametrize("step", [lambda x: x, torch.neg, lambda x: x.clone().flatten()])
 def test_as_strided_is_eagers_or_refused(view, step):
