@@ -22,6 +22,7 @@ from shardfuse.frontend.pytorch.placed import (
 )
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.frontend.pytorch.tensor import distributed_checkpoint
+from shardfuse.frontend.pytorch.tensor.alike import compare_op, compare_source
 from shardfuse.frontend.pytorch.tensor.eager import (
     is_elementwise,
     operands_of,
@@ -52,6 +53,7 @@ from shardfuse.frontend.pytorch.torch_private import (
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.launch.communicator import Communicator
+from shardfuse.multidevice.execution.replicas import has_copies, holders
 from shardfuse.multidevice.execution.sharding import check_ranks
 
 aten = torch.ops.aten
@@ -248,6 +250,7 @@ class ShardedTensor(torch.Tensor):
             return _run_view(op, args, named)
         if torch.Tag.inplace_view in op.tags:
             return _reshape_in_place(op, args, named)
+        compare_op(op, args, named)
         if targets := written(op, args, named):
             return run_update(op, args, named, targets, _run)
         result = _run(op, args, named)
@@ -372,6 +375,7 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, spec: P) -> ShardedTensor:
         local = part.clone(memory_format=torch.contiguous_format)
     else:
         local = whole.new_empty(where.local_shape(shape))
+    compare_source("the tensor to shard", whole, mesh.ranks, Placed(local, shape, where))
     made = wrap(Placed(local, shape, where), spec, strides_like(tensor))
     _alias_of(made).memory.is_strict = True
     return cast(ShardedTensor, made.requires_grad_(tensor.requires_grad))
@@ -394,7 +398,11 @@ def from_local(
             f"{list(whole)}, but passed {list(local.shape)}. Ranks {list(shown)} hold {parts}; "
             "cut the whole tensor with shard"
         )
-    return cast(ShardedTensor, _FromLocal.apply(local, Placed(local.detach(), whole, where), spec))
+    own = Placed(local.detach(), whole, where)
+    if has_copies(where.layout):
+        team = holders(where.layout, Communicator.instance().rank())
+        compare_source("the tensor given to from_local", own.local, team, own)
+    return cast(ShardedTensor, _FromLocal.apply(local, own, spec))
 
 
 def _plain(tensor: torch.Tensor, function: str, remedy: str) -> torch.Tensor:
