@@ -149,7 +149,9 @@ def draw_script(seed):
     ]
     steps = [call := step(CALLS)]
     for _ in range(draw.randint(1, 3)):
-        kinds = draw.choices([CHANGES, UPDATES, BACKWARDS, EXOTIC], [10, 6, 5, 1], k=draw.randint(1, 3))
+        kinds = draw.choices(
+            [CHANGES, UPDATES, BACKWARDS, EXOTIC], [10, 6, 5, 1], k=draw.randint(1, 3)
+        )
         steps += [*map(step, kinds), call := call if draw.random() < 0.7 else step(CALLS)]
     steps += [step(draw.choice([UPDATES, BACKWARDS, BACKWARDS]))]
     return Script(setting, draw.sample(STATEMENTS, draw.randint(1, 3)), draw.choice(RETURNS), steps)

@@ -16,6 +16,7 @@ from shardfuse.frontend.pytorch.compiler.call import PreparedCall
 from shardfuse.frontend.pytorch.compiler.variant import Variant
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.placed import Placed, placed
+from shardfuse.frontend.pytorch.state.probes import all_pass
 from shardfuse.frontend.pytorch.tensor.per_rank import in_callers_context, note_caller
 from shardfuse.frontend.pytorch.torch_private import (
     count_hooks,
@@ -58,6 +59,8 @@ class _Differentiated(torch.autograd.Function):
         )
         context.set_materialize_grads(False)
         note_caller(context)
+        first = variant.capture.first_check_of_backward
+        context.probes = call.prepared.captured.guard.probes_from(first)
         context.prepared, context.kinds = call.prepared, list(map(kind_of, inputs))
         results = _results(
             call, kind, [x._replace(local=x.local.detach()) for x in outputs[:count]]
@@ -78,6 +81,12 @@ class _Differentiated(torch.autograd.Function):
                 f"create_graph=True cannot pass through the function called at "
                 f"{prepared.variant.capture.source}; compile a function that calls "
                 f"torch.autograd.grad itself, or {_REMEDY}"
+            )
+        if not all_pass(context.probes):
+            raise CaptureError(
+                f"a hook or a custom backward in the function called at "
+                f"{prepared.variant.capture.source} reads Python state that has changed since the "
+                f"forward; change it before the forward, or {_REMEDY}"
             )
         found = {}
         if any(tangent is not None for tangent in tangents):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,11 +24,18 @@ class Forward(Compiled):
     def __init__(
         self, module: nn.Module, own_forward: Any, mesh: DeviceMesh, in_specs: Any, options: Any
     ) -> None:
-        forward = own_forward or type(module).forward.__get__(module)
-        sharding = forward if in_specs is None else _sharding_arguments(forward, mesh, in_specs)
-        super().__init__(sharding, **options)
+        self.__signature__ = inspect.signature(own_forward or type(module).forward.__get__(module))
+        parameters = self.__signature__.parameters.values()
+        names = tuple(x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD)
+
+        def forward(*arguments: Any, **named: Any) -> Any:
+            if in_specs is not None and RECORDING.get() is not None:
+                by_name = (named.get(name) for name in names[len(arguments) :])
+                _constrain_in_place((*arguments, *by_name), mesh, in_specs)
+            return (own_forward or type(module).forward.__get__(module))(*arguments, **named)
+
+        super().__init__(forward, **options)
         self._made_from = (module, own_forward, mesh, in_specs, options)
-        self.__signature__ = inspect.signature(forward)
 
     def install(self) -> None:
         vars(self._made_from[0]).update(forward=self, explain=self.explain, check=self.check)
@@ -36,21 +43,6 @@ class Forward(Compiled):
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         module, own_forward, *rest = self._made_from
         return Forward(copy.deepcopy(module, memo), copy.deepcopy(own_forward, memo), *rest)
-
-
-def _sharding_arguments(forward: Any, mesh: DeviceMesh, in_specs: Any) -> Callable[..., Any]:
-    parameters = inspect.signature(forward).parameters.values()
-    names = tuple(
-        x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
-    )
-
-    def with_sharded_arguments(*arguments: Any, **named: Any) -> Any:
-        if RECORDING.get() is not None:
-            by_name = (named.get(name) for name in names[len(arguments) :])
-            _constrain_in_place((*arguments, *by_name), mesh, in_specs)
-        return forward(*arguments, **named)
-
-    return with_sharded_arguments
 
 
 def _constrain_in_place(arguments: Sequence[Any], mesh: DeviceMesh, specs: Any) -> None:

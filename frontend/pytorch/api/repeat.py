@@ -69,7 +69,13 @@ def _is_plain(call: PreparedCall, arguments: Sequence[Any]) -> bool:
     variant, invocation = call.prepared.variant, call.prepared.invocation
     capture, (role, _, _, children) = variant.capture, variant.capture.outcome.returned
     has_effects = capture.updates or capture.outcome.writes or capture.made_differentiable
-    has_state = capture.lifted or capture.held_numbers or capture.assumptions or has_effects
+    has_state = (
+        capture.lifted
+        or capture.held_numbers
+        or capture.assumptions
+        or capture.absent_attributes
+        or has_effects
+    )
     return (
         not (capture.backward or has_state or invocation.floats or is_autocasting())
         and variant.forward.takes_shards_as_is

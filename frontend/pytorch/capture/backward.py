@@ -102,6 +102,8 @@ def _starts(
 ) -> list[tuple[Value, Any]]:
     """The nodes that receive the inputs' gradients."""
     nodes = {id(node.variable): node for node in reach if hasattr(node, "variable")}
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in reach):
+        raise CaptureError("the function has a checkpoint with use_reentrant=True")
     with disable_torch_function():
         if any(
             x.grad_fn in reach or (id(x) in nodes and count_hooks(hooks_of(x))) for _, x in real

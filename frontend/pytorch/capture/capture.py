@@ -35,6 +35,7 @@ from shardfuse.frontend.pytorch.torch_private import (
 )
 from shardfuse.progress import progress
 from shardfuse.runtime.cuda.uploads import uploaded
+from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import calling_line
 
 # torch keeps some of a capture's state for the whole process.
@@ -58,7 +59,10 @@ class Capture:
     # The places of inputs that the function makes require a gradient, or that must be contiguous.
     made_differentiable: list[int] = field(default_factory=list)
     contiguous: list[int] = field(default_factory=list)
+    # Attributes that the function looked for on a tensor, which no argument may have.
+    absent_attributes: list[str] = field(default_factory=list)
     backward: Backward | None = None
+    first_check_of_backward: int = 0  # among the guard's
     # The arguments that are neither parameters nor have gradients.
     data: list[Value] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
@@ -88,8 +92,8 @@ def capture(
             made = error
         finally:
             guard = inputs.snapshot.restore()
-        if changes := guard.bind([function, *arguments.opaque]):
-            made = CaptureError(f"the function reads what a capture disturbs: {changes[0].text}")
+    if changes := guard.bind([function, *arguments.opaque]):
+        made = CaptureError(f"the function reads what a capture disturbs: {changes[0].text}")
     return made, guard
 
 
@@ -138,15 +142,18 @@ class _Run:
             self._note_lifted()
             results = Results(recording, self._fakes)
             self._note_updates(made, results)
+            self._refuse_new_attributes([*self._fakes, *outcome.leaves])
             results.describe(outcome, keeps_views)
             self._note_lifted()
             made.nodes, made.contiguous = list(recording.nodes), self._contiguous(made)
+            made.first_check_of_backward = snapshot.count_checks()
             made.backward = self._backward(results.computed)
             self._note_lifted()
         values = (value for node in recording.nodes for value in node.results if value)
         symbols.settle(size for value in values for size in value.shape)
         made.lifted, made.held_numbers = self._lifted(), self._inputs.held_numbers
         made.assumptions = list(masks.assumptions)
+        made.absent_attributes = sorted(self._tracer.missed_attributes)
         return made
 
     def _stand_in_for(
@@ -191,6 +198,13 @@ class _Run:
                 made.updates[start] = contents.root.value
             if fake.is_leaf and fake.requires_grad and not requires_grad:
                 made.made_differentiable.append(place)
+
+    def _refuse_new_attributes(self, leaves: Sequence[Any]) -> None:
+        named = self._snapshot.attribute_names - self._inputs.attributes_of_a_stand_in
+        for name in (
+            x for leaf in leaves if isinstance(leaf, FakeTensor) for x in named & vars(leaf).keys()
+        ):
+            raise CaptureError(f"the function gives a tensor the attribute {name}")
 
     def _contiguous(self, made: Capture) -> list[int]:
         shared = {leaf.base for leaf in made.outcome.leaves if isinstance(leaf, View)}

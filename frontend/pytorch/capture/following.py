@@ -29,7 +29,7 @@ _tensor: Any = Tensor
 _NEED_REAL_TENSORS: dict[Any, str] = {
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), "prints a tensor"),
     **dict.fromkeys(
-        (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__),
+        (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__),
         "reads a tensor's memory",
     ),
     **dict.fromkeys(

@@ -13,6 +13,7 @@ from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.state.snapshot import Snapshot
 from shardfuse.frontend.pytorch.torch_private import (
+    PARAMETER_MARK,
     FakeTensorMode,
     disable_functorch,
     disable_torch_function,
@@ -39,9 +40,13 @@ class Inputs:
         # By a stand-in's id, the leaf at which its gradient arrives.
         self.leaves: dict[int, torch.Tensor] = {}
         self._varying = varying
+        with self.mode:
+            self.attributes_of_a_stand_in = {*vars(torch.empty(())), PARAMETER_MARK}
 
     def argument(self, tensor: torch.Tensor, is_dynamic: Sequence[bool]) -> torch.Tensor:
-        made = leaf = self._leaf(tensor, is_dynamic)
+        made = leaf = self._leaf(tensor, is_dynamic or ())
+        if isinstance(tensor, torch.nn.Parameter):
+            setattr(made, PARAMETER_MARK, True)
         if tensor.requires_grad and not tensor.is_leaf:  # it may be updated in place
             with self.mode, torch.enable_grad():
                 made = leaf.clone()

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Parameter
 
 from shardfuse.frontend.pytorch.graph.trees import Structure
 from shardfuse.frontend.pytorch.placed import Distribution, distribution_of, placed
 from shardfuse.frontend.pytorch.state.settings import Settings
+from shardfuse.frontend.pytorch.torch_private import PARAMETER_MARK
 
 
 class Description(NamedTuple):
@@ -18,6 +20,7 @@ class Description(NamedTuple):
     dtype: torch.dtype
     requires_grad: bool
     has_history: bool
+    is_parameter: bool
     is_cuda: bool
 
     def __str__(self) -> str:
@@ -25,6 +28,7 @@ class Description(NamedTuple):
         where = self.distribution
         traits = {
             f"as {where.layout} on {where.mesh}" if where else "": where is not None,
+            "as a parameter": self.is_parameter,
             "on a GPU": self.is_cuda,
             "with a grad_fn" if self.has_history else "that requires grad": self.requires_grad,
         }
@@ -45,14 +49,23 @@ def describe(tensor: torch.Tensor) -> Description:
     local, shape, distribution = placed(tensor)
     requires_grad = tensor.requires_grad
     has_history = requires_grad and not tensor.is_leaf
-    described = shape, distribution, local.dtype, requires_grad, has_history, local.is_cuda
+    is_parameter = type(tensor) is Parameter or hasattr(tensor, PARAMETER_MARK)
+    described = (
+        shape,
+        distribution,
+        local.dtype,
+        requires_grad,
+        has_history,
+        is_parameter,
+        local.is_cuda,
+    )
     return tuple.__new__(Description, described)  # a third of Description()
 
 
 def dynamic_axes(tensor: torch.Tensor) -> list[bool]:
     """Those whose sizes a capture need not fix."""
     shape, distribution = tensor.shape, distribution_of(tensor)
-    if isinstance(tensor, torch.nn.Parameter):
+    if isinstance(tensor, Parameter):
         return [False] * len(shape)
     pinned = distribution.fixed_axes if distribution else [False] * len(shape)
     return [size > 1 and not is_pinned for size, is_pinned in zip(shape, pinned, strict=True)]

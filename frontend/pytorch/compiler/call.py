@@ -77,6 +77,9 @@ class PreparedCall:
         capture = variant.capture
         if not all(tensors[place].is_contiguous() for place in capture.contiguous):
             return "reshapes a tensor that is not contiguous, and then updates or returns it"
+        for name in capture.absent_attributes:
+            if any(hasattr(x, name) for x in tensors[: len(tensors) - len(capture.lifted)]):
+                return f"reads the attribute {name} of a tensor argument"
         if written := [*variant.updated, *capture.overwritten]:
             memory = list(map(memory_of, tensors))
             counts = Counter(memory)

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import importlib
-import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from shardfuse.cache import Cache
 from shardfuse.errors import ShardingError
 from shardfuse.frontend.pytorch.capture.signature import (
-    Description,
     Key,
-    describe,
     difference,
-    dynamic_axes,
-    with_open_sizes,
 )
 from shardfuse.frontend.pytorch.compiler.call import Prepared, PreparedCall
 from shardfuse.frontend.pytorch.compiler.captured import Captured, Uncaptured
 from shardfuse.frontend.pytorch.compiler.program import Want
+from shardfuse.frontend.pytorch.compiler.request import History, Request, Symbolic, described
 from shardfuse.frontend.pytorch.compiler.variant import Variant
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Value
 from shardfuse.frontend.pytorch.graph.results import View
@@ -44,18 +41,6 @@ MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
 CAPTURES_BEFORE_A_WARNING = 8
 # A function whose own writes outdate this many captures in a row runs op by op.
 MAX_GENERATIONS = 3
-
-
-class _Request(NamedTuple):
-    """A call that is not warm, as far as it chooses a capture."""
-
-    arguments: Flattener
-    tensors: list[torch.Tensor]  # the distinct ones
-    roots: list[Any]  # of Python's state
-    key: Key
-    # For each leaf, what may change: a bool for a float, and for a tensor one for each axis.
-    varying: list[Any]
-    numbers: list[float]  # the present values of those
 
 
 class Function:
@@ -81,33 +66,19 @@ class Function:
         self._captures: Cache[Captured, None] = Cache(MAX_CAPTURES)
         self._uncaptured: Cache[Hashable, Uncaptured] = Cache(MAX_CAPTURES)
         self._warm: Cache[Hashable, Prepared] = Cache(MAX_WARM_CALLS)
-        # By leaf: the first value of each float, or None once it has changed.
-        self._floats: dict[tuple[int, int], str | None] = {}
-        # The paths of the floats and tensors in Python's state whose values or sizes have changed.
-        self._varying_state: set[str] = set()
-        self._takes_symbols = True
+        self._history, self._symbolic = History(), Symbolic.ALL_THAT_CHANGES
 
     def prepare(
         self, arguments: Flattener, structure: Structure, whole: bool
     ) -> PreparedCall | Uncaptured:
         """With `whole`, results go to every rank."""
-        tensors, described = _described(arguments.leaves)
+        tensors, descriptions = described(arguments.leaves)
         context, roots = (structure, whole, torch_settings()), [self._function, *arguments.opaque]
-        prepared = self._warm.get(signature := (context, *described))
+        prepared = self._warm.get(signature := (context, *descriptions))
         if prepared is None or not prepared.serves(roots, tensors):
-            request = self._request(arguments, roots, context)
-            found = self._find(request) or self._capture(request)
-            if isinstance(found, Uncaptured):
-                has_symbols = self._varying_state or True in request.varying
-                if (
-                    self._takes_symbols
-                    and has_symbols
-                    and not isinstance(found.error, CaptureError)
-                ):
-                    self._takes_symbols = False  # not all of Python and torch do
-                    return self.prepare(arguments, structure, whole)
+            if isinstance(found := self._prepare(arguments, roots, context), Uncaptured):
                 return found
-            self._warm.put(signature, prepared := self._prepared(found, request))
+            self._warm.put(signature, prepared := found)
         captured = prepared.captured
         return PreparedCall(prepared, arguments, tensors + captured.lifted, captured.objects)
 
@@ -115,29 +86,32 @@ class Function:
         """Calls like this one are not captured again, now that it has run op by op."""
         self._uncaptured.put(uncaptured.key, uncaptured)
 
-    def _request(self, arguments: Flattener, roots: list[Any], context: Any) -> _Request:
-        leaves, (tensors, described) = arguments.leaves, _described(arguments.leaves)
-        kinds, varying, numbers = [], [], []
-        for place, (leaf, description) in enumerate(zip(leaves, described, strict=True)):
-            varies: Any = False
-            if isinstance(description, str):
-                if self._floats.setdefault((len(leaves), place), description) != description:
-                    self._floats[len(leaves), place] = None
-                has_changed = self._floats[len(leaves), place] is None
-                varies = has_changed and math.isfinite(leaf) and self._takes_symbols
-                numbers += [float(leaf)] * varies
-                description = None if varies else description
-            elif isinstance(description, Description):
-                varies = () if isinstance(leaf, torch.nn.Parameter) else dynamic_axes(leaf)
-                numbers += [leaf.shape[axis] for axis, is_open in enumerate(varies) if is_open]
-                description = with_open_sizes(leaf)
-            varying.append(varies)
-            kinds.append(description)
-        return _Request(
-            arguments, tensors, roots, Key._make((*context, tuple(kinds))), varying, numbers
-        )
+    def _prepare(
+        self, arguments: Flattener, roots: list[Any], context: Any
+    ) -> Prepared | Uncaptured:
+        """A failure that symbols may have caused is tried again with fewer of them."""
+        failures: list[Uncaptured] = []
+        for symbolic in sorted((x for x in Symbolic if x <= self._symbolic), reverse=True):
+            request = self._history.request(arguments, roots, context, symbolic)
+            if failures and failures[-1].key == request.key and not self._history.varying_state:
+                continue
+            found = (known := self._find(request)) or self._capture(request, bool(failures))
+            if isinstance(found, Uncaptured):
+                failures.append(found)
+                if known or isinstance(found.error, CaptureError):
+                    break
+                continue
+            try:
+                prepared = self._prepared(found, request)
+            except CaptureError as error:
+                del self._captures[found]
+                failures.append(Uncaptured(request.key, error, found.guard))
+                continue
+            self._symbolic = symbolic
+            return prepared
+        return replace(failures[0], error=failures[-1].error) if failures[1:] else failures[0]
 
-    def _find(self, request: _Request) -> Captured | Uncaptured | None:
+    def _find(self, request: Request) -> Captured | Uncaptured | None:
         alike = [captured for captured in self._captures if captured.key == request.key]
         for captured in sorted(alike, key=lambda x: not x.is_current(request.roots)):
             if not _objections(captured, request):
@@ -145,7 +119,7 @@ class Function:
         uncaptured = self._uncaptured.get(request.key)
         return uncaptured if uncaptured and not uncaptured.changes(request.roots) else None
 
-    def _capture(self, request: _Request) -> Captured | Uncaptured:
+    def _capture(self, request: Request, is_retry: bool) -> Captured | Uncaptured:
         key, generation = request.key, 0
         alike = [captured for captured in self._captures if captured.key == key]
         failed = self._uncaptured.pop(key, None)
@@ -157,26 +131,21 @@ class Function:
             if generation == MAX_GENERATIONS:
                 error = CaptureError(f"the function changes {own[0].path} at every call")
                 return Uncaptured(key, error, last.guard, frozenset(x.path for x in changes))
-        self._varying_state.update(change.path for change in changes if change.is_number)
-        if changes or self._captures:
+        self._history.varying_state.update(change.path for change in changes if change.is_number)
+        self.capture_count += not is_retry
+        if not is_retry and (changes or self._captures):
             self._report(changes[0].text if changes else self._difference(key))
-        self.capture_count += 1
         # A DTensor has views of its own, and a result with a spec has been moved there.
-        keeps_views = not (
-            self._is_one_op or self._out_specs or any(map(is_dtensor, request.tensors))
-        )
-        varying_state = self._varying_state if self._takes_symbols else ()
+        copies_views = self._is_one_op or self._out_specs or any(map(is_dtensor, request.tensors))
         made, guard = _lazily("capture.capture").capture(
-            self._function, request.arguments, key.structure, request.varying, varying_state,
-            keeps_views,
+            self._function, request.arguments, key.structure, request.varying,
+            request.varying_state, not copies_views,
         )  # fmt: skip
-        if not isinstance(made, Exception):
-            self._captures.put(captured := Captured(key, made, guard, generation), None)
-            return captured
-        restless = (
-            (failed.restless | {change.path for change in changes}) if failed else frozenset()
-        )
-        return Uncaptured(key, made, guard, restless)
+        if isinstance(made, Exception):
+            restless = failed.restless.union(x.path for x in changes) if failed else frozenset()
+            return Uncaptured(key, made, guard, restless)
+        self._captures.put(captured := Captured(key, made, guard, generation), None)
+        return captured
 
     def _difference(self, key: Key) -> str:
         last: Any = self.latest.captured if self.latest else next(reversed(self._captures))
@@ -187,14 +156,14 @@ class Function:
             return
         text = f"the function called at {calling_line()} is captured again, because {reason}"
         Communicator.of_one().dumper(read_options())("recapture", lambda: text)
-        if self.capture_count + 1 == CAPTURES_BEFORE_A_WARNING:
+        if self.capture_count == CAPTURES_BEFORE_A_WARNING:
             warnings.warn(
                 f"{text}. That makes {CAPTURES_BEFORE_A_WARNING} captures; keep a number that "
                 "changes in a float or a tensor, and see NVFUSER_DUMP=recapture",
                 stacklevel=2,
             )
 
-    def _prepared(self, captured: Captured, request: _Request) -> Prepared:
+    def _prepared(self, captured: Captured, request: Request) -> Prepared:
         capture, numbers = captured.capture, [*request.numbers, *captured.numbers]
         if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
             distributions = [placed(x).distribution for x in (*request.tensors, *captured.lifted)]
@@ -221,23 +190,7 @@ class Function:
         return wants
 
 
-def _described(leaves: Sequence[Any]) -> tuple[list[torch.Tensor], list[Hashable]]:
-    """The distinct tensors, and what each leaf is. A tensor that comes again is its first place."""
-    places: dict[int, int] = {}
-    tensors: list[torch.Tensor] = []
-    described: list[Hashable] = []
-    for leaf in leaves:
-        if not isinstance(leaf, torch.Tensor):
-            described.append(leaf.hex())
-        elif (first := places.setdefault(id(leaf), len(tensors))) < len(tensors):
-            described.append(first)
-        else:
-            tensors.append(leaf)
-            described.append(describe(leaf))
-    return tensors, described
-
-
-def _objections(captured: Captured, request: _Request) -> list[Change]:
+def _objections(captured: Captured, request: Request) -> list[Change]:
     """Why a capture with the request's key does not serve it."""
     if changes := captured.changes(request.roots):
         return changes

@@ -128,6 +128,11 @@ class Guard:
         self._restless_probes = self._probes_of({n: seen[n] for n in restless})
         return []
 
+    def probes_from(self, first: int) -> list[Probe]:
+        """Of the entries that were first read after so many checks, as they are now."""
+        places = range(first, len(self._checks))
+        return self._probes_of({n: self._seen[n] for n in places if type(self._checks[n]) is Entry})
+
     def _has_moved(self, place: int, holder: Any, found: Any) -> bool:
         check, (old_holder, old) = self._checks[place], self._seen.get(place, (holder, found))
         is_table = isinstance(check, Table)

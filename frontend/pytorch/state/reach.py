@@ -85,6 +85,7 @@ class Reach:
         self._snapshot.note(roots := tuple(roots), "roots")
         for root in roots:
             self._snapshot.note(root, "self" if type(root) is MethodType else type(root).__name__)
+        self.use_name(Scope.ATTRIBUTE, "forward", ())  # torch and shardfuse look it up unseen
         self._use_whole(self._snapshot.table(roots, access.TUPLE, _ITEM))
         self._settle()
 
@@ -223,7 +224,7 @@ class Reach:
         snapshot.pin(snapshot.entry(table, "__code__"))
         defaults = (key for key in ("__defaults__", "__kwdefaults__") if getattr(function, key))
         self._queue += ((table, key, ()) for key in defaults if is_followed)
-        if vars(function):
+        if is_followed or vars(function):
             self._open_attributes(function)
         if function.__closure__:
             cells = self._part(

@@ -84,6 +84,9 @@ class Snapshot:
         self._checks.append(Entry(table, key, number, value if number is None else None))
         return value
 
+    def count_checks(self) -> int:
+        return len(self._checks)
+
     def writes(self) -> Iterator[tuple[Write, list[Any]]]:
         """Each with the values that it wrote."""
         for table in self.before:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -16,6 +17,7 @@ import torch
 from shardfuse.frontend.pytorch.state.bytecode import Lookup, Scope, lookups_of
 from shardfuse.frontend.pytorch.state.libraries import is_impure_name, is_standard, is_trusted
 from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
+from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import user_lines
 
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
@@ -26,6 +28,7 @@ _UNDERSTOOD = tuple(
     f"torch.nn.modules.module.Module.{name}" for name in ("__init__", *_SPECIAL_BY_NAME)
 )
 _RUN_ONCE = ("importlib._bootstrap._find_and_load", "logging.Logger.isEnabledFor")
+_PRINT_SYMBOLS = ("torch.SymInt.__repr__", "torch.SymFloat.__repr__")
 _NUMBERS: dict[type, Any] = {torch.SymFloat: 0.0, torch.SymInt: 0}
 
 
@@ -35,6 +38,7 @@ class _Role(Enum):
     TRUSTED = auto()
     IMPURE = auto()
     RUN_ONCE = auto()
+    PRINTS_SYMBOL = auto()
 
 
 class Tracer:
@@ -48,6 +52,8 @@ class Tracer:
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._running_once: ExitStack | None = None
         self._trace = self._on_call
+        # The names of the attributes that a stand-in was asked for and lacked. A real one may not.
+        self.missed_attributes: set[str] = set()
 
     @property
     def is_following(self) -> bool:
@@ -92,6 +98,8 @@ class Tracer:
             return None
         if role is _Role.IMPURE:
             refuse(f"calls {code.co_qualname}", frame.f_back)
+        if role is _Role.PRINTS_SYMBOL:
+            return _fix_for_printing(frame.f_locals["self"])
         if id(code) not in self._unseen:
             self._unseen[id(code)] = dict(lookups_of(code))
             # torch calls some methods, such as a Function's backward, by no lookup that is seen.
@@ -135,10 +143,15 @@ class Tracer:
             for value in frame.f_locals.values():
                 reach.use_all_attributes(value)
             return True
-        elif name in _SPECIAL_BY_NAME:
-            for value in (*frame.f_code.co_consts, *frame.f_locals.values()):
-                if type(value) is str and value not in _READ_ALL:
-                    reach.use_name(Scope.ATTRIBUTE, value, () if "get" in name else None)
+        elif name in (*_SPECIAL_BY_NAME, "format"):  # these look up names that are in strings
+            texts = (
+                x for x in (*frame.f_code.co_consts, *frame.f_locals.values()) if type(x) is str
+            )
+            found = (x for text in texts for x in re.findall(r"(?:^|\.)(\w+)(?=$|[.:!}[])", text))
+            for other in {name, *found}.difference(_READ_ALL):
+                reach.use_name(
+                    Scope.ATTRIBUTE, other, None if name.startswith(("__set", "__del")) else ()
+                )
             return True
         else:
             reach.use_name(scope, name, chain)
@@ -159,6 +172,12 @@ class Tracer:
 
     def _watched(self, builtin: str) -> Callable[..., Any]:
         def show(holder: Any, name: Any = "__dict__", *_: Any) -> None:
+            if (
+                isinstance(holder, FakeTensor)
+                and builtin != "setattr"
+                and not hasattr(holder, name)
+            ):
+                self.missed_attributes.add(name)
             if name in _READ_ALL:
                 self._reach.use_all_attributes(holder)
             elif builtin == "getattr":
@@ -188,11 +207,19 @@ def _role(frame: FrameType) -> _Role:
     name = f"{module}.{frame.f_code.co_qualname}"
     if name in _RUN_ONCE:
         return _Role.RUN_ONCE
+    if name in _PRINT_SYMBOLS:
+        return _Role.PRINTS_SYMBOL
     if is_impure_name(name):
         return _Role.IMPURE
     if is_trusted(module) or name in _UNDERSTOOD:
         return _Role.TRUSTED
     return _Role.STANDARD if is_standard(module) else _Role.FOLLOWED
+
+
+def _fix_for_printing(symbol: Any) -> None:
+    """Its text may be a cache's key, so that must be the number's. torch notes what is asked."""
+    if isinstance(symbol, torch.SymFloat) or str(int(symbol)) != str(symbol):
+        raise TypeError("a number that changes between calls is made into text")
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:

@@ -138,9 +138,11 @@ def _run_compiled(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap
 def _call(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
     flattener = Flattener()
     structure = flattener.flatten((arguments, named))
-    call = _function_of(op).own().prepare(flattener, structure, whole=False)
+    call = (function := _function_of(op).own()).prepare(flattener, structure, whole=False)
     if isinstance(call, Uncaptured):
-        raise call.error
+        if isinstance(call.error, CaptureError):
+            function.keep(call)
+        raise call.error.with_traceback(None)
     return call.result(list(map(wrap, call.run())))
 
 
