@@ -67,6 +67,8 @@ def failure(collective: Collective, rank: int, error: Exception) -> Communicatio
 
 def as_bytes(buffer: torch.Tensor) -> torch.Tensor:
     """Data that is only moved travels as bytes, which every library takes."""
+    if buffer.numel() == 1:  # it counts as contiguous at any stride
+        buffer = buffer.as_strided((1,), (1,))
     return buffer.view(torch.uint8) if buffer.numel() else buffer.new_empty(0, dtype=torch.uint8)
 
 

@@ -15,9 +15,11 @@ from shardfuse.frontend.nvfuser.sharded_inputs import (
     with_layouts,
     wrapped,
 )
+from shardfuse.frontend.pytorch.placed import after_update
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.execution.arguments import apart_from_updated
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.execution.sharding import Sharding
 from shardfuse.options import DISABLES, ENABLES, check_names
@@ -65,10 +67,15 @@ class FusionExecutorCache:
         given = flattened(inputs)
         if ShardedTensor not in map(type, given):
             self._latest = executor = self._executor()
+            if executor.updated:
+                given = apart_from_updated(given, executor.updated)
             return executor.run(given, _device(device), switches)
         self._latest = executor = self._executor(distributions_of(given))
         shards, known = unwrapped(self._fusion, given)
-        return wrapped(executor, executor.run(shards, _device(device), switches, known))
+        shards = apart_from_updated(shards, executor.updated)
+        outputs = executor.run(shards, _device(device), switches, known)
+        after_update(*(given[place] for place in executor.updated))
+        return wrapped(executor, outputs)
 
     def explain(self, inputs: Iterable[object]) -> Plan:
         given = flattened(inputs)

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Complex, Integral, Real
+from typing import Any
 
 import torch
 
@@ -270,3 +271,17 @@ def _stride_formulas(name: str, tensor: torch.Tensor, values: dict[str, int]) ->
         if stride:
             dense[stride * size] = formulas[axis] * symbol(f"size{axis}")
     return tuple(formulas)
+
+
+def apart_from_updated(given: list[Any], updated: Sequence[int]) -> list[Any]:
+    """An input that shares memory with an updated one is copied, so that it is read as it was."""
+    targets = [x for n, x in enumerate(given) if n in updated and isinstance(x, torch.Tensor)]
+    if not targets:
+        return given
+    written, ids = {x.untyped_storage().data_ptr() for x in targets} - {0}, set(map(id, targets))
+
+    def is_shared(x: Any) -> bool:
+        is_dense = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
+        return is_dense and id(x) not in ids and x.untyped_storage().data_ptr() in written
+
+    return [x.clone() if is_shared(x) else x for x in given]

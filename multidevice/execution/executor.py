@@ -115,6 +115,7 @@ class Executor:
         self._is_like_latest: Callable[..., bool] | None = None
         self._agreed: Cache[Hashable, _Agreed] = Cache(MAX_BOUND_SIZES)
         self._bound: dict[Key, BoundCall] = {}  # it has the keys that `_agreed` has
+        self.updated = planner.updated  # the places of the inputs that it writes to
         self._graphs = Graphs(planner.updated)
         self._seeds: dict[torch.device, CallSeed] = {}
 

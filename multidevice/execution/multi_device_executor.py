@@ -9,6 +9,7 @@ import torch
 from shardfuse.errors import DefinitionError, OptionError
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.transforms.rewrite import copy_fusion
+from shardfuse.multidevice.execution.arguments import apart_from_updated
 from shardfuse.multidevice.execution.executor import Executor
 
 CommunicatorBackend = Enum("CommunicatorBackend", ["nccl", "ucc", "cuda"])
@@ -40,7 +41,7 @@ class MultiDeviceExecutor:
     def run(self, args: Iterable[object]) -> list[torch.Tensor]:
         if isinstance(args, torch.Tensor):
             raise TypeError("args must be a list; write [tensor]")
-        return self._executor.run(list(args))
+        return self._executor.run(apart_from_updated(list(args), self._executor.updated))
 
     def __str__(self) -> str:
         return self._executor.print_host_program()

@@ -40,7 +40,7 @@ class WholeAttention(TorchFunctionMode):
             RECORDING.get().require_known_memory(name, args[0] if args else kwargs["input"])
         if function in _CALL_ATTENTION:
             with self:
-                return _unannounced(function)(*args, **kwargs or {})
+                return unannounced(function)(*args, **kwargs or {})
         return function(*args, **kwargs or {})
 
 
@@ -53,7 +53,7 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return made
 
 
-def _unannounced(function: Any) -> Any:
+def unannounced(function: Any) -> Any:
     """A copy that does not hand itself to the mode, which would then be off inside it."""
     names = function.__globals__ | {"has_torch_function": lambda operands: False}
     copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
-from shardfuse.frontend.pytorch.capture.attention import _unannounced as unannounced
+from shardfuse.frontend.pytorch.capture.attention import unannounced
 from shardfuse.frontend.pytorch.capture.recording import Recording
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.state.reach import Unrepeatable
@@ -65,12 +65,6 @@ class FollowedRecording(Recording):
             return tensor
         made: Tensor = self._tracer.unfollowed(super().fake, tensor)
         return made
-
-    def contents(self, tensor: Tensor) -> Contents:
-        return self._contents_of(tensor)
-
-    def tensor_with(self, contents: Contents) -> Tensor | None:
-        return next((tensor for tensor, own in self._contents.values() if own is contents), None)
 
 
 class StandIns(TorchFunctionMode):

@@ -77,8 +77,14 @@ class Recording(TorchDispatchMode):
             self.lifted_inputs.append((tensor, self.add_input(made)))
         return self._fakes[id(tensor)]
 
+    def contents(self, tensor: torch.Tensor) -> Contents:
+        return self._contents[id(self.fake(tensor))][1]
+
+    def tensor_with(self, contents: Contents) -> torch.Tensor | None:
+        return next((tensor for tensor, own in self._contents.values() if own is contents), None)
+
     def value(self, tensor: torch.Tensor) -> Value:
-        return self._contents_of(tensor).read(self.nodes)
+        return self.contents(tensor).read(self.nodes)
 
     def define(
         self, op: Any, arguments: Sequence[Any], named: Mapping[str, Any], results: Sequence[Any]
@@ -94,7 +100,7 @@ class Recording(TorchDispatchMode):
                 "others when it runs again; put the checkpoint round the compiled function, or "
                 "drop it"
             )
-        base = self._contents_of(arguments[0]) if node.is_view else None
+        base = self.contents(arguments[0]) if node.is_view else None
         is_row_major = named.get("memory_format") is torch.contiguous_format or not node.operands
         for tensor, value in zip(results, values, strict=True):
             if value is not None:
@@ -106,14 +112,12 @@ class Recording(TorchDispatchMode):
     def require_known_memory(self, op: object, tensor: torch.Tensor) -> None:
         """For a user's `as_strided`. An argument's strides are not part of the capture, and most
         ops hand their operands' memory order on."""
-        is_known = (
-            not is_in_functorch_transform() and self._contents_of(tensor).root in self._row_major
-        )
+        is_known = not is_in_functorch_transform() and self.contents(tensor).root in self._row_major
         if not is_known or not self._is_all_of_its_memory(self.fake(tensor)):
             raise self._unknown_memory(op)
 
     def _is_all_of_its_memory(self, tensor: torch.Tensor) -> bool:
-        count = math.prod(self._contents_of(tensor).root.value.shape)
+        count = math.prod(self.contents(tensor).root.value.shape)
         return not tensor.storage_offset() and tensor.is_contiguous() and tensor.numel() == count
 
     def _unknown_memory(self, op: object) -> CaptureError:
@@ -211,9 +215,9 @@ class Recording(TorchDispatchMode):
                     return result
                 # It may return an operand or a view of one, where the op makes a new tensor.
                 given = [x for x in [*arguments, *named.values()] if isinstance(x, torch.Tensor)]
-                roots = [self._contents_of(x).root for x in given]
+                roots = [self.contents(x).root for x in given]
                 return _each_tensor(
-                    result, lambda x: x.clone() if self._contents_of(x).root in roots else x
+                    result, lambda x: x.clone() if self.contents(x).root in roots else x
                 )
         except (_NoRule, *_NEEDS_DATA):
             return NotImplemented
@@ -228,10 +232,14 @@ class Recording(TorchDispatchMode):
             raise CaptureError(
                 f"{op} at {self._line()} cannot be captured; use a form that returns"
             )
+        # torch leaves out an argument that has its default, and the plain op's may be another.
+        for declared in schema_of(op).arguments[len(arguments) :]:
+            if not declared.kwarg_only and declared.name not in named:
+                arguments = [*arguments, declared.default_value]
         with self:
             result = plain(*arguments, **named)
         if torch.Tag.inplace_view in op.tags:
-            self._contents[id(target)] = target, self._contents_of(result)
+            self._contents[id(target)] = target, self.contents(result)
             return op(*arguments, **named)
         return self._written(target, result)
 
@@ -253,7 +261,7 @@ class Recording(TorchDispatchMode):
             )
         with self:
             value = self.value(result if result.dtype is target.dtype else result.to(target.dtype))
-        self._contents_of(target).write(value, self.nodes, self._line())
+        self.contents(target).write(value, self.nodes, self._line())
         if isinstance(target, FakeTensor):
             target.constant = None
         return target
@@ -272,9 +280,6 @@ class Recording(TorchDispatchMode):
                 number = real.item() if real.numel() else 0
             self.define(aten.full.default, [real.shape, number], {}, [made])
         return made
-
-    def _contents_of(self, tensor: torch.Tensor) -> Contents:
-        return self._contents[id(self.fake(tensor))][1]
 
     def _line(self) -> str:
         """The user's line. A backward op has that of the op that it differentiates."""

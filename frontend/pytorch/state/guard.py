@@ -142,7 +142,8 @@ class Guard:
 
     def _match(self, places: Iterable[int], objects: list[Any]) -> _Match:
         """Fills in the objects that are MISSING."""
-        match, failed = _Match([], {}), set()
+        match = _Match([], {})
+        failed: set[Table] = set()
         for place in places:
             table = _table_of(check := self._checks[place])
             if (holder := objects[table.number]) is MISSING or table in failed:

@@ -85,7 +85,8 @@ class Reach:
         self._snapshot.note(roots := tuple(roots), "roots")
         for root in roots:
             self._snapshot.note(root, "self" if type(root) is MethodType else type(root).__name__)
-        self.use_name(Scope.ATTRIBUTE, "forward", ())  # torch and shardfuse look it up unseen
+        for name in ("forward", "backward", "setup_context"):  # torch looks these up unseen
+            self.use_name(Scope.ATTRIBUTE, name, ())
         self._use_whole(self._snapshot.table(roots, access.TUPLE, _ITEM))
         self._settle()
 
@@ -123,7 +124,7 @@ class Reach:
     def _follow(self, value: Any, chain: Chain) -> None:
         """A dict or a module does not escape if the function only takes one entry from it."""
         snapshot, kind = self._snapshot, type(value)
-        is_item, key = chain[0] if chain else (True, MISSING)
+        is_item, key = chain[0] if chain else (True, "")
         if is_item and chain and kind is dict and value is not sys.modules:
             self._queue.append((snapshot.table(value, access.DICT, _ITEM), key, chain[1:]))
         elif is_item:

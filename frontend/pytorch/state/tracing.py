@@ -102,8 +102,6 @@ class Tracer:
             return _fix_for_printing(frame.f_locals["self"])
         if id(code) not in self._unseen:
             self._unseen[id(code)] = dict(lookups_of(code))
-            # torch calls some methods, such as a Function's backward, by no lookup that is seen.
-            self._use(frame, Lookup(Scope.ATTRIBUTE, code.co_name, ()))
         frame.f_trace = self._on_instruction  # Python 3.13 wants it before the next line
         frame.f_trace_lines, frame.f_trace_opcodes = False, bool(self._unseen[id(code)])
         return self._on_instruction

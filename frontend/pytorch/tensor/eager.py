@@ -33,6 +33,7 @@ _ELEMENTWISE = (
     *("detach", "alias", "clone", "_to_copy", "copy", "zero", "fill", "masked_fill"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 )
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _GIVE_NUMBERS = ("_local_scalar_dense", "item", "equal", "is_nonzero", "allclose")
 # In training, these update the running statistics, though their schemas do not say so.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
@@ -43,9 +44,6 @@ _WARNED_OF: set[str] = set()
 def run_eagerly(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
     if _name(op) in _GIVE_NUMBERS:
         return op(*mapped(_whole, arguments), **named)
-    if op is torch.ops.aten.bernoulli_.float and len(arguments) == 1:
-        # torch drops a p of 0.5, and without one `bernoulli` takes the tensor for probabilities.
-        return arguments[0].copy_(torch.ops.aten.bernoulli.p(arguments[0], 0.5, **named))
     operands, targets = (
         list(map(placed, operands_of(arguments, named))),
         written(op, arguments, named),
@@ -191,7 +189,10 @@ def _local_model(op: Any, operands: Sequence[Placed], targets: Sequence[Any]) ->
     # torch would resize a shard that is given as `out` and does not fit.
     if where.is_replicated and (not targets or _name(op).endswith(("_", *_BATCH_NORMS))):
         return model if all(placed(x).distribution for x in targets) else None
-    if not is_elementwise(op):
+    # Compiled, an integer division by a 0 on one rank raises on all.
+    is_division = _name(op).removesuffix("_") in _DIVISIONS
+    is_integer = not any(x.local.is_floating_point() or x.local.is_complex() for x in operands)
+    if not is_elementwise(op) or (is_division and is_integer):
         return None
 
     def is_alike(other: Placed) -> bool:

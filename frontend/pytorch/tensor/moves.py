@@ -44,8 +44,6 @@ def moved(tensor: Placed, target: Distribution | None) -> Placed:
         return tensor
     if target is None and source is not None and source.is_everywhere():
         return Placed(local.clone(), shape, None)  # so one rank may ask alone, to print a loss
-    if local.ndim and local.stride(-1) != 1:  # even one such element cannot be sent as bytes
-        local = local.clone(memory_format=torch.contiguous_format)
     program, call = _programs.own()(tuple(shape), local.dtype, source, target)
     return program.run([local], call)[0]
 

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+import shardfuse as sf
 from shardfuse import P
 from tests.frontend.pytorch.one_device import as_on_one_device, filled
 
@@ -74,3 +75,23 @@ def test_in_specs_leave_the_arguments_themselves_to_the_forward(on):
         by_position, by_name = model.explain(x, rows), model.explain(rows=rows, x=x)
         assert len(by_name.collectives) == len(by_position.collectives) > 0
     return model(x, rows=rows), x, rows
+
+
+@as_on_one_device()
+def test_updates_reach_the_base_and_the_views_of_a_sharded_argument(on):
+    double, x = on.compile(lambda x: x.mul_(2)), on.shard(X, "x")
+    across, within = x[1:3], x[:, 1:3]
+    for target in (across, within, x):
+        double(target)
+    return x, across, within
+
+
+def test_a_definition_reads_an_input_that_overlaps_an_updated_one_as_it_was():
+    with sf.FusionDefinition() as fd:
+        a, b = (fd.define_tensor([-1], dtype=sf.DataType.Float) for _ in range(2))
+        fd.add_output(fd.ops.add(a, b), a)
+    for run in (fd.execute, sf.multidevice.MultiDeviceExecutor(fd.fusion).run):
+        for _ in range(3):
+            run([torch.ones(5)[1:], torch.ones(4)])
+        run([(x := torch.arange(5.0))[1:], x[:4]])
+        assert x.tolist() == [0, 1, 3, 5, 7]

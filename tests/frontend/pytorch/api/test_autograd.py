@@ -145,3 +145,26 @@ def test_a_gradient_between_results_is_refused_and_no_other(name):
     assert torch.autograd.grad(features.sum(), features)[0].tolist() == [1] * 4
     with pytest.raises(sf.ShardfuseError, match="was computed from another"):
         ASKS[name](features, loss)
+
+
+def test_state_that_only_the_backward_reads_must_stay_until_then():
+    settings = {"factor": 2}
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+        backward = staticmethod(lambda context, gradient: gradient * settings["factor"])
+
+    function, x = sf.compile(lambda x: Scaled.apply(x)), X.clone().requires_grad_()
+    for settings["factor"] in (2, 3):
+        assert torch.autograd.grad(function(x).sum(), x)[0][0] == settings["factor"]
+    y, settings["factor"] = function(x), 4
+    with pytest.raises(sf.ShardfuseError, match="changed since the forward"):
+        y.sum().backward()
+
+
+@as_on_one_device(op_by_op="use_reentrant=True")
+def test_a_reentrant_checkpoint(on):
+    on.compile(lambda x: checkpoint(torch.sin, x, use_reentrant=True))(
+        x := leaf(on)
+    ).sum().backward()
+    return x.grad

@@ -160,6 +160,8 @@ READS = {
     "__dict__": _attribute(Namespace, lambda x: sum(x.__dict__.values())),
     "asdict": _attribute(Slotted, lambda x: dataclasses.asdict(x)["scale"]),
     "tensor's": _attribute(lambda: torch.ones(1), lambda x: x.scale),
+    "function's": _attribute(lambda: lambda: None, lambda x: x.scale),
+    "format": _attribute(Namespace, lambda x: int("{0.scale}".format(x))),  # noqa: UP030, UP032
     "dict": _item(dict, lambda x: x["scale"], "scale"),
     "dict.get": _item(dict, lambda x: x.get("scale"), "scale"),
     "list": _item(lambda: [0], sum, 0),
@@ -302,6 +304,37 @@ def test_a_cached_function_runs_once_and_keeps_a_real_tensor(on):
 def test_a_branch_that_is_not_taken_does_not_count(on):
     holder = nn.Identity().eval()
     return on.compile(lambda x: x * (3 if holder.training and random.random() < 1 else 2))(X)
+
+
+@as_on_one_device(op_by_op="attribute scale of a tensor argument")
+def test_what_kind_of_tensor_an_argument_is(on):
+    function = on.compile(lambda x: x * getattr(x, "scale", 2 + isinstance(x, nn.Parameter)))
+    (marked := X.clone()).scale = 4
+    return [function(x) for x in (X, X, X, nn.Parameter(X, requires_grad=False), marked)]
+
+
+@as_on_one_device()
+def test_sizes_and_floats_as_keys_and_as_text(on):
+    table = {4: 2, 3: 3, "4": 2, "3": 3, "0.5": 2, "0.25": 3}
+    by_size = on.compile(lambda x: x * table[x.shape[0]])
+    by_text = on.compile(lambda x, rate: x * table.get(f"{x.shape[0]}") * table.get(str(rate)))
+    return by_size(X), by_size(X[:3]), by_text(X, 0.5), by_text(X[:3], 0.25)
+
+
+@as_on_one_device(ranks=1)
+def test_a_hook_that_installs_or_removes_itself(on):
+    class Lazy(nn.Module):
+        handle = None
+
+        def forward(self, x):
+            if self.handle is None:
+                self.handle = self.inner.register_forward_hook(lambda module, x, y: y * 2).id
+            return self.inner(x)
+
+    (model := Lazy()).inner = nn.Identity()
+    once = model.inner.register_forward_hook(lambda module, x, y: once.remove() or y * 3)
+    function = on.compile(model)
+    return [function(X) for _ in range(3)]
 
 
 def _seeded(generator, draw):

@@ -124,3 +124,15 @@ def test_one_rank_may_read_a_replicated_value_alone():
     if Communicator.instance().rank() == 0:
         assert (total.item(), total.full(), f"{total:.1f}") == (5, 5, "5.0")
     assert sf.shard(torch.ones(3), PAIR, P("tp")).sum().item() == 3
+
+
+@on_ranks(2)
+def test_an_integer_division_by_a_zero_on_one_rank_raises_on_all():
+    x = sf.shard(torch.tensor([1, 0]), sf.DeviceMesh([0, 1], ["x"]), sf.P("x"))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        x % x
+
+
+def test_a_probability_of_one_half_that_torch_leaves_out():
+    drawn_here = sf.compile(lambda x: x.clone().bernoulli_(0.5))(torch.zeros(256))
+    assert 64 < drawn_here.sum() < 192
