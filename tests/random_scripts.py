@@ -107,8 +107,10 @@ PLANS = [
     "{'*.weight': P('x', stored='x')}",
     "{}, in_specs=P('x')",
 ]
-SEEN_AT_THE_END = """see([t0, t1, t2, r, row, loss, w.grad, layer.weight.grad, log, box, calls])
-see([settings, state.table, model.total, model.hidden, model.up.weight.grad, model.down.weight.grad])"""
+SEEN_AT_THE_END = """
+see([t0, t1, t2, r, row, loss, w.grad, layer.weight.grad, log, box, calls, settings, state.table])
+see([model.total, model.hidden, model.up.weight.grad, model.down.weight.grad])
+"""
 
 
 class Script(NamedTuple):

@@ -68,7 +68,9 @@ def repeater(
 def _is_plain(call: PreparedCall, arguments: Sequence[Any]) -> bool:
     variant, invocation = call.prepared.variant, call.prepared.invocation
     capture, (role, _, _, children) = variant.capture, variant.capture.outcome.returned
-    has_effects = capture.updates or capture.outcome.writes or capture.made_differentiable
+    has_effects = (
+        capture.updates or capture.outcome.writes or capture.messages or capture.made_differentiable
+    )
     has_state = (
         capture.lifted
         or capture.held_numbers

@@ -24,6 +24,7 @@ from shardfuse.frontend.pytorch.graph.results import Outcome, View
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.graph.trees import Builder, Flattener, Structure
 from shardfuse.frontend.pytorch.state.guard import Guard
+from shardfuse.frontend.pytorch.state.messages import Message
 from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
 from shardfuse.frontend.pytorch.state.settings import torch_settings
 from shardfuse.frontend.pytorch.state.tracing import Tracer
@@ -61,6 +62,7 @@ class Capture:
     contiguous: list[int] = field(default_factory=list)
     # Attributes that the function looked for on a tensor, which no argument may have.
     absent_attributes: list[str] = field(default_factory=list)
+    messages: Sequence[Message] = ()
     backward: Backward | None = None
     first_check_of_backward: int = 0  # among the guard's
     # The arguments that are neither parameters nor have gradients.
@@ -146,12 +148,15 @@ class _Run:
             results.describe(outcome, keeps_views)
             self._note_lifted()
             made.nodes, made.contiguous = list(recording.nodes), self._contiguous(made)
+            made.messages = list(self._tracer.messages)
             made.first_check_of_backward = snapshot.count_checks()
             made.backward = self._backward(results.computed)
             self._note_lifted()
         values = (value for node in recording.nodes for value in node.results if value)
         symbols.settle(size for value in values for size in value.shape)
         made.lifted, made.held_numbers = self._lifted(), self._inputs.held_numbers
+        if self._tracer.messages[len(made.messages) :]:
+            raise CaptureError("the function's backward prints or logs")
         made.assumptions = list(masks.assumptions)
         made.absent_attributes = sorted(self._tracer.missed_attributes)
         return made

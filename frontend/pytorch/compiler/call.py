@@ -18,10 +18,9 @@ from shardfuse.frontend.pytorch.graph.results import View
 from shardfuse.frontend.pytorch.graph.trees import Builder, Flattener
 from shardfuse.frontend.pytorch.placed import Placed, after_update, memory_of, placed
 from shardfuse.runtime.cuda.uploads import uploaded
-from shardfuse.runtime.torch_private import tree_map_only
+from shardfuse.runtime.torch_private import tree_map
 
 Tensors = Sequence[torch.Tensor]
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Prepared:
@@ -34,6 +33,7 @@ class Prepared:
         # For each leaf of the outcome: its place among the results, or how to make it from the
         # inputs and the results.
         self.fill = list(map(self._filler, variant.capture.outcome.leaves))
+        self.messages = [(say, self._evaluated(x)) for say, x in variant.capture.messages]
 
     def serves(self, roots: Sequence[Any], tensors: Tensors) -> bool:
         captured = self.captured
@@ -60,8 +60,14 @@ class Prepared:
         return lambda inputs, results: view(results[place])
 
     def _evaluated(self, tree: Any) -> Any:
-        compiled = self.variant.capture.symbols.compiled
-        return tree_map_only(_SYMBOLS, lambda x: compiled([x.node.expr])(*self.numbers)[0], tree)
+        def number(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Size):
+                return torch.Size(map(number, leaf))
+            if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+                return self.variant.capture.symbols.compiled([leaf.node.expr])(*self.numbers)[0]
+            return leaf
+
+        return tree_map(number, tree)
 
 
 @dataclass
@@ -121,6 +127,8 @@ class PreparedCall:
             builder.refill(builder.holders[number], contents)
         for write, values in outcome.writes:
             write.apply(self.objects, builder.build(values))
+        for say, values in self.prepared.messages:
+            say(*values)
         return result
 
 

@@ -31,7 +31,7 @@ _PURE = _prefixes(
 )
 _IMPURE = _prefixes(
     """builtins.print builtins.input builtins.breakpoint builtins.exec builtins.eval
-    builtins.globals operator.attrgetter operator.methodcaller logging.Logger._log
+    builtins.globals operator.attrgetter operator.methodcaller
     numpy.random numpy.load numpy.loadtxt numpy.save numpy.savez numpy.savetxt numpy.fromfile
     torch.random torch.cuda.random torch._C.Generator torch.serialization.save
     torch.serialization.load torch.set_default_device torch.distributed.distributed_c10d

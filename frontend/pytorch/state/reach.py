@@ -13,7 +13,7 @@ import threading
 import weakref
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
@@ -109,6 +109,10 @@ class Reach:
         self._follow_constant(value, path, chain)
         self._settle()
 
+    def use_flag(self, getter: Callable[[], Any], path: str) -> None:
+        self._snapshot.pin(getter, path)
+        self._snapshot.entry(self._snapshot.table(getter, access.CALL, "{0}()"), "()")
+
     def use_all_attributes(self, value: Any) -> None:
         if id(value) in self._snapshot.numbers:
             self._use_all_attributes(value)
@@ -164,8 +168,7 @@ class Reach:
         if cause := impurity(value):
             raise Unrepeatable(f"uses {cause}")
         if any(value is flag for flag in FLAGS):
-            snapshot.pin(value)
-            self._use_whole(snapshot.table(value, access.CALL, "{0}()"))
+            self.use_flag(value, "")
         elif kind is FunctionType:
             self._open_function(value)
         elif issubclass(kind, type):

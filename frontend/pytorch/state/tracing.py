@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from enum import Enum, auto
+from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ import torch
 
 from shardfuse.frontend.pytorch.state.bytecode import Lookup, Scope, lookups_of
 from shardfuse.frontend.pytorch.state.libraries import is_impure_name, is_standard, is_trusted
+from shardfuse.frontend.pytorch.state.messages import Messages
 from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
 from shardfuse.runtime.torch_private import FakeTensor
 from shardfuse.stack import user_lines
@@ -27,8 +29,6 @@ _READ_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 _UNDERSTOOD = tuple(
     f"torch.nn.modules.module.Module.{name}" for name in ("__init__", *_SPECIAL_BY_NAME)
 )
-_RUN_ONCE = ("importlib._bootstrap._find_and_load", "logging.Logger.isEnabledFor")
-_PRINT_SYMBOLS = ("torch.SymInt.__repr__", "torch.SymFloat.__repr__")
 _NUMBERS: dict[type, Any] = {torch.SymFloat: 0.0, torch.SymInt: 0}
 
 
@@ -39,6 +39,17 @@ class _Role(Enum):
     IMPURE = auto()
     RUN_ONCE = auto()
     PRINTS_SYMBOL = auto()
+    ASKS_LOG_LEVEL = auto()
+    LOGS = auto()
+
+
+_ROLES = {
+    "importlib._bootstrap._find_and_load": _Role.RUN_ONCE,
+    "torch.SymInt.__repr__": _Role.PRINTS_SYMBOL,
+    "torch.SymFloat.__repr__": _Role.PRINTS_SYMBOL,
+    "logging.Logger.isEnabledFor": _Role.ASKS_LOG_LEVEL,
+    "logging.Logger._log": _Role.LOGS,
+}
 
 
 class Tracer:
@@ -52,6 +63,8 @@ class Tracer:
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._running_once: ExitStack | None = None
         self._trace = self._on_call
+        self._log_levels: dict[Any, Callable[[], bool]] = {}
+        self.messages = Messages()
         # The names of the attributes that a stand-in was asked for and lacked. A real one may not.
         self.missed_attributes: set[str] = set()
 
@@ -91,20 +104,40 @@ class Tracer:
         if role is _Role.TRUSTED:
             return None
         if role is _Role.RUN_ONCE or code in self._reach.cached_code:
-            frame.f_trace_lines, self._running_once = False, ExitStack()
-            self._running_once.enter_context(self._for_real())
-            return self._on_end_of_running_once
+            return self._run_for_real(frame)
         if role is not _Role.FOLLOWED and not (frame.f_back and frame.f_back.f_trace):
             return None
         if role is _Role.IMPURE:
             refuse(f"calls {code.co_qualname}", frame.f_back)
         if role is _Role.PRINTS_SYMBOL:
             return _fix_for_printing(frame.f_locals["self"])
+        if role in (_Role.ASKS_LOG_LEVEL, _Role.LOGS):
+            return self._on_logging(frame, role)
         if id(code) not in self._unseen:
             self._unseen[id(code)] = dict(lookups_of(code))
         frame.f_trace = self._on_instruction  # Python 3.13 wants it before the next line
         frame.f_trace_lines, frame.f_trace_opcodes = False, bool(self._unseen[id(code)])
         return self._on_instruction
+
+    def _on_logging(self, frame: FrameType, role: _Role) -> Any:
+        given = frame.f_locals
+        if role is _Role.LOGS:
+            if given["exc_info"] or given["extra"] or given["stack_info"]:
+                refuse("logs more than a message", frame)
+            diverted = self.messages.diverted(given["self"], given["msg"], given["args"])
+            return self._run_for_real(frame, diverted)
+        asked = self._log_levels.setdefault(
+            (given["self"], given["level"]), partial(given["self"].isEnabledFor, given["level"])
+        )
+        self._reach.use_flag(asked, f"{given['self']}.isEnabledFor")
+        return self._run_for_real(frame)
+
+    def _run_for_real(self, frame: FrameType, *others: AbstractContextManager[Any]) -> Any:
+        with ExitStack() as stack:
+            for context in (*others, self._for_real()):
+                stack.enter_context(context)
+            frame.f_trace_lines, self._running_once = False, stack.pop_all()
+        return self._on_end_of_running_once
 
     def _on_end_of_running_once(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "return" and self._running_once is not None:
@@ -161,12 +194,16 @@ class Tracer:
             return
         if name in namespace or name not in frame.f_builtins or chain is None:
             self._reach.use_global(namespace, name, chain)
-        elif name in (*_BY_NAME, "vars", "isinstance"):
+        elif name in (*_BY_NAME, "vars", "isinstance", "print"):
             # Their arguments matter, which a trace function is not shown.
-            namespace[name] = _isinstance if name == "isinstance" else self._watched(name)
+            own = {"isinstance": _isinstance, "print": self._print}
+            namespace[name] = own.get(name) or self._watched(name)
             self._shadowed.append((namespace, name))
         else:
             self._reach.use_constant(frame.f_builtins[name], name, chain)
+
+    def _print(self, *values: Any, **named: Any) -> None:
+        (self.messages.print if self.is_following else print)(*values, **named)
 
     def _watched(self, builtin: str) -> Callable[..., Any]:
         def show(holder: Any, name: Any = "__dict__", *_: Any) -> None:
@@ -203,10 +240,8 @@ def refuse(what: str, frame: FrameType | None) -> NoReturn:
 def _role(frame: FrameType) -> _Role:
     module = str(frame.f_globals.get("__name__"))
     name = f"{module}.{frame.f_code.co_qualname}"
-    if name in _RUN_ONCE:
-        return _Role.RUN_ONCE
-    if name in _PRINT_SYMBOLS:
-        return _Role.PRINTS_SYMBOL
+    if name in _ROLES:
+        return _ROLES[name]
     if is_impure_name(name):
         return _Role.IMPURE
     if is_trusted(module) or name in _UNDERSTOOD:

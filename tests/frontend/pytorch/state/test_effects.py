@@ -10,11 +10,12 @@ from torch import nn
 
 import shardfuse as sf
 from shardfuse import P
-from tests.frontend.pytorch.one_device import as_on_one_device, filled
-from tests.frontend.pytorch.ranks import captures
+from shardfuse.multidevice.simulator import simulate
+from tests.frontend.pytorch.one_device import PAIR, as_on_one_device, filled
 
 X = torch.arange(8.0).view(4, 2)
 LATEST = None
+LOGGER = logging.getLogger(__name__)
 
 
 def linear(on):
@@ -192,24 +193,40 @@ def test_a_function_cannot_catch_what_stops_its_capture(on):
     return on.compile(careful)(on.shard(X, "x"))
 
 
-def test_prints_and_logs_come_at_each_call_and_show_values(capsys, caplog):
-    logger = logging.getLogger(__name__)
-    quiet = sf.compile(lambda x: logger.debug("unseen") or x * 2, fullgraph=True)
-    with pytest.warns(UserWarning, match="op by op"):
-        for function in map(
-            sf.compile, (lambda x: print(x[1]), lambda x: logger.error("%s", x[1]))
-        ):
-            function(X), function(X), quiet(X)
+def test_a_tensor_is_printed_and_logged_with_its_values(capsys, caplog):
+    with pytest.warns(UserWarning, match="op by op.*prints or logs a tensor"):
+        for say in (lambda x: print(x[1]), lambda x: LOGGER.error("%s", x[1])):
+            (function := sf.compile(say))(X), function(X)
     logged = [record.message for record in caplog.records if record.name == __name__]
-    assert capsys.readouterr().out.split("\n")[:-1] == logged == ["tensor([2., 3.])"] * 2
-    assert captures(quiet) == 1
+    assert capsys.readouterr().out.splitlines() == logged == ["tensor([2., 3.])"] * 2
+
+
+def test_one_rank_alone_may_print_and_log_other_things(capsys, caplog):
+    def run(job):
+        def talk(x, is_first):
+            if is_first:
+                print("rows", x.shape[0], sep=": ")
+                LOGGER.info("shape %s", x.shape)
+            return x.sum()
+
+        function, x = sf.compile(talk), sf.shard(X, PAIR, P("x"))
+        function.explain(x, job.rank() == 0)
+        for level in (logging.ERROR, logging.INFO, logging.INFO):
+            if job.rank() == 0:
+                caplog.set_level(level, __name__)
+            assert function(x, job.rank() == 0).item() == X.sum()
+
+    simulate(2, run)
+    logged = [(x.message, x.funcName) for x in caplog.records if x.name == __name__]
+    assert capsys.readouterr().out == "rows: 4\n" * 3
+    assert logged == [("shape torch.Size([4, 2])", "talk")] * 2
 
 
 def test_explain_has_no_effects_and_shows_a_function_that_runs_op_by_op():
     seen = []
     sf.compile(lambda x: seen.append(x * 2)).explain(X)
     plan = sf.compile(lambda x: seen.append(x) or print(x)).explain(X)
-    assert not seen and "op by op" in str(plan) and "uses print" in str(plan)
+    assert not seen and "op by op" in str(plan) and "prints or logs a tensor" in str(plan)
 
 
 def test_an_error_comes_after_the_effects_before_it_and_is_torchs_own():
