@@ -133,3 +133,10 @@ def test_identical_layers_share_their_kernels():
     few, many = (planning.planned(planning.mlp_layer, ops)[2] for ops in (100, 400))
     assert len(many.kernels) > 3 * len(few.kernels)
     assert {k.cpu_source for k in many.kernels} == {k.cpu_source for k in few.kernels}
+
+
+@pytest.mark.exhaustive
+def test_a_checkout_against_itself():
+    sizes = ("--width", 16, "--layers", 1, "--rounds", 2)
+    job = launch("python", 1, "benchmarks/against.py", ROOT, *sizes, timeout=300)
+    assert re.findall(r"^(\w+) +\d", job.stdout, re.M) == ["tiny", "token", "step"], job.stdout

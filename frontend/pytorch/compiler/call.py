@@ -67,7 +67,7 @@ class Prepared:
                 return self.variant.capture.symbols.compiled([leaf.node.expr])(*self.numbers)[0]
             return leaf
 
-        return tree_map(number, tree)
+        return tree_map(number, tree, is_leaf=lambda x: type(x) is torch.Size)
 
 
 @dataclass

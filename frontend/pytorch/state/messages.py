@@ -19,7 +19,7 @@ from shardfuse.runtime.torch_private import tree_leaves, tree_map
 
 # Something to call, and its arguments, in which each call puts numbers for the symbols.
 Message = tuple[Callable[..., None], tuple[Any, ...]]
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Messages(list[Message]):
@@ -61,4 +61,4 @@ def _has_symbols(tree: Any) -> bool:
 
 def _copied(tree: Any) -> Any:
     """The function may go on to change its lists."""
-    return tree_map(lambda leaf: leaf, tree)
+    return tree_map(lambda leaf: leaf, tree, is_leaf=lambda x: type(x) is torch.Size)
