@@ -85,7 +85,7 @@ def start(checkout, stack):
     job = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
     stack.enter_context(job)
     # Opened for reading too, a pipe does not wait for a rank that may have failed.
-    orders = [stack.enter_context(open(pipe, "r+b", buffering=0)) for pipe in pipes.iterdir()]
+    orders = [stack.enter_context(pipe.open("r+b", buffering=0)) for pipe in pipes.iterdir()]
 
     def turn(name):
         for pipe in orders:

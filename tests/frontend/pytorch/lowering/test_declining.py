@@ -24,7 +24,7 @@ DECLINED = {
     "a 0-d table": (lambda x, i: x.index_select(0, i), ONE, torch.tensor(0)),
     "a 0-d index": (lambda x, i: x.gather(0, i), BYTES, torch.tensor(1)),
     "an empty index": (lambda x, i: x.gather(0, i), torch.ones(2, 2), INDEX[:0]),
-    "a narrower view": (lambda x: x.view(torch.int8), INDEX),
+    "a narrower view": (lambda x: x.view(torch.int8) * 2, INDEX),
 }
 
 
