@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from shardfuse.frontend.pytorch.compiler.call import PreparedCall
 from shardfuse.frontend.pytorch.placed import Placed
+from shardfuse.frontend.pytorch.state.probes import PROBE_ERRORS
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor
 from shardfuse.frontend.pytorch.torch_private import dual_level_of
 from shardfuse.runtime.guards import guard_for
@@ -39,7 +40,7 @@ def repeater(
     is_alike, count = guard_for(arguments), len(arguments)
     rerun, bound = variant.forward.executor.rerun, variant.forward.executor.latest
     has_grad, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
-    is_untouched = call.prepared.captured.guard.is_untouched
+    probes = call.prepared.captured.guard.probes
     described = [(shape, where) for shape, where, _ in invocation.outputs]
     first, new = described[0], tuple.__new__  # a third of Placed()
 
@@ -48,7 +49,13 @@ def repeater(
             return None
         if _has_grad() is not has_grad or _default_dtype() is not default_dtype:
             return None
-        if not is_untouched() or dual_level_of(forward_ad) >= 0:
+        try:  # `all_pass` would take three times as long
+            for probe in probes:
+                if not probe():
+                    return None
+        except PROBE_ERRORS:
+            return None
+        if dual_level_of(forward_ad) >= 0:
             return None
         shards = [*arguments]
         for place, distribution in sharded:

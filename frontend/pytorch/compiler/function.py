@@ -113,9 +113,14 @@ class Function:
 
     def _find(self, request: Request) -> Captured | Uncaptured | None:
         alike = [captured for captured in self._captures if captured.key == request.key]
-        for captured in sorted(alike, key=lambda x: not x.is_current(request.roots)):
-            if not _objections(captured, request):
+        doubtful = []
+        for captured in alike:
+            if not captured.is_current(request.roots):
+                doubtful.append(captured)
+            elif not _broken_assumptions(captured, request):
                 return captured
+        if found := next((x for x in doubtful if not _objections(x, request)), None):
+            return found
         uncaptured = self._uncaptured.get(request.key)
         return uncaptured if uncaptured and not uncaptured.changes(request.roots) else None
 
@@ -192,8 +197,10 @@ class Function:
 
 def _objections(captured: Captured, request: Request) -> list[Change]:
     """Why a capture with the request's key does not serve it."""
-    if changes := captured.changes(request.roots):
-        return changes
+    return captured.changes(request.roots) or _broken_assumptions(captured, request)
+
+
+def _broken_assumptions(captured: Captured, request: Request) -> list[Change]:
     if (place := captured.broken_assumption(request.tensors)) is not None:
         return [Change("", f"tensor {place} of the arguments makes another kind of attention mask")]
     broken = captured.capture.symbols.broken([*request.numbers, *captured.numbers])

@@ -16,7 +16,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from shardfuse.frontend.pytorch.state.access import ATOMS, MISSING, Access, is_same_atom
-from shardfuse.frontend.pytorch.state.probes import Probe, all_pass, entry_probes, outline_probes
+from shardfuse.frontend.pytorch.state.probes import Probe, all_pass, probes_for
 
 
 @dataclass(eq=False)
@@ -93,9 +93,10 @@ class Guard:
         self._probes: list[Probe] = []
         self._restless_probes: list[Probe] = []
 
-    def is_untouched(self) -> bool:
-        """Whether it is bound, and nothing that the roots lead to has changed since."""
-        return bool(self.objects) and all_pass(self._probes) and all_pass(self._restless_probes)
+    @property
+    def probes(self) -> list[Probe]:
+        """They pass while nothing changes among the objects that it is now bound to."""
+        return [*self._probes, *self._restless_probes]
 
     def follows(self, roots: Sequence[Any]) -> bool:
         """Whether only restless entries have changed, if any, and still match. It is quick."""
@@ -169,7 +170,7 @@ class Guard:
                 entries.append((access.get, holder, check.key, found))
             elif access.can_change and found is not None:
                 tables.append((access.outline, holder))
-        return [*outline_probes(tables), *entry_probes(entries)]
+        return probes_for(entries, tables)
 
     def _outline_change(self, table: Table, holder: Any, outline: Any) -> Change | None:
         if table.outline is not MISSING:

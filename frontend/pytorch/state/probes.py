@@ -1,9 +1,10 @@
-"""Checks that thousands of entries are as they were, in a few loops that never enter Python."""
+"""Checks that entries are as they were: thousands in compiled loops, and a few in one lambda."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import chain
 from operator import call, is_
 from typing import Any
@@ -11,58 +12,70 @@ from typing import Any
 from shardfuse.frontend.pytorch.state.access import MISSING
 
 Probe = Callable[[], bool]
-# Below this many calls of one function, a loop of its own costs more than it saves.
-_MANY = 32
+# Below this many checks with one function, a loop of their own costs more than it saves.
+_MANY = 16
+# A probe raises these if it compares tensors, as a dict's keys, or reads an empty cell.
+PROBE_ERRORS = (RuntimeError, ValueError)
 
 
 def all_pass(probes: Iterable[Probe]) -> bool:
     try:
         return all(map(call, probes))
-    except (RuntimeError, ValueError):  # tensors were compared, as keys; or a cell is empty
+    except PROBE_ERRORS:
         return False
 
 
-def entry_probes(entries: Iterable[tuple[Any, Any, Any, Any]]) -> Iterator[Probe]:
-    """Each entry is a getter, an object, a key, and the very value that must be there."""
-    rows = [(get, holder, key, MISSING, value) for get, holder, key, value in entries]
-    return (_identical(function, *columns) for function, columns in _grouped(rows))
+def probes_for(entries: Sequence[Sequence[Any]], tables: Sequence[Sequence[Any]]) -> list[Probe]:
+    """An entry is a getter, an object, a key, and the very value that must be there.
+
+    A table is a function and an object, of which that must give what it gives now.
+    """
+    outlines = [(_cheapest(outline, holder), holder) for outline, holder in tables]
+    many_entries, few_entries = _grouped(entries)
+    many_tables, few_tables = _grouped([(f, holder, f(holder)) for f, holder in outlines])
+    probes = [_outlines_probe(*group) for group in many_tables]
+    probes += (_entries_probe(*group) for group in many_entries)
+    if few_entries or few_tables:
+        probes.append(_inline(len(few_tables), len(few_entries))(*chain(*few_tables, *few_entries)))
+    return probes
 
 
-def outline_probes(tables: Sequence[tuple[Any, Any]]) -> Iterator[Probe]:
-    """Each table is a function and an object, of which that must give what it gives now."""
-    empty, dicts, others = [], [], []
-    for outline, holder in tables:
-        if outline in (tuple, len, frozenset) and not holder:  # as most dicts of hooks are
-            empty.append(holder)
-        elif outline is tuple and "__spec__" not in holder:
-            dicts.append(holder)
-        else:  # a module's namespace is long, and only grows
-            others.append((len if outline is tuple else outline, holder))
-    if empty:
-        yield lambda: not any(empty)
-    if dicts:
-        keys, sizes = [*chain(*dicts)], [*map(len, dicts)]
-        yield lambda: [*map(len, dicts)] == sizes and [*chain.from_iterable(dicts)] == keys
-    yield from (_equal(function, *columns) for function, columns in _grouped(others))
+def _cheapest(outline: Any, holder: Any) -> Any:
+    if outline in (tuple, len, frozenset) and not holder:  # as most dicts of hooks are
+        return bool
+    # A module's namespace is long, and only grows.
+    return len if outline is tuple and "__spec__" in holder else outline
 
 
-def _grouped(rows: Sequence[Sequence[Any]]) -> Iterator[tuple[Any, Iterable[Sequence[Any]]]]:
-    """Each row is a function and its arguments. Gives functions with columns of arguments."""
+def _grouped(rows: Sequence[Sequence[Any]]) -> tuple[list[list[Any]], list[Sequence[Any]]]:
+    """Each row starts with a function. Returns each common one with its columns, and the rest."""
     groups = defaultdict(list)
     for row in rows:
-        groups[row[0]].append(row)
-    if few := [row for group in groups.values() if len(group) < _MANY for row in group]:
-        yield call, zip(*few, strict=True)
-    for function, group in groups.items():
-        if len(group) >= _MANY:
-            yield function, [*zip(*group, strict=True)][1:]
+        groups[row[0]].append(row[1:])
+    many = [[f, *zip(*group, strict=True)] for f, group in groups.items() if len(group) >= _MANY]
+    return many, [row for row in rows if len(groups[row[0]]) < _MANY]
 
 
-def _identical(function: Any, *columns: Sequence[Any]) -> Probe:
-    *arguments, values = columns
-    return lambda: all(map(is_, map(function, *arguments), values))
+def _entries_probe(get: Any, holders: Any, keys: Any, values: Any) -> Probe:
+    defaults = [MISSING] * len(keys)
+    return lambda: all(map(is_, map(get, holders, keys, defaults), values))
 
 
-def _equal(function: Any, *arguments: Sequence[Any]) -> Probe:
-    expected = [*map(function, *arguments)]
-    return lambda: [*map(function, *arguments)] == expected
+def _outlines_probe(outline: Any, holders: Any, expected: Any) -> Probe:
+    if outline is bool:
+        return lambda: not any(holders)
+    if outline is tuple:
+        keys, sizes = [*chain(*expected)], [*map(len, expected)]
+        return lambda: [*map(len, holders)] == sizes and [*chain.from_iterable(holders)] == keys
+    return lambda: (*map(outline, holders),) == expected
+
+
+@lru_cache(maxsize=256)
+def _inline(tables: int, entries: int) -> Callable[..., Probe]:
+    """Takes the parts of so many rows. The text holds nothing of the user's."""
+    names = [f"f{n}, t{n}, o{n}" for n in range(tables)]
+    names += (f"g{n}, h{n}, k{n}, v{n}" for n in range(entries))
+    tests = [f"f{n}(t{n}) == o{n}" for n in range(tables)]
+    tests += (f"g{n}(h{n}, k{n}, MISSING) is v{n}" for n in range(entries))
+    made: Callable[..., Probe] = eval(f"lambda {', '.join(names)}: lambda: {' and '.join(tests)}")
+    return made

@@ -34,6 +34,7 @@ from shardfuse.frontend.pytorch.tensor.gradients import settle_gradients
 from shardfuse.frontend.pytorch.tensor.memory import Alias, Memory
 from shardfuse.frontend.pytorch.tensor.moves import as_dtensor, moved
 from shardfuse.frontend.pytorch.tensor.per_rank import in_callers_context, note_caller
+from shardfuse.frontend.pytorch.tensor.pointwise import alike_shards, is_simple, run_on_shards
 from shardfuse.frontend.pytorch.tensor.strides import Geometry, result_strides, strides_like
 from shardfuse.frontend.pytorch.tensor.updates import run_update
 from shardfuse.frontend.pytorch.tensor.views import views_of
@@ -233,6 +234,10 @@ class ShardedTensor(torch.Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         named = kwargs or {}
+        if is_simple(op) and (shards := alike_shards(args, named)):
+            settle_gradients([x for x in args if type(x) is cls], _in_form)
+            compare_op(op, args, named)
+            return run_on_shards(op, args[0], shards, named, wrap)
         if op in _SAME:
             return _view(args[0], _alias_of(args[0]), Geometry.of(args[0]))
         if (kernel := _composite_kernel(op)) is not None:  # as in inference mode
