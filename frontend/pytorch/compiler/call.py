@@ -92,8 +92,7 @@ class PreparedCall:
             if any(counts[memory[place]] > 1 for place in written):
                 return "updates a tensor that shares its memory with another input"
         is_writing = capture.outcome.changed or capture.outcome.writes
-        holders = self.arguments.holders if is_writing else ()
-        if holders and not set(map(id, holders)).isdisjoint(map(id, self.objects)):
+        if is_writing and self.prepared.captured.holds_any_of(self.arguments.holders):
             return "changes an object that it both takes as an argument and finds by itself"
         return None
 

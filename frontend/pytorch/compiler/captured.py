@@ -35,6 +35,7 @@ class Captured:
         self.objects: list[Any] = []  # the guard's, when the inputs were last taken
         self.lifted: list[torch.Tensor] = []
         self.numbers: list[float] = []
+        self._ids: set[int] = set()  # of the objects, once they are asked for
         self._are_alike: Callable[..., bool] = lambda *tensors: False
         self._take_inputs()
 
@@ -49,6 +50,11 @@ class Captured:
         if changes:
             self.objects, self.lifted = [], []
         return changes
+
+    def holds_any_of(self, holders: Sequence[Any]) -> bool:
+        if not self._ids:
+            self._ids = set(map(id, self.objects))
+        return not self._ids.isdisjoint(map(id, holders))
 
     def broken_assumption(self, tensors: Sequence[torch.Tensor]) -> int | None:
         """The place of a tensor whose values are not of the kind that the capture assumed."""
@@ -66,7 +72,7 @@ class Captured:
                 return changes
             self._are_alike, is_bound = guard_for(lifted), False
         if not is_bound:
-            self.objects, self.lifted = self.guard.objects, lifted
+            self.objects, self.lifted, self._ids = self.guard.objects, lifted, set()
             self.numbers = [
                 self.objects[number] if axis is None else self.objects[number].shape[axis]
                 for number, axis in self.capture.held_numbers

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from operator import is_
 from typing import Any, NamedTuple
 
-from shardfuse.frontend.pytorch.state.access import ATOMS, MISSING, Access, is_same_atom
-from shardfuse.frontend.pytorch.state.probes import Probe, all_pass, probes_for
+from shardfuse.frontend.pytorch.state.access import ATOMS, DICT, MISSING, Access, is_same_atom
+from shardfuse.frontend.pytorch.state.probes import Probe, all_pass, probes_for, size_and_last_key
 
 
 @dataclass(eq=False)
@@ -165,11 +165,12 @@ class Guard:
     def _probes_of(self, seen: Mapping[int, tuple[Any, Any]]) -> list[Probe]:
         entries, tables = [], []
         for place, (holder, found) in seen.items():
-            access = _table_of(check := self._checks[place]).access
+            access = (table := _table_of(check := self._checks[place])).access
             if access.can_change and isinstance(check, Entry):
                 entries.append((access.get, holder, check.key, found))
             elif access.can_change and found is not None:
-                tables.append((access.outline, holder))
+                is_by_name = access is DICT and table.outline is MISSING
+                tables.append((size_and_last_key if is_by_name else access.outline, holder))
         return probes_for(entries, tables)
 
     def _outline_change(self, table: Table, holder: Any, outline: Any) -> Change | None:

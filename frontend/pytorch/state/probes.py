@@ -40,11 +40,14 @@ def probes_for(entries: Sequence[Sequence[Any]], tables: Sequence[Sequence[Any]]
     return probes
 
 
+def size_and_last_key(holder: dict[Any, Any]) -> tuple[int, Any]:
+    """It shows whether a key was added, as that comes last, even if another was deleted."""
+    return len(holder), next(reversed(holder), None)
+
+
 def _cheapest(outline: Any, holder: Any) -> Any:
-    if outline in (tuple, len, frozenset) and not holder:  # as most dicts of hooks are
-        return bool
-    # A module's namespace is long, and only grows.
-    return len if outline is tuple and "__spec__" in holder else outline
+    is_container = outline in (tuple, len, frozenset, size_and_last_key)
+    return bool if is_container and not holder else outline  # most dicts of hooks are empty
 
 
 def _grouped(rows: Sequence[Sequence[Any]]) -> tuple[list[list[Any]], list[Sequence[Any]]]:
@@ -64,6 +67,11 @@ def _entries_probe(get: Any, holders: Any, keys: Any, values: Any) -> Probe:
 def _outlines_probe(outline: Any, holders: Any, expected: Any) -> Probe:
     if outline is bool:
         return lambda: not any(holders)
+    if outline is size_and_last_key:
+        sizes, lasts = map(list, zip(*expected, strict=True))
+        return lambda: (
+            [*map(len, holders)] == sizes and [*map(next, map(reversed, holders))] == lasts
+        )
     if outline is tuple:
         keys, sizes = [*chain(*expected)], [*map(len, expected)]
         return lambda: [*map(len, holders)] == sizes and [*chain.from_iterable(holders)] == keys
