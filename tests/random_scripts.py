@@ -233,7 +233,7 @@ def _difference(found, expected, end):
     try:
         pair = ([value for number, value in x.seen if number < end] for x in (found, expected))
         torch.testing.assert_close(*pair, equal_nan=True)
-    except (AssertionError, TypeError, ValueError) as error:
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         return " ".join(str(error).split())
     return None
 
