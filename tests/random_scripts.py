@@ -156,7 +156,12 @@ def draw_script(seed):
         )
         steps += [*map(step, kinds), call := call if draw.random() < 0.7 else step(CALLS)]
     steps += [step(draw.choice([UPDATES, BACKWARDS, BACKWARDS]))]
-    return Script(setting, draw.sample(STATEMENTS, draw.randint(1, 3)), draw.choice(RETURNS), steps)
+    statements = ["h = h * w"] * (draw.random() < 0.7) + draw.sample(STATEMENTS, draw.randint(1, 3))
+    script = Script(setting, statements, draw.choice(RETURNS), steps)
+    # A script ends at eager's first error. That must be raised too, but most should run on.
+    while seed % 8 and (stop := run(script, 0).stop) is not None:
+        del steps[stop - 1]
+    return script
 
 
 class Run(NamedTuple):

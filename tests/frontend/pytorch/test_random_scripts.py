@@ -11,6 +11,7 @@ BATCHES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("first", BATCHES)
 def test_random_scripts(first):
     for seed in range(first, first + TOGETHER):
