@@ -89,7 +89,7 @@ class Results:
                 tensor = self._recording.fake(leaf)
                 root = self._recording.contents(tensor).root
                 is_shared = keeps_views or any(tensor is x for x in self._inputs)
-                groups[(root, place in outcome.inner) if is_shared else place][place] = tensor
+                groups[root if is_shared else place][place] = tensor
         for members in groups.values():
             for place, leaf in self._described(members, keeps_views).items():
                 outcome.leaves[place] = leaf

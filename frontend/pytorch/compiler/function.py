@@ -185,10 +185,11 @@ class Function:
         specs = dict(enumerate(specs_by_leaf(self._out_specs, outcome.returned)))
         wants: dict[Value, Want | P | Distribution] = {}
         for place, leaf in enumerate(outcome.leaves):
-            if isinstance(value := leaf.base if isinstance(leaf, View) else leaf, Value):
-                is_outer = place not in outcome.inner
-                spec = specs.get(place) if is_outer else None
-                wants[value] = spec or (Want.WHOLE if whole and is_outer else Want.PROPAGATED)
+            value = leaf.base if isinstance(leaf, View) else leaf
+            if isinstance(value, Value) and place in outcome.inner:
+                wants.setdefault(value, Want.PROPAGATED)
+            elif isinstance(value, Value):
+                wants[value] = specs.get(place) or (Want.WHOLE if whole else Want.PROPAGATED)
         for place, value in capture.overwritten.items():
             where = distributions[place]
             wants[value] = Distribution.of(where.layout) if where else Want.WHOLE

@@ -95,3 +95,10 @@ def test_a_definition_reads_an_input_that_overlaps_an_updated_one_as_it_was():
             run([torch.ones(5)[1:], torch.ones(4)])
         run([(x := torch.arange(5.0))[1:], x[:4]])
         assert x.tolist() == [0, 1, 3, 5, 7]
+
+
+@as_on_one_device()
+def test_a_result_that_is_also_kept(on):
+    kept, weight = {}, on.shard(X, "x")
+    on.compile(lambda x: kept.update(y=(y := x * weight).detach()) or y)(X).add_(1)
+    return kept
