@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 
@@ -74,7 +75,7 @@ class FusionExecutorCache:
         shards, known = unwrapped(self._fusion, given)
         shards = apart_from_updated(shards, executor.updated)
         outputs = executor.run(shards, _device(device), switches, known)
-        after_update(*(given[place] for place in executor.updated))
+        after_update(*(cast(torch.Tensor, given[place]) for place in executor.updated))
         return wrapped(executor, outputs)
 
     def explain(self, inputs: Iterable[object]) -> Plan:
