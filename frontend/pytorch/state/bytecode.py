@@ -75,6 +75,8 @@ def _lookup(instructions: Sequence[dis.Instruction], place: int, imports: bool) 
 def _chain(following: Sequence[dis.Instruction]) -> Chain:
     if following[0].opname in _LOADS_ATTRIBUTE:
         return Step(False, following[0].argval), *_chain(following[1:])
-    if [instruction.opname for instruction in following[:2]] == ["LOAD_CONST", "BINARY_SUBSCR"]:
+    is_constant = following[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    # Python 3.14 spells a subscript as a binary op.
+    if is_constant and (following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]"):
         return Step(True, following[0].argval), *_chain(following[2:])
     return ()
