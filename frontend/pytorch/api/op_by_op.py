@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from shardfuse.frontend.pytorch.api.kinds import Kind, as_plain
 from shardfuse.frontend.pytorch.compiler.function import specs_by_leaf
@@ -48,7 +49,9 @@ def as_if_compiled(result: Any, arguments: Any, kind: Kind, out_specs: Any) -> A
     def converted(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or is_dtensor(leaf) or mesh is None:
             return leaf
-        if (spec := specs.get(id(leaf))) is None and id(leaf) in kept:
+        if (spec := specs.get(id(leaf))) is None and (
+            id(leaf) in kept or isinstance(leaf, Parameter)
+        ):
             return leaf
         if kind is as_plain:
             return leaf.full() if isinstance(leaf, ShardedTensor) else leaf

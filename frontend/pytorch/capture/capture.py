@@ -206,10 +206,9 @@ class _Run:
 
     def _refuse_new_attributes(self, leaves: Sequence[Any]) -> None:
         named = self._snapshot.attribute_names - self._inputs.attributes_of_a_stand_in
-        for name in (
-            x for leaf in leaves if isinstance(leaf, FakeTensor) for x in named & vars(leaf).keys()
-        ):
-            raise CaptureError(f"the function gives a tensor the attribute {name}")
+        fakes = (leaf for leaf in leaves if isinstance(leaf, FakeTensor))
+        if new := sorted(name for fake in fakes for name in named.intersection(vars(fake))):
+            raise CaptureError(f"the function gives a tensor the attribute {new[0]}")
 
     def _contiguous(self, made: Capture) -> list[int]:
         shared = {leaf.base for leaf in made.outcome.leaves if isinstance(leaf, View)}
@@ -224,13 +223,11 @@ class _Run:
         outputs = {value: tensor for value, tensor in results.items() if tensor.grad_fn}
         if not outputs:
             return None
-        leaves = [self._inputs.leaves[id(fake)] for fake in self._fakes]
-        pairs = [list(zip(self._values, x, strict=True)) for x in (leaves, self._real)]
+        leaves = zip(self._values, (self._inputs.leaves[id(x)] for x in self._fakes), strict=True)
+        real = [(value, tensor) for tensor, value in self._recording.lifted_inputs]
         before = [(write, list(map(id, values))) for write, values in self._snapshot.writes()]
         with self._stand_ins, self._tracer.following():
-            backward = record_backward(
-                self._recording, pairs[0], pairs[1][self._argument_count :], outputs
-            )
+            backward = record_backward(self._recording, list(leaves), real, outputs)
         for write, values in self._snapshot.writes():
             if (write, list(map(id, values))) not in before:
                 raise CaptureError(f"the function's backward changes {write.table.path}")

@@ -45,14 +45,14 @@ def outcome_of(
                 raise CaptureError(f"the function changes a {type(holder).__name__} argument")
             first = len(outcome.leaves)
             outcome.changed[number] = flattener.contents(holder)
-            outcome.inner.update(
-                range(first, len(outcome.leaves)) if number in inner_holders else ()
-            )
+            if number in inner_holders:
+                outcome.inner.update(range(first, len(outcome.leaves)))
     first = len(outcome.leaves)
     outcome.writes = [(x, flattener.flatten(tuple(values))) for x, values in writes]
     outcome.inner.update(range(first, len(outcome.leaves)))
-    for made in flattener.opaque:
-        raise CaptureError(f"the function makes a {type(made).__name__} that outlives the call")
+    if flattener.opaque:
+        kind = type(flattener.opaque[0]).__name__
+        raise CaptureError(f"the function makes a {kind} that outlives the call")
     return outcome
 
 
@@ -112,7 +112,8 @@ class Results:
             if source is not None and (tensor is source or is_view):
                 base = self.value_of(source) if base is None else base
                 ops = tuple((x.view, x.view.results.index(x.value)) for x in steps if x.view)
-                described[place] = View(base, ops, tensor.grad_fn is not None)
+                grad_mode = tensor.grad_fn is not None if tensor.requires_grad else None
+                described[place] = View(base, ops, grad_mode)
             else:
                 if tensor.requires_grad and tensor.grad_fn is None and not lineage[1:]:
                     raise CaptureError("the function makes a new leaf that requires a gradient")
@@ -133,11 +134,8 @@ def _are_pieces(lineages: Sequence[Sequence[Contents]]) -> bool:
 
 def _is_plain_view(tensor: torch.Tensor, source: Any, steps: Sequence[Contents]) -> bool:
     """Whether the view ops are all there is to it: no new sharding, hook or custom backward."""
-    if (
-        source is None
-        or hooks_of(tensor)
-        or any(x.view and x.view.op == "constrain" for x in steps)
-    ):
+    is_placed = any(step.view and step.view.op == "constrain" for step in steps)
+    if source is None or hooks_of(tensor) or is_placed:
         return False
     node = tensor.grad_fn
     if node is None and tensor.requires_grad != source.requires_grad:

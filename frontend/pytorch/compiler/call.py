@@ -53,7 +53,7 @@ class Prepared:
             (node.op, *self._evaluated((node.arguments[1:], node.named)), place)
             for node, place in leaf.steps
         ]
-        view = partial(_view, steps, leaf.has_grad)
+        view = partial(_view, steps, leaf.grad_mode)
         if isinstance(base := leaf.base, int):
             return lambda inputs, results: view(inputs[base])
         place = self.variant.results.index(base)
@@ -131,10 +131,10 @@ class PreparedCall:
         return result
 
 
-def _view(steps: Sequence[Any], has_grad: bool, tensor: torch.Tensor) -> torch.Tensor:
+def _view(steps: Sequence[Any], grad_mode: bool | None, tensor: torch.Tensor) -> torch.Tensor:
     if not steps:
         return tensor
-    with torch.set_grad_enabled(has_grad):
+    with torch.set_grad_enabled(torch.is_grad_enabled() if grad_mode is None else grad_mode):
         for op, arguments, named, place in steps:
             made = op(tensor, *arguments, **named)
             tensor = made[place] if isinstance(made, list | tuple) else made

@@ -12,10 +12,7 @@ import torch
 
 from shardfuse.cache import Cache
 from shardfuse.errors import ShardingError
-from shardfuse.frontend.pytorch.capture.signature import (
-    Key,
-    difference,
-)
+from shardfuse.frontend.pytorch.capture.signature import Key, difference
 from shardfuse.frontend.pytorch.compiler.call import Prepared, PreparedCall
 from shardfuse.frontend.pytorch.compiler.captured import Captured, Uncaptured
 from shardfuse.frontend.pytorch.compiler.program import Want

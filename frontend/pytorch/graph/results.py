@@ -19,7 +19,7 @@ class View:
     base: int | Value  # an int is an input's place
     # Each view op, and which of its results is taken.
     steps: tuple[tuple[Node, int], ...] = ()
-    has_grad: bool = True  # False for one that was made with gradients off
+    grad_mode: bool | None = None  # that it was made in; None where the caller's serves
 
 
 @dataclass

@@ -41,6 +41,7 @@ _HARMLESS_ALL_THE_SAME = (
     *("get_rank", "get_world_size", "is_initialized", "get_backend"),
     *("ShardedTensor", "mesh", "spec", "data"),
 )
+_HEAP_TYPE = 1 << 9  # the flag that every class written in Python has
 # Getters whose answers are guarded, if the function asks.
 FLAGS = (
     torch.is_inference_mode_enabled,
@@ -74,7 +75,7 @@ def is_native(kind: type) -> bool:
     methods = (
         x for x in vars(kind).values() if type(x) in (MethodDescriptorType, WrapperDescriptorType)
     )
-    return not kind.__flags__ & 1 << 9 or any(x.__objclass__ is kind for x in methods)  # heap types
+    return not kind.__flags__ & _HEAP_TYPE or any(x.__objclass__ is kind for x in methods)
 
 
 def impurity(value: Any) -> str | None:
@@ -89,8 +90,11 @@ def impurity(value: Any) -> str | None:
         return f"an iterator ({kind.__name__})"
     own = value if is_class else kind
     parts = [base for base in own.__mro__ if is_native(base)]
-    if not is_class and is_native(kind) and callable(value) and not hasattr(value, "__wrapped__"):
-        parts += [value] * all(getattr(value, x, None) for x in ("__module__", "__qualname__"))
+    is_compiled_function = not is_class and is_native(kind) and not hasattr(value, "__wrapped__")
+    if is_compiled_function and all(
+        getattr(value, x, None) for x in ("__module__", "__qualname__")
+    ):
+        parts.append(value)
     for part in parts:
         name = f"{part.__module__}.{part.__qualname__}"
         is_known = is_trusted(part.__module__) or is_trusted(own.__module__)

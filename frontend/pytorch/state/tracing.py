@@ -174,15 +174,10 @@ class Tracer:
             for value in frame.f_locals.values():
                 reach.use_all_attributes(value)
             return True
-        elif name in (*_SPECIAL_BY_NAME, "format"):  # these look up names that are in strings
-            texts = (
-                x for x in (*frame.f_code.co_consts, *frame.f_locals.values()) if type(x) is str
-            )
-            found = (x for text in texts for x in re.findall(r"(?:^|\.)(\w+)(?=$|[.:!}[])", text))
-            for other in {name, *found}.difference(_READ_ALL):
-                reach.use_name(
-                    Scope.ATTRIBUTE, other, None if name.startswith(("__set", "__del")) else ()
-                )
+        elif name in (*_SPECIAL_BY_NAME, "format"):
+            is_write = name in ("__setattr__", "__delattr__")
+            for other in {name, *_names_in_strings(frame)}.difference(_READ_ALL):
+                reach.use_name(Scope.ATTRIBUTE, other, None if is_write else ())
             return True
         else:
             reach.use_name(scope, name, chain)
@@ -207,18 +202,13 @@ class Tracer:
 
     def _watched(self, builtin: str) -> Callable[..., Any]:
         def show(holder: Any, name: Any = "__dict__", *_: Any) -> None:
-            if (
-                isinstance(holder, FakeTensor)
-                and builtin != "setattr"
-                and not hasattr(holder, name)
-            ):
+            is_asked = builtin in ("getattr", "hasattr") and isinstance(holder, FakeTensor)
+            if is_asked and not hasattr(holder, name):
                 self.missed_attributes.add(name)
             if name in _READ_ALL:
                 self._reach.use_all_attributes(holder)
-            elif builtin == "getattr":
-                self._reach.use_name(Scope.ATTRIBUTE, name, ())
             else:
-                self._reach.use_name(Scope.ATTRIBUTE, name, None)
+                self._reach.use_name(Scope.ATTRIBUTE, name, () if builtin == "getattr" else None)
 
         def watched(*arguments: Any) -> Any:
             if not arguments:
@@ -247,6 +237,12 @@ def _role(frame: FrameType) -> _Role:
     if is_trusted(module) or name in _UNDERSTOOD:
         return _Role.TRUSTED
     return _Role.STANDARD if is_standard(module) else _Role.FOLLOWED
+
+
+def _names_in_strings(frame: FrameType) -> list[str]:
+    """Among its constants and variables: a string that is a name, or has a field like {0.name}."""
+    texts = (x for x in (*frame.f_code.co_consts, *frame.f_locals.values()) if type(x) is str)
+    return [name for text in texts for name in re.findall(r"(?:^|\.)(\w+)(?=$|[.:!}[])", text)]
 
 
 def _fix_for_printing(symbol: Any) -> None:

@@ -102,3 +102,11 @@ def test_a_result_that_is_also_kept(on):
     kept, weight = {}, on.shard(X, "x")
     on.compile(lambda x: kept.update(y=(y := x * weight).detach()) or y)(X).add_(1)
     return kept
+
+
+@as_on_one_device()
+def test_a_returned_view_takes_a_value_that_has_a_gradient(on):
+    buffer, x = torch.zeros(4, 4), X.clone().requires_grad_()
+    on.compile(lambda buffer: buffer[1:])(buffer).copy_(x[1:] * 2)
+    buffer.sum().backward()
+    return x.grad
