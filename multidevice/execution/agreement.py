@@ -106,8 +106,8 @@ class Agreement:
             "serials": [getattr(inputs[position], _SERIAL, 0) for position, _ in self._numbered],
             "sketches": sketches,
         }
-        reports = self._reports(own)
         self._history.noted.clear()
+        reports = self._reports(own)
         for rank, report in enumerate(reports):
             if report["key"] != reports[0]["key"]:
                 self._raise_difference(inputs, rank)
@@ -229,6 +229,7 @@ def note_op(job: Communicator, name: str, numbers: Sequence[complex]) -> None:
 def announce_failure(job: Communicator, error: Exception) -> None:
     """Takes the place of this rank's `check`, so that the others raise too."""
     text = f"{type(error).__name__}: {error}"
+    job.control.history.noted.clear()
     job.control.announce(json.dumps({"error": text}), f"in a call that fails: {text}")
 
 

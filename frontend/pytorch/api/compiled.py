@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardfuse.errors import OptionError
+from shardfuse.errors import OptionError, ShardfuseError
 from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.pytorch.api.autograd import run
 from shardfuse.frontend.pytorch.api.kinds import Kind, as_plain, kind_for
@@ -18,6 +18,7 @@ from shardfuse.frontend.pytorch.api.op_by_op import (
     as_if_compiled,
     hazard_in_context,
     plan_of_op_by_op,
+    tell_other_ranks,
     warn_of_op_by_op,
 )
 from shardfuse.frontend.pytorch.api.repeat import repeater
@@ -32,6 +33,7 @@ from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.limits import MAX_CHUNKS, check_limit
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
+from shardfuse.runtime.torch_private import tree_leaves
 from shardfuse.runtime.torch_types import DATA_TYPES
 
 
@@ -86,6 +88,8 @@ class Compiled:
         """What this call would do on this rank. It runs nothing, so meta tensors will do."""
         call, _ = self._prepare(arguments, named)
         if isinstance(call, Uncaptured):
+            if self._is_fullgraph or not isinstance(call.error, CaptureError):
+                raise call.error
             return plan_of_op_by_op(call.error)
         return call.prepared.variant.forward.explain(call.locals(), call.prepared.invocation)
 
@@ -110,14 +114,23 @@ class Compiled:
             hazard = call.hazard() if isinstance(call, PreparedCall) else None
         if hazard is not None or call is None:
             call = Uncaptured(None, CaptureError(f"the function {hazard}"))
-        if isinstance(call, Uncaptured) and self._is_fullgraph:
-            raise call.error
         return call, kind
 
     def _run_op_by_op(
         self, uncaptured: Uncaptured, kind: Kind, arguments: Sequence[Any], named: Any
     ) -> Any:
-        result = self.__wrapped__(*arguments, **named)  # a fault of its own is raised here
+        try:
+            if self._is_fullgraph:
+                raise uncaptured.error
+            result = self.__wrapped__(*arguments, **named)
+        except Exception as error:
+            # What stopped the capture was a fault of the call's, and other ranks may not have it.
+            is_own_fault = not any(isinstance(x, ShardfuseError) for x in (error, uncaptured.error))
+            if self._is_fullgraph or is_own_fault:
+                tell_other_ranks(
+                    error, [*tree_leaves((arguments, named)), *uncaptured.guard.objects]
+                )
+            raise
         function = self._functions.own()
         function.keep(uncaptured)
         if not function.has_run_op_by_op:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,10 @@ from shardfuse.frontend.pytorch.torch_private import (
     is_eager_forced,
     is_in_functorch_transform,
 )
+from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.diagnostics.explain import LibraryCallReport, Plan
+from shardfuse.multidevice.execution.agreement import announce_failure
+from shardfuse.multidevice.execution.dry_run import DryRun
 from shardfuse.runtime.torch_private import tree_leaves, tree_map
 from shardfuse.stack import calling_line
 
@@ -67,11 +71,17 @@ def as_if_compiled(result: Any, arguments: Any, kind: Kind, out_specs: Any) -> A
 
 
 def plan_of_op_by_op(error: Exception) -> Plan:
-    if not isinstance(error, CaptureError):  # as likely a fault of the function's own
-        raise error
     nothing = Program([], Ports({}, [], {}, source := calling_line()))
     step = LibraryCallReport("op by op", f"{source}, because {error}")
     return replace(nothing.explain([], nothing.invocation()), steps=(step,))
+
+
+def tell_other_ranks(error: Exception, inputs: Sequence[Any]) -> None:
+    """If the call is one that they make too, they are waiting to compare it."""
+    if any(type(x) is ShardedTensor and x.mesh.size > 1 for x in inputs):
+        job = Communicator.instance()
+        if not isinstance(job, DryRun):
+            announce_failure(job, error)
 
 
 def warn_of_op_by_op(error: Exception) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.capture import Capture
 
 MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
-CAPTURES_BEFORE_A_WARNING = 8
+RECAPTURES_BEFORE_A_WARNING = 7  # for one cause
 # A function whose own writes outdate this many captures in a row runs op by op.
 MAX_GENERATIONS = 3
 
@@ -63,6 +65,8 @@ class Function:
         self._captures: Cache[Captured, None] = Cache(MAX_CAPTURES)
         self._uncaptured: Cache[Hashable, Uncaptured] = Cache(MAX_CAPTURES)
         self._warm: Cache[Hashable, Prepared] = Cache(MAX_WARM_CALLS)
+        self._causes: Counter[str] = Counter()  # of new captures
+        self._has_warned = False
         self._history, self._symbolic = History(), Symbolic.ALL_THAT_CHANGES
 
     def prepare(
@@ -158,10 +162,12 @@ class Function:
             return
         text = f"the function called at {calling_line()} is captured again, because {reason}"
         Communicator.of_one().dumper(read_options())("recapture", lambda: text)
-        if self.capture_count == CAPTURES_BEFORE_A_WARNING:
+        self._causes[cause := re.sub(r"\d+", "", reason.partition(" was ")[0])] += 1
+        if self._causes[cause] == RECAPTURES_BEFORE_A_WARNING and not self._has_warned:
+            self._has_warned = True
             warnings.warn(
-                f"{text}. That makes {CAPTURES_BEFORE_A_WARNING} captures; keep a number that "
-                "changes in a float or a tensor, and see NVFUSER_DUMP=recapture",
+                f"{text}. That has happened {RECAPTURES_BEFORE_A_WARNING} times; keep a number "
+                "that changes in a float or a tensor, and see NVFUSER_DUMP=recapture",
                 stacklevel=2,
             )
 

@@ -235,3 +235,14 @@ def test_an_error_comes_after_the_effects_before_it_and_is_torchs_own():
     with pytest.raises(RuntimeError, match="must match the size of tensor b"):
         function(X, torch.ones(3, 2))
     assert seen == [1] and function.explain(X, X + 1).kernels
+
+
+@pytest.mark.parametrize("failing", [[0], [1], [0, 1]], ids=str)
+def test_a_call_that_fails_in_its_capture_raises_on_every_rank(failing):
+    def run(job):
+        function, x = sf.compile(lambda x, y: x + y), sf.shard(X, PAIR, P("x"))
+        with pytest.raises(RuntimeError, match=r"broadcast|must match"):
+            function(x, torch.ones(3 if job.rank() in failing else 2))
+        assert torch.equal(function(x, torch.ones(2)).full(), X + 1)
+
+    simulate(2, run)
