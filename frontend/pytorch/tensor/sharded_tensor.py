@@ -426,7 +426,8 @@ def _distribution_for(spec: P, mesh: DeviceMesh, shape: tuple[int, ...]) -> Dist
 
 def _copied(tensor: Placed, target: Distribution | None, spec: P | None = None) -> torch.Tensor:
     local = tensor.local.clone() if tensor.distribution is target else moved(tensor, target).local
-    return local if target is None else wrap(Placed(local, tensor.shape, target), spec)
+    # Autograd forbids updating a view that a Function returns, and a gathered tensor may be one.
+    return local.detach() if target is None else wrap(Placed(local, tensor.shape, target), spec)
 
 
 def _in_form(

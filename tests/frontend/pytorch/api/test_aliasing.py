@@ -110,3 +110,10 @@ def test_a_returned_view_takes_a_value_that_has_a_gradient(on):
     on.compile(lambda buffer: buffer[1:])(buffer).copy_(x[1:] * 2)
     buffer.sum().backward()
     return x.grad
+
+
+@as_on_one_device(op_by_op="needs a tensor's values")
+def test_a_gathered_result_can_be_updated(on):
+    weight = on.shard(X.clone().requires_grad_(), "x")
+    (y := on.compile(lambda x: x * weight * x.sum().item())(X)).mul_(2).sum().backward()
+    return y, weight.grad
