@@ -64,7 +64,7 @@ class WatchedTransport:
     def __init__(self, transport: Transport, recorder: FlightRecorder, describe: Describe) -> None:
         self.name = transport.name
         self._post = transport.post
-        self._describe = describe
+        self._recorder, self._describe = recorder, describe
         self._waiting = partial(recorder.waiting, describe)
         self._queue = recorder.queued.append
 
@@ -76,9 +76,21 @@ class WatchedTransport:
         self, collective: Collective, send: torch.Tensor
     ) -> Callable[[torch.Tensor], object]:
         """Posts and waits, for less than the two cost apart. It takes the receive buffer."""
-        post = self._post
-        return partial(self._finish, lambda receive: post(collective, send, receive)())
+        post, recorder, describe, now = self._post, self._recorder, self._describe, time.monotonic
 
-    def _finish(self, wait: Callable[..., IsDone | None], *arguments: object) -> None:
-        if (is_done := self._waiting(wait, *arguments)) is not None:
+        def complete(receive: torch.Tensor) -> None:
+            recorder.latest_wait, recorder.waiting_since = describe, now()
+            try:  # as `waiting` does, without the three calls that lead there
+                if (is_done := post(collective, send, receive)()) is not None:
+                    self._queue((is_done, describe))
+            except CommunicationError as error:
+                recorder.fail(str(error))
+                raise
+            finally:
+                recorder.waiting_since = None
+
+        return complete
+
+    def _finish(self, wait: Wait) -> None:
+        if (is_done := self._waiting(wait)) is not None:
             self._queue((is_done, self._describe))
