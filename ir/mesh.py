@@ -45,6 +45,9 @@ Coordinates = dict[ParallelType, int]
 class DeviceMesh:
     """Distinct ranks in a grid of one to four dimensions, from nested lists or a tensor."""
 
+    # The axes along which each rank has a batch of its own. Like names, they do not count in ==.
+    data_parallel: tuple[ParallelType, ...] = ()
+
     def __init__(self, devices: Iterable[Any], names: Sequence[str] | None = None) -> None:
         self.shape, self.ranks = _read_grid(devices)
         if not 1 <= len(self.shape) <= len(MESH_AXES) or not self.ranks:

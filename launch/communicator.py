@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
@@ -31,7 +31,7 @@ from shardfuse.launch.gpus import claim_gpu, own_gpu
 from shardfuse.launch.job import Job, detect_job
 from shardfuse.launch.rendezvous import holds_store, open_store
 from shardfuse.launch.threads import share_cores
-from shardfuse.launch.transport import Collective, Kind, Transport
+from shardfuse.launch.transport import Collective, Kind, Renumbered, Transport
 from shardfuse.launch.transports.distributed import (
     DistributedTransport,
     gloo_backends,
@@ -46,7 +46,7 @@ STAND_IN: ContextVar[Communicator | None] = ContextVar("stand_in", default=None)
 
 class Communicator:
     _instance: ClassVar[Communicator | None] = None
-    is_simulated: ClassVar[bool] = False
+    is_simulated = False
 
     def __init__(self, job: Job, store: dist.Store, options: Options) -> None:
         self._job = job
@@ -81,6 +81,19 @@ class Communicator:
 
     def alone(self) -> Communicator:
         return _Alone(self)
+
+    def part(self, ranks: Sequence[int], name: str, stream: int) -> Communicator:
+        """These ranks as a job of their own, numbered from 0. Making it takes no communication.
+
+        No other part may have the same `name`. Each `stream` has other random numbers.
+        """
+        return _Part(self, ranks, name, stream)
+
+    def _control_of_part(self, job: Job, store: dist.Store, via: Transport) -> ControlChannel:
+        timeout = last_resort(self._options.timeout)
+        control = ControlChannel(job, store, timeout, self.recorder, is_whole_job=False)
+        control.tally = collective_tally(job, via, self.recorder)
+        return control
 
     @contextlib.contextmanager
     def as_instance(self) -> Iterator[None]:
@@ -243,6 +256,36 @@ class _Alone(Communicator):
             dump = Dumper.chosen(options, job.rank, job.size, write_to_stdout)
         # No other rank need have this Fusion, so none speaks for this one.
         return dump if dump is NO_DUMPS else replace(dump, names=options.dumps)
+
+
+class _Part(Communicator):
+    def __init__(self, whole: Communicator, ranks: Sequence[int], name: str, stream: int) -> None:
+        size, own = len(ranks), ranks.index(whole.rank())
+        # Ranks that are no further apart than a host's are taken to share one, on every rank alike.
+        is_one_host = max(ranks) - min(ranks) < whole.local_size()
+        job = Job(whole._job.launcher, own, size, own * is_one_host, size if is_one_host else 1)
+        super().__init__(job, dist.PrefixStore(f"part/{name}", whole._store), whole._options)
+        self._whole, self._ranks, self._name, self._stream = whole, tuple(ranks), name, stream
+        self.recorder, self.is_simulated = whole.recorder, whole.is_simulated
+        if size > 1:
+            private = self.transport(torch.device("cpu"), is_private=True)
+            self.control = whole._control_of_part(job, self._store, private)
+
+    def alone(self) -> Communicator:
+        rank = self._whole.rank()
+        return _Part(self._whole, [rank], f"{self._name}/{rank}", self._stream)
+
+    def dumper(self, options: Options) -> Dumper:
+        return self._whole.dumper(options)
+
+    def draw(self, from_generator: Callable[[], int]) -> int:
+        return hash((from_generator(), self._stream)) % 2**63
+
+    def device(self) -> torch.device:
+        return self._whole.device()
+
+    def transport(self, device: torch.device, is_private: bool = False) -> Transport:
+        return Renumbered(self._whole.transport(device, is_private), self._ranks)
 
 
 report_early_exceptions()

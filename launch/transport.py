@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Protocol
 
@@ -58,6 +58,18 @@ class Transport(Protocol):
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
         """Starts a collective. The caller keeps both buffers until it has called the result."""
+
+
+class Renumbered:
+    """For a part of a job, whose rank n is the job's `ranks[n]`."""
+
+    def __init__(self, transport: Transport, ranks: Sequence[int]) -> None:
+        self.name, self._transport, self._ranks = transport.name, transport, ranks
+
+    def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
+        team = tuple(self._ranks[rank] for rank in collective.team)
+        root = None if collective.root is None else self._ranks[collective.root]
+        return self._transport.post(replace(collective, team=team, root=root), send, receive)
 
 
 def failure(collective: Collective, rank: int, error: Exception) -> CommunicationError:

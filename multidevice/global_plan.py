@@ -83,7 +83,8 @@ class GlobalPlan:
         passes.run(verify_propagated, summarize_shards, sizes)
         passes.run(verify_propagated, pin_dropout)
         passes.run(verify_propagated, share_key_heads)
-        passes.run(verify_decomposed, decompose, sizes, options.partial_dtype)
+        widens_sums = not options.is_errand
+        passes.run(verify_decomposed, decompose, sizes, options.partial_dtype, widens_sums)
 
         if marks := stream_marks(concrete, sizes):
             passes.run(verify_decomposed, unroll_streams, marks)

@@ -1,9 +1,10 @@
 """What a caller may ask of a plan, and of how it is run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardfuse.ir.dtypes import DataType
 from shardfuse.multidevice.cost import Rates
+from shardfuse.multidevice.handoffs import Handoffs
 
 AUTO, RING = "auto", "ring"
 
@@ -18,3 +19,7 @@ class PlanOptions:
     # The type in which the ranks' parts of a half product are added.
     partial_dtype: DataType = DataType.Float
     cuda_graph: bool = False
+    handoffs: Handoffs = field(default_factory=Handoffs)
+    # For the programs that move a Courier's tensors. Such a one pauses before its first wait, adds
+    # halves as halves, and leaves it to its caller to see that the ranks agree.
+    is_errand: bool = False

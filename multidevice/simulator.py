@@ -215,6 +215,9 @@ class _SimulatedCommunicator(Communicator):
         """The ranks share one generator, and only the first one's draw counts."""
         return 0 if self.rank() else from_generator()
 
+    def _control_of_part(self, job: Job, store: dist.Store, via: Transport) -> ControlChannel:
+        return _SimulatedControl(job, store, self._options.timeout, set(), via)
+
     def process_group(self) -> dist.ProcessGroup:
         raise CommunicationError(
             "simulated ranks share one process, which has one torch process group; "

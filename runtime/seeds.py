@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-_GENERATOR = threading.Lock()
+_GENERATOR = threading.RLock()
 # By storage, as autograd hands a saved tensor back as another object.
 _KNOWN = WeakIdKeyDictionary()
 

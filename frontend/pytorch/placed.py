@@ -40,7 +40,8 @@ class Distribution:
     @staticmethod
     def of(layout: Layout, in_use: Layout | None = None, partial: Partial = ()) -> Distribution:
         key = (layout, in_use or layout, partial)
-        return _DISTRIBUTIONS.setdefault((*key, layout.mesh.names), Distribution(*key))
+        labels = (layout.mesh.names, layout.mesh.data_parallel)
+        return _DISTRIBUTIONS.setdefault((*key, labels), Distribution(*key))
 
     @staticmethod
     def of_spec(spec: P, mesh: DeviceMesh, shape: tuple[int, ...]) -> Distribution:

@@ -32,6 +32,10 @@ DispatchKey = torch._C.DispatchKey
 has_kernel = torch._C._dispatch_has_kernel
 is_in_functorch_transform = torch._C._are_functorch_transforms_active
 current_autograd_node = torch._C._current_autograd_node
+current_backward_pass = torch._C._current_graph_task_id
+will_run_in_this_backward = torch._C._will_engine_execute_node
+# Whether this backward pass is a plain `backward()`, which adds to the `.grad` of every leaf.
+is_accumulating_gradients = torch.autograd._is_checkpoint_valid
 next_sequence_number = torch.autograd._get_sequence_nr
 disabled_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass

@@ -44,7 +44,12 @@ class ControlChannel:
     """
 
     def __init__(
-        self, job: Job, store: dist.Store, timeout: float, recorder: FlightRecorder | None = None
+        self,
+        job: Job,
+        store: dist.Store,
+        timeout: float,
+        recorder: FlightRecorder | None = None,
+        is_whole_job: bool = True,
     ) -> None:
         self.rounds = 0
         self.history = History()
@@ -54,7 +59,8 @@ class ControlChannel:
         self._store = store
         self._timeout = timeout
         self._recorder = recorder or FlightRecorder()
-        self._note = self._recorder.calls.append
+        # The watchdog holds all ranks to one count of calls, which parts of a job need not share.
+        self._note = self._recorder.calls.append if is_whole_job else lambda call: None
 
     def agrees(self, share: int, call: CallRecord) -> bool:
         """Whether all ranks' shares cancel. If not, each must go on to `explain` itself."""

@@ -30,22 +30,30 @@ from shardfuse.multidevice.propagation.propagate import operand_assignment, resu
 from shardfuse.multidevice.resharding.reshard import after_reduction
 
 
-def decompose(fusion: Fusion, sizes: Sizes, partial_dtype: DataType = DataType.Float) -> Fusion:
+def decompose(
+    fusion: Fusion,
+    sizes: Sizes,
+    partial_dtype: DataType = DataType.Float,
+    widens_sums: bool = True,
+) -> Fusion:
     """`sizes` only weigh one plan against another; the result is right for any.
 
-    The ranks' parts of a half product are added in `partial_dtype`.
+    The ranks' parts of a half product are added in `partial_dtype`. Those of any other reduction
+    of halves are joined in float32, if it `widens_sums`.
     """
-    return _Decomposer(fusion, sizes, partial_dtype).run()
+    return _Decomposer(fusion, sizes, partial_dtype, widens_sums).run()
 
 
 class _Decomposer:
     _origin: Expr  # the one being rewritten
     _build: Builder
 
-    def __init__(self, original: Fusion, sizes: Sizes, partial_dtype: DataType) -> None:
+    def __init__(
+        self, original: Fusion, sizes: Sizes, partial_dtype: DataType, widens_sums: bool
+    ) -> None:
         self._original = original
         self._sizes = sizes
-        self._partial_dtype = partial_dtype
+        self._partial_dtype, self._widens_sums = partial_dtype, widens_sums
         self._layouts = {tensor: layout_of(tensor) for tensor in original.tensors()}
         self._fusion, self._copies = copy_values(original)
         self._resharder = Resharder(sizes)
@@ -152,7 +160,8 @@ class _Decomposer:
         counts = [level.ways for (level,) in parts]
         is_half_product = expr.op.kind is ops.OpKind.LIBRARY and output.data_type.is_half
         wide = output.data_type.widened
-        carried = self._partial_dtype if is_half_product else wide
+        carried = wide if self._widens_sums else output.data_type
+        carried = self._partial_dtype if is_half_product else carried
         widens = is_half_product and carried is not output.data_type
         domain, layout = (*counts, *output.logical_shape), Layout(mesh, (*parts, *result.axes))
         dtype = wide if widens else carried

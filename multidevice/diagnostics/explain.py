@@ -1,9 +1,12 @@
 """What `explain` returns: all that a call will do on this rank, and why."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -16,7 +19,8 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.ops import OpKind
 from shardfuse.multidevice.diagnostics.report import Entry, html_report
-from shardfuse.multidevice.host.host_ir import HostProgram, Post
+from shardfuse.multidevice.handoffs import Rehearsal
+from shardfuse.multidevice.host.host_ir import Deliver, Fetch, HostProgram, Post
 from shardfuse.multidevice.host.staging import is_direct
 from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
@@ -63,12 +67,22 @@ class LibraryCallReport:
         return Entry("library", self.op, "", f"at {self.source}")
 
 
+Report = CollectiveReport | KernelReport | LibraryCallReport
+
+
 @dataclass(frozen=True)
 class Plan:
     rank: int
-    steps: tuple[CollectiveReport | KernelReport | LibraryCallReport, ...]
+    steps: tuple[Report, ...]
     _fusion: Fusion = field(repr=False, compare=False)
-    _program: HostProgram = field(repr=False, compare=False)
+    # By their places in `steps`, those of the host program. The others are a Courier's.
+    _host_steps: dict[int, Launch | LibraryCall | Post] = field(repr=False, compare=False)
+    _plan_backward: Callable[[], Plan] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def backward(self) -> Plan | None:
+        """None if the call has no backward. It is planned when it is first asked for."""
+        return self._plan_backward() if self._plan_backward else None
 
     @property
     def collectives(self) -> list[CollectiveReport]:
@@ -89,7 +103,7 @@ class Plan:
     def html(self, path: str | PathLike[str] | None = None) -> str:
         """Returns a report as one self-contained page, and writes it to `path` if one is given."""
         steps = [step._entry() for step in self.steps]
-        page = html_report(self._heading(), steps, self._program, self._fusion)
+        page = html_report(self._heading(), steps, self._host_steps, self._fusion)
         if path is not None:
             write_whole(path, page)
         return page
@@ -113,16 +127,34 @@ class Plan:
         return "\n".join([self._heading(), *lines])
 
 
-def describe(fusion: Fusion, program: HostProgram, rank: int, sizes: Sizes, gpu: Gpu) -> Plan:
-    steps: list[CollectiveReport | KernelReport | LibraryCallReport] = []
+def describe(
+    fusion: Fusion,
+    program: HostProgram,
+    rank: int,
+    sizes: Sizes,
+    gpu: Gpu,
+    courier: Rehearsal | None = None,
+) -> Plan:
+    steps: list[Report] = courier.reports if courier else []
+    host_steps: dict[int, Launch | LibraryCall | Post] = {}
+    if courier:
+        courier.begin(program.handoffs)
     for step in program.steps:
+        if isinstance(step, Launch | LibraryCall | Post):
+            host_steps[len(steps)] = step
         if isinstance(step, Launch):
             steps.append(_describe_kernel(step.kernel, sizes, gpu))
         elif isinstance(step, LibraryCall):
             steps.append(LibraryCallReport(step.name, step.expr.source))
         elif isinstance(step, Post):
             steps.append(_describe_collective(step, sizes))
-    return Plan(rank, tuple(steps), fusion, program)
+        elif courier and isinstance(step, Fetch):
+            courier.fetch(step.tag)
+        elif courier and isinstance(step, Deliver):
+            courier.deliver(step.tag, None)
+    if courier:
+        courier.end()
+    return Plan(rank, tuple(steps), fusion, host_steps)
 
 
 def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:

@@ -11,8 +11,10 @@ from shardfuse.ir.formats.printer import print_transforms
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.tensor_view import TensorView
-from shardfuse.multidevice.host.host_ir import HostProgram, Post
+from shardfuse.multidevice.host.host_ir import Post
 from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
+
+HostSteps = dict[int, Launch | LibraryCall | Post]  # by row
 
 # In pixels. The graph's rows are as high as those of the table beside it.
 _ROW, _GUTTER = 30, 120
@@ -50,11 +52,11 @@ class Entry:
     sources: tuple[str, str] | None = None  # CUDA and C++
 
 
-def html_report(heading: str, steps: Sequence[Entry], program: HostProgram, fusion: Fusion) -> str:
+def html_report(heading: str, steps: Sequence[Entry], host_steps: HostSteps, fusion: Fusion) -> str:
     kernels = Counter(step.sources for step in steps if step.sources is not None)
     numbers = {sources: number for number, sources in enumerate(kernels)}
     sections = {
-        "Segments": _graph(steps, program, numbers),
+        "Segments": _graph(steps, host_steps, numbers),
         "Collectives": _collectives(steps),
         "Kernels": "".join(_kernel(numbers[s], s, uses, steps) for s, uses in kernels.items()),
         "Tensors": _tensors(fusion),
@@ -74,13 +76,13 @@ def html_report(heading: str, steps: Sequence[Entry], program: HostProgram, fusi
 
 
 def _graph(
-    steps: Sequence[Entry], program: HostProgram, numbers: dict[tuple[str, str], int]
+    steps: Sequence[Entry], host_steps: HostSteps, numbers: dict[tuple[str, str], int]
 ) -> str:
     def middle(row: int) -> int:
         return row * _ROW + _ROW // 2
 
     drawn, rows, x = [], [], _GUTTER - 8
-    for maker, reader, name in _edges(program):
+    for maker, reader, name in _edges(host_steps):
         # Longer edges swing wider, up to the width that there is.
         bend = x - 1.3 * x * (reader - maker) / (reader - maker + 5)
         start, end = middle(maker), middle(reader)
@@ -103,10 +105,9 @@ def _graph(
     )
 
 
-def _edges(program: HostProgram) -> Iterator[tuple[int, int, str]]:
+def _edges(host_steps: HostSteps) -> Iterator[tuple[int, int, str]]:
     made_by: dict[str, int] = {}
-    shown = (step for step in program.steps if isinstance(step, Launch | LibraryCall | Post))
-    for row, step in enumerate(shown):
+    for row, step in host_steps.items():
         for name in dict.fromkeys(buffer.name for buffer in step.buffers):
             if name in made_by:
                 yield made_by[name], row, name

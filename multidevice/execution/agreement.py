@@ -60,6 +60,8 @@ class _Parts(NamedTuple):
     replicas: Replicas | None = None
     # The position and weight of each input whose serial number counts, if it has one.
     numbered: Sequence[tuple[int, int]] = ()
+    # What its calls are counted under, if not the listing.
+    counter: str = ""
 
 
 class Agreement:
@@ -70,7 +72,8 @@ class Agreement:
     ) -> None:
         self._job, self._call, self._agrees = job, CallRecord(describe), job.control.agrees
         self._facts, self._plan, self._history = facts, plan, job.control.history
-        self._listing, self._replicas, self._numbered = listing, replicas, _ = of
+        self._listing, self._replicas, self._numbered, _ = listing, replicas, _, _ = of
+        self._counter = of.counter or listing.digest
         text = "\n".join([*facts, listing.digest, plan])
         self._key = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) + listing.constants
         self._weight = rank_weight(job.rank(), range(job.size()))
@@ -89,14 +92,14 @@ class Agreement:
 
     def _check_values(self, inputs: Sequence[Any], share: int) -> None:
         listing, replicas, history = self._listing, self._replicas, self._history
-        count = history.counts.get(listing.digest, 0) + 1
+        count = history.counts.get(self._counter, 0) + 1
         share += self._weight * (listing.numbers(inputs) + sum(history.noted))
         share += replicas.share(inputs, count) if replicas else 0
         if not self._agrees(share % PRIME, self._call):
             self._find_cause(inputs, replicas.sketches(inputs, count) if replicas else {})
         history.noted.clear()
         if replicas:
-            history.counts.put(listing.digest, count)
+            history.counts.put(self._counter, count)
 
     def _find_cause(self, inputs: Sequence[Any], sketches: dict[str, Any]) -> None:
         """Returns if the replicas differ only by rounding."""
@@ -202,6 +205,24 @@ def agree(job: Communicator, purpose: str, facts: Sequence[str]) -> None:
     Agreement(job, lambda: purpose, [f"it is {purpose}", *facts], _Parts(_NO_OPS), "").check(())
 
 
+def agreement_on(job: Communicator, purpose: str, replicas: Sequence[Replica] = ()) -> Agreement:
+    """As `agree`, for something that the ranks do again and again, on copies of these tensors."""
+    copies = Replicas(replicas, job.rank()) if replicas else None
+    parts = _Parts(_NO_OPS, copies, counter=purpose)
+    return Agreement(job, lambda: purpose, [f"it is {purpose}"], parts, "")
+
+
+def lists_if_unlike(
+    job: Communicator, purpose: str, team: Sequence[int], own: Sequence[Any]
+) -> list[Any] | None:
+    """Every rank's list, or None if in each team all have the same. It must follow an agreement."""
+    text, call = json.dumps(own), CallRecord(lambda: purpose)
+    digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+    if job.control.agrees(rank_weight(job.rank(), team) * digest % PRIME, call):
+        return None
+    return list(map(json.loads, job.control.explain(text, call.describe)))
+
+
 def agree_on_tensor(
     job: Communicator, subject: str, tensor: torch.Tensor, team: Sequence[int], fact: str
 ) -> None:
@@ -214,6 +235,11 @@ def agree_on_tensor(
 def number_shard(job: Communicator, local: torch.Tensor) -> None:
     """After `agree_on_tensor`. Calls then notice if ranks pass shards of different tensors."""
     setattr(local, _SERIAL, job.control.history.counts[_NO_OPS.digest])
+
+
+def serial_of(local: torch.Tensor) -> int:
+    """0 for a shard that has none."""
+    return getattr(local, _SERIAL, 0)
 
 
 def takes_notes(job: Communicator) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from numbers import Complex, Integral, Real
 from typing import Any
@@ -55,8 +55,8 @@ def size_symbols(fusion: Fusion) -> frozenset[str]:
 class _TensorInput:
     """All that a call's check of one tensor needs and no call changes."""
 
-    def __init__(self, value: TensorView, position: int, rank: int) -> None:
-        self.value, self.position, self.rank = value, position, rank
+    def __init__(self, value: TensorView, position: int, rank: int, is_fetched: bool) -> None:
+        self.value, self.position, self.rank, self.is_fetched = value, position, rank, is_fetched
         self.subject = f"input {position} ({value.name})"
         whole = Layout.replicated(DeviceMesh([rank]), value.ndim)
         self.layout = layout_of(value) if value.mesh else whole
@@ -110,7 +110,7 @@ class _Read:
         value = wanted.value
         tensor = _checked_tensor(value, argument, wanted.subject)
         self.strides[wanted.position] = _stride_formulas(value.name, tensor, self.stride_values)
-        if not (value.is_host_scalar and tensor.is_cpu):
+        if not (wanted.is_fetched or (value.is_host_scalar and tensor.is_cpu)):
             self.devices.setdefault(tensor.device, wanted.subject)
         return tensor
 
@@ -126,13 +126,15 @@ def _is_updated(value: Val) -> bool:
 
 
 class ArgumentReader:
-    def __init__(self, fusion: Fusion, rank: int) -> None:
+    def __init__(self, fusion: Fusion, rank: int, fetched: Collection[int]) -> None:
         self._fusion = fusion
         self._inputs = fusion.inputs()
         self._wanted = size_symbols(fusion)
         inputs = list(enumerate(self._inputs))
         self._scalars = [(n, value) for n, value in inputs if not isinstance(value, TensorView)]
-        self._tensors = [_TensorInput(x, n, rank) for n, x in inputs if isinstance(x, TensorView)]
+        self._tensors = [
+            _TensorInput(x, n, rank, n in fetched) for n, x in inputs if isinstance(x, TensorView)
+        ]
         self._static = [wanted for wanted in self._tensors if is_static_input(wanted.value)]
         self._varying = [wanted for wanted in self._tensors if not is_static_input(wanted.value)]
         self._read_static = Memo(self._static_ones)

@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 from shardfuse.dump import Dumper
 from shardfuse.errors import CommunicationError
 from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.channel import ControlChannel
 from shardfuse.launch.control.flight_recorder import Describe
 from shardfuse.launch.job import Job
 from shardfuse.limits import MAX_MESH_SIZE
 from shardfuse.multidevice.diagnostics.explain import Plan
-from shardfuse.multidevice.host.emit import EmittedProgram
 from shardfuse.multidevice.host.host_ir import HostProgram
 from shardfuse.options import Options, read_options
 from shardfuse.runtime.kernels.kernel import Run
@@ -48,16 +48,22 @@ class DryRun(Communicator):
     def __init__(self, job: Job, show: Callable[[Plan], None]) -> None:
         super().__init__(job, dist.HashStore(), read_options())
         self._show = show
-        self._shown: WeakSet[EmittedProgram] = WeakSet()
+        self._shown: WeakSet[Any] = WeakSet()
         self.control = _Echo(job, self._store, self._options.timeout)
 
-    def show_once(self, program: EmittedProgram, describe: Callable[[], Plan]) -> None:
+    def show_once(self, program: object, describe: Callable[[], Plan]) -> None:
         if program not in self._shown:
             self._shown.add(program)
             self._show(describe())
 
     def alone(self) -> Communicator:
         return DryRun(Job("dry run"), self._show)
+
+    def part(self, ranks: Sequence[int], name: str, stream: int) -> Communicator:
+        def show(plan: Plan) -> None:
+            self._show(replace(plan, rank=self.rank()))
+
+        return DryRun(Job("dry run", ranks.index(self.rank()), len(ranks), 0, 1), show)
 
     def device(self) -> torch.device:
         return META
@@ -79,9 +85,14 @@ def on_meta(values: Any) -> Any:
 
 def shapes_only(program: HostProgram, sizes: Sizes) -> Run:
     """Returns what the program would, without data."""
-    tensors = [output.tensor if isinstance(output, View) else output for output in program.outputs]
-    made = [(evaluate_all(t.extents, sizes), TORCH_DTYPES[t.data_type]) for t in tensors]
-    return lambda *inputs: [torch.empty(shape, dtype=dtype, device=META) for shape, dtype in made]
+
+    def empty(output: View | TensorView | None) -> Any:
+        if (tensor := output.tensor if isinstance(output, View) else output) is None:
+            return None
+        shape, dtype = evaluate_all(tensor.extents, sizes), TORCH_DTYPES[tensor.data_type]
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    return lambda *inputs: list(map(empty, program.outputs))
 
 
 class _Echo(ControlChannel):

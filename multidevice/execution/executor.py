@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, cast
 
 import torch
 
@@ -28,6 +29,7 @@ from shardfuse.multidevice.execution.graphs import Graphs
 from shardfuse.multidevice.execution.planner import Planned, Planner, Request
 from shardfuse.multidevice.execution.sharding import Sharding
 from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.handoffs import Courier, Rehearsal
 from shardfuse.multidevice.host.call_seed import CallSeed
 from shardfuse.multidevice.host.emit import Binding, EmittedProgram
 from shardfuse.multidevice.plan_options import AUTO, PlanOptions
@@ -95,13 +97,14 @@ class Executor:
         plan_options: PlanOptions | None = None,
     ) -> None:
         self._asked = plan_options or PlanOptions()
-        self._planner = planner = Planner(source, segmenter_options)
+        fetched = {place for place, _ in self._asked.handoffs.fetched}
+        self._planner = planner = Planner(source, segmenter_options, fetched)
         own = Communicator.instance if planner.meshes else Communicator.of_one
         self._communicator = communicator = communicator or own()
         self._dry_run = communicator if isinstance(communicator, DryRun) else None
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
-        self._has_peers = self._is_shared and self._dry_run is None
+        self._has_peers = self._is_shared and self._dry_run is None and not self._asked.is_errand
         self._agreements = Agreements(communicator, planner.fusion, planner.origin)
         inputs = list(enumerate(planner.fusion.inputs()))
         self._static = [n for n, value in inputs if is_static_input(value)]
@@ -130,19 +133,41 @@ class Executor:
         how = (device, switches, known, len(inputs))
         if how == self._latest_how and (outputs := self.rerun(self.latest, inputs)) is not None:
             return outputs
+        latest, (bound, compile_seconds) = self.latest, self._enter(inputs, how)
+        if OBSERVERS.get() or is_torch_profiling():
+            return self._observed(bound, inputs, compile_seconds)
+        # A call that comes twice running is likely to come again.
+        if bound is latest and inputs and all(isinstance(x, torch.Tensor) for x in inputs):
+            self._is_like_latest = guard_for(inputs)
+        return bound.run(*inputs)
+
+    def run_with(
+        self, courier: Courier, inputs: Sequence[object], known: KnownSizes
+    ) -> list[torch.Tensor]:
+        """For a Fusion with handoffs."""
+        bound, compile_seconds = self._enter(inputs, (None, (), known, len(inputs)))
+        if OBSERVERS.get() or is_torch_profiling():
+            return self._observed(bound, [*inputs, courier], compile_seconds)
+        return bound.run(*inputs, courier)
+
+    def start(self, inputs: Sequence[object]) -> Callable[[], list[torch.Tensor]]:
+        """For an errand. It posts the collectives, and returns what waits for them."""
+        bound, compile_seconds = self._enter(inputs, (None, (), (), len(inputs)))
+        if OBSERVERS.get() or is_torch_profiling():
+            finish: Any = self._observed(bound, inputs, compile_seconds)
+            assert bound.timed is not None
+            return partial(bound.timed[0].call, finish, (), 0.0)
+        return cast(Callable[[], list[torch.Tensor]], bound.run(*inputs))
+
+    def _enter(self, inputs: Sequence[object], how: How) -> tuple[BoundCall, float]:
+        """The program for a call on which the ranks have agreed, and the time to make it."""
         key, started = self._key(inputs, how), time.perf_counter()
         found = self._bound.get(key)
         if found is not None and found.agreement is not None:
             found.agreement.check(inputs)
         bound = found or self._prepare(inputs, how, key)
-        is_repeated = bound is self.latest
         self.latest, self._latest_how, self._is_like_latest = bound, how, None
-        if OBSERVERS.get() or is_torch_profiling():
-            return self._observed(bound, inputs, 0.0 if found else time.perf_counter() - started)
-        # A call that comes twice running is likely to come again.
-        if is_repeated and inputs and all(isinstance(x, torch.Tensor) for x in inputs):
-            self._is_like_latest = guard_for(inputs)
-        return bound.run(*inputs)
+        return bound, 0.0 if found else time.perf_counter() - started
 
     def rerun(self, bound: BoundCall | None, inputs: Sequence[object]) -> list[torch.Tensor] | None:
         """The fast path: the latest call again, behind one guard. None where `run` must do more."""
@@ -162,9 +187,20 @@ class Executor:
 
     def explain(self, inputs: Sequence[object], known: KnownSizes = ()) -> Plan:
         """Plans without compiling, running, or waiting for another rank."""
+        return self.rehearse(inputs, known, None)[0]
+
+    def rehearse(
+        self, inputs: Sequence[object], known: KnownSizes, courier: Rehearsal | None
+    ) -> tuple[Plan, GlobalPlan]:
         request = self._request(inputs, (), known)
         planned = self._plan(request)
-        return planned.describe(self._planner.program(planned, request), request)
+        emitted = self._planner.program(planned, request)
+        return planned.describe(emitted, request, courier), planned.plan
+
+    def outputs_without_data(self, inputs: Sequence[object]) -> list[torch.Tensor]:
+        planned = self._plan(request := self._request(inputs))
+        program = self._planner.program(planned, request).program
+        return shapes_only(program, request.arguments.sizes)()
 
     def print_scheduled(self, inputs: Sequence[object]) -> str:
         planned = self._plan(request := self._request(inputs))
@@ -282,12 +318,14 @@ class Executor:
         seed = self._seeds.get(device)
         sizes = planned.local_sizes(arguments, backend.processors)
         is_graphed = options.cuda_graph and backend.capture is not None
+        is_graphed &= not (self._asked.handoffs or self._asked.is_errand)
         binding = Binding(sizes, backend, transport, communicator.recorder, dump, seed, is_graphed)
         dump("launch_param", partial(launch_parameters, program.program, sizes, device))
         if self._dry_run is None:
             with _made_current(device):
                 return program, binding, program.bind(binding)
-        self._dry_run.show_once(program, partial(planned.describe, program, request))
+        if not self._asked.handoffs:  # or else its caller shows it, with the Courier's part
+            self._dry_run.show_once(program, partial(planned.describe, program, request))
         return program, binding, shapes_only(program.program, sizes)
 
     def _observed(

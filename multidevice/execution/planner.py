@@ -4,7 +4,7 @@ A global plan serves all sizes within its guards, and has a host program for eac
 strides and each choice of the segmenter's rules.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -34,6 +34,7 @@ from shardfuse.multidevice.execution.arguments import (
 )
 from shardfuse.multidevice.execution.sharding import check_ranks
 from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.handoffs import Rehearsal
 from shardfuse.multidevice.host.emit import EmittedProgram
 from shardfuse.multidevice.host.projection import project
 from shardfuse.multidevice.plan_options import PlanOptions
@@ -73,12 +74,15 @@ class Planned:
         sizes = arguments.sizes | arguments.stride_values | row_counts
         return sizes | {str(PROCESSORS): processors}
 
-    def describe(self, emitted: EmittedProgram, request: Request) -> Plan:
+    def describe(
+        self, emitted: EmittedProgram, request: Request, courier: Rehearsal | None = None
+    ) -> Plan:
         device = request.arguments.device or torch.device("cpu")
         gpu = gpu_of(device)
         processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
         sizes = self.local_sizes(request.arguments, processors)
-        return describe(self.plan.segmented.fusion, emitted.program, request.rank, sizes, gpu)
+        fusion = self.plan.segmented.fusion
+        return describe(fusion, emitted.program, request.rank, sizes, gpu, courier)
 
 
 class Planner:
@@ -86,8 +90,9 @@ class Planner:
         self,
         source: Fusion | SegmentedFusion,
         segmenter_options: SegmentCandidateFinderOptions | None,
+        fetched: Collection[int] = (),
     ) -> None:
-        self._source = source
+        self._source, self._fetched = source, fetched
         self._segmenter_options = segmenter_options or SegmentCandidateFinderOptions()
         _check_limits(given := source if isinstance(source, Fusion) else source.fusion)
         self.fusion = with_plain_views(given)
@@ -110,7 +115,7 @@ class Planner:
             for mesh, name in self.meshes.items():
                 check_ranks(mesh, job_size, name)
             self._check_shardings()
-            self._reader = ArgumentReader(self.fusion, rank)
+            self._reader = ArgumentReader(self.fusion, rank, self._fetched)
         return self._reader.read(inputs, known)
 
     def preview(self, rank: int | None = None) -> tuple[EmittedProgram, Plan]:
@@ -151,8 +156,9 @@ class Planner:
             segmented, rules = planned.plan.segmented, self._rules(options)
             with progress("planning kernels"), dump.lines("segmenter_logging") as log:
                 program = project(
-                    segmented, rank, arguments.strides, rules, log, dump, options.verify
-                )
+                    segmented, rank, arguments.strides, planned.plan_options, rules, log, dump,
+                    options.verify,
+                )  # fmt: skip
                 planned.programs.put(key, emitted := EmittedProgram(program))
             dump("host_ir", program.__str__)
             dump("host_ir_lowering", lambda: emitted.source)

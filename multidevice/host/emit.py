@@ -31,8 +31,11 @@ from shardfuse.multidevice.host.exchange import Exchange
 from shardfuse.multidevice.host.failures import Failures
 from shardfuse.multidevice.host.host_ir import (
     CountRows,
+    Deliver,
+    Fetch,
     Free,
     HostProgram,
+    Pause,
     Post,
     Step,
     Verdict,
@@ -109,6 +112,8 @@ class EmittedProgram:
         self._failures = Failures() if any(isinstance(s, Verdict) for s in program.steps) else None
         if (failures := self._failures) is not None:  # an interrupted call may have left some
             self._opening.append(f"{self._global('forget', lambda at: failures.met.clear)}()")
+        if program.has_courier:
+            self._opening.append(f"courier.begin({self._constant('order', program.handoffs)})")
         self.statements: list[str] = []
         self._made_for: list[list[str]] = []  # each step's globals
         for step in program.steps:
@@ -118,19 +123,17 @@ class EmittedProgram:
         self._new = []
         # So that autograd notices, if it has saved one of these.
         self._closing = [f"mark_changed({name})" for name in program.updated]
-        outputs = (
-            self._view(output)
-            if isinstance(output, View)
-            else f"{self._global('zeros', partial(_zeros, output))}()"
-            for output in program.outputs
-        )
-        self._closing.append(f"return [{', '.join(outputs)}]")
+        self._closing += ["courier.end()"] * program.has_courier
+        self._pauses = Pause() in program.steps
+        outputs = ", ".join(map(self._output, program.outputs))
+        self._closing.append(f"{'yield' if self._pauses else 'return'} [{outputs}]")
         self.source = self.source_of("run", self.statements)
         self._code = compile(self.source, "<shardfuse host program>", "exec")
 
     def source_of(self, name: str, statements: Sequence[str], others: Sequence[str] = ()) -> str:
         """A function from the program's inputs, and these other parameters, to its outputs."""
         inputs = [*(value.name for value in self.program.inputs), *others]
+        inputs += ["courier"] * self.program.has_courier
         return function_source(name, inputs, [*self._opening, *statements, *self._closing])
 
     def symbols_read(self) -> Callable[[int], set[str]]:
@@ -161,7 +164,7 @@ class EmittedProgram:
         namespace["mark_changed"] = torch.autograd.graph.increment_version
         exec(self._code, namespace)
         run: Run = namespace["run"]
-        return run
+        return partial(_until_pause, run) if self._pauses else run
 
     def _globals_at(self, binding: Binding, before: _Globals | None) -> _Globals:
         """Makes again only what a changed size bears on. A decoded token changes very little."""
@@ -184,6 +187,14 @@ class EmittedProgram:
         self._globals[name] = make
         self._new.append(name)
         return name
+
+    def _constant(self, prefix: str, value: object) -> str:
+        return self._global(prefix, lambda at: value)
+
+    def _output(self, output: View | TensorView | None) -> str:
+        if isinstance(output, TensorView):
+            return f"{self._global('zeros', partial(_zeros, output))}()"
+        return "None" if output is None else self._view(output)
 
     def _maker(
         self, prefix: str, step: Alloc | LibraryCall | Post, make: Callable[[Binding], object]
@@ -234,6 +245,12 @@ class EmittedProgram:
                 return f"{post.target.name if post.target else '_'} = {name}(); del {name}"
             case Free(buffers):
                 return f"del {', '.join(buffer.name for buffer in buffers)}"
+            case Fetch(tag, buffer):
+                return f"{buffer.name} = courier.fetch({self._constant('tag', tag)})"
+            case Deliver(tag, view):
+                return f"courier.deliver({self._constant('tag', tag)}, {self._output(view)})"
+            case Pause():
+                return "yield"
             case Verdict():
                 verdict = self._global("verdict", partial(self._verdict, step))
                 return f"{verdict}({', '.join(self._in_flight)})"
@@ -292,6 +309,12 @@ def function_source(name: str, parameters: Sequence[str], body: Sequence[str]) -
     return "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
 
 
+def _until_pause(run: Callable[..., Any], *inputs: object) -> Any:
+    """Returns what does the rest, and gives the outputs."""
+    next(steps := run(*inputs))
+    return partial(next, steps)
+
+
 def _row_major_buffers(step: Step) -> list[TensorView]:
     """Of those that it makes."""
     if isinstance(step, LibraryCall):
@@ -316,7 +339,10 @@ def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
     Such a buffer is made in the result's shape, as a view would take as long as a small kernel.
     """
     seen = Counter(
-        x for s in steps if isinstance(s, LibraryCall | Post | CountRows) for x in s.buffers
+        x
+        for s in steps
+        if isinstance(s, LibraryCall | Post | CountRows | Deliver)
+        for x in s.buffers
     )
     return {
         step.source.buffer: step.target

@@ -8,6 +8,7 @@ from shardfuse.ir.formats.printer import indented
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops.attrs import RowCountAttrs
+from shardfuse.multidevice.handoffs import Tag
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
@@ -100,11 +101,65 @@ class Verdict:
         return "RaiseIfAnyRankFailed"
 
 
-Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows | Verdict
+@dataclass(frozen=True)
+class Fetch:
+    """Gets an input from the call's Courier."""
+
+    tag: Tag
+    buffer: TensorView
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [self.buffer]
+
+    def __str__(self) -> str:
+        return f"{self.buffer.name} = Fetch()"
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Gives an output to the call's Courier. A rank outside its mesh has no `view`."""
+
+    tag: Tag
+    view: View | None
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [] if self.view is None else [self.view.buffer]
+
+    def __str__(self) -> str:
+        return f"Deliver({self.view})"
+
+
+@dataclass(frozen=True)
+class Pause:
+    """The call returns here, with collectives in flight, and its caller goes on with it later."""
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return []
+
+    def __str__(self) -> str:
+        return "Pause"
+
+
+Step = (
+    Alloc
+    | Launch
+    | LibraryCall
+    | Post
+    | Wait
+    | Free
+    | CountRows
+    | Verdict
+    | Fetch
+    | Deliver
+    | Pause
+)
 
 
 def allocated_by(step: Step) -> list[TensorView]:
-    if isinstance(step, Alloc):
+    if isinstance(step, Alloc | Fetch):
         return [step.buffer]
     return step.written if isinstance(step, LibraryCall) else []
 
@@ -113,9 +168,16 @@ def allocated_by(step: Step) -> list[TensorView]:
 class HostProgram:
     inputs: tuple[Val, ...]
     steps: tuple[Step, ...]
-    # A bare TensorView is an output of a mesh that this rank is not in.
-    outputs: tuple[View | TensorView, ...]
+    # A bare TensorView is an output of a mesh that this rank is not in; None is a delivered one.
+    outputs: tuple[View | TensorView | None, ...]
     updated: tuple[str, ...]  # the inputs that it writes
+    has_courier: bool = False  # as one more argument
+
+    @property
+    def handoffs(self) -> tuple[tuple[bool, Tag], ...]:
+        """As `Courier.begin` takes them."""
+        steps = (step for step in self.steps if isinstance(step, Fetch | Deliver))
+        return tuple((isinstance(step, Fetch), step.tag) for step in steps)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -123,6 +185,8 @@ class HostProgram:
 
     def __str__(self) -> str:
         inputs = ", ".join(value.name for value in self.inputs)
-        outputs = (o if isinstance(o, View) else f"zeros({list(o.extents)})" for o in self.outputs)
+        outputs = (
+            f"zeros({list(o.extents)})" if isinstance(o, TensorView) else o for o in self.outputs
+        )
         heading = f"%HostIrContainer {{ ({inputs}) -> ({', '.join(map(str, outputs))}) :"
         return "\n".join([heading, *indented(self.steps), "} // %HostIrContainer"])

@@ -10,7 +10,17 @@ from dataclasses import replace
 
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.transport import Kind
-from shardfuse.multidevice.host.host_ir import CountRows, Free, Post, Step, Verdict, Wait
+from shardfuse.multidevice.host.host_ir import (
+    CountRows,
+    Deliver,
+    Fetch,
+    Free,
+    Pause,
+    Post,
+    Step,
+    Verdict,
+    Wait,
+)
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall
 
 Work = Alloc | Launch | LibraryCall | Post | CountRows | Verdict
@@ -20,8 +30,14 @@ Work = Alloc | Launch | LibraryCall | Post | CountRows | Verdict
 ROUNDS_IN_FLIGHT = 3
 
 
-def with_waits_and_frees(steps: Sequence[Work], kept: set[TensorView]) -> tuple[Step, ...]:
-    return _with_frees(list(_with_waits(_posted_early(steps))), kept)
+def with_waits_and_frees(
+    steps: Sequence[Work], kept: set[TensorView], handoffs: Sequence[Fetch | Deliver], pauses: bool
+) -> tuple[Step, ...]:
+    ordered = _with_handoffs(list(_with_waits(_posted_early(steps))), handoffs)
+    if pauses:
+        waits = (place for place, step in enumerate(ordered) if isinstance(step, Wait))
+        ordered.insert(next(waits, len(ordered)), Pause())
+    return _with_frees(ordered, kept)
 
 
 def _posted_early(steps: Sequence[Work]) -> list[Work]:
@@ -73,6 +89,22 @@ def _is_next_chunk(post: Post, earlier: Post) -> bool:
     return is_gather and is_streamed and ours.target.streams != theirs.target.streams
 
 
+def _with_handoffs(steps: list[Step], handoffs: Sequence[Fetch | Deliver]) -> list[Step]:
+    """An input is fetched just before its first use, and an output delivered after its last."""
+    if not handoffs:
+        return steps
+    uses = [(buffer, place) for place, step in enumerate(steps) for buffer in step.buffers]
+    first, last = dict(reversed(uses)), dict(uses)
+    before: dict[int, list[Step]] = defaultdict(list)
+    for deliver in (x for x in handoffs if isinstance(x, Deliver)):
+        place = last.get(deliver.view.buffer) if deliver.view else None
+        before[len(steps) if place is None else place + 1].append(deliver)
+    for fetch in (x for x in handoffs if isinstance(x, Fetch) and x.buffer in first):
+        before[first[fetch.buffer]].append(fetch)
+    merged = [x for place, step in enumerate(steps) for x in (*before[place], step)]
+    return merged + before[len(steps)]
+
+
 def _with_frees(steps: Sequence[Step], kept: set[TensorView]) -> tuple[Step, ...]:
     """A collective that is a buffer's last reader may work in it."""
     backwards: list[Step] = []
@@ -82,7 +114,7 @@ def _with_frees(steps: Sequence[Step], kept: set[TensorView]) -> tuple[Step, ...
         buffers = list(dict.fromkeys(step.buffers))
         if ending := [x for x in buffers if not later_uses[x] and x not in kept]:
             backwards.append(Free(ending))
-        computed += isinstance(step, Launch | LibraryCall)
+        computed += isinstance(step, Launch | LibraryCall | Pause)
         if isinstance(step, Wait):
             computed_at_wait[id(step.post)] = computed
         elif isinstance(step, Post):

@@ -9,10 +9,18 @@ from shardfuse.ir.extent import Shape, substitute
 from shardfuse.ir.formats.printer import print_math
 from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
 from shardfuse.ir.ops import ASSIGN, COUNT_ROWS
-from shardfuse.multidevice.host.host_ir import CountRows, HostProgram, Post, Verdict
+from shardfuse.multidevice.host.host_ir import (
+    CountRows,
+    Deliver,
+    Fetch,
+    HostProgram,
+    Post,
+    Verdict,
+)
 from shardfuse.multidevice.host.in_flight import Work, with_waits_and_frees
 from shardfuse.multidevice.host.localize import Localizer
 from shardfuse.multidevice.host.verify import verify_local, verify_program
+from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.scheduling.failures import can_fail, raises_on_host
 from shardfuse.runtime.scheduling.schedule import schedule
@@ -26,6 +34,7 @@ def project(
     segmented: SegmentedFusion,
     rank: int,
     strides: Sequence[Shape | None],
+    plan_options: PlanOptions,
     options: SegmentCandidateFinderOptions,
     log: Log | None,
     dump: Dumper = NO_DUMPS,
@@ -68,11 +77,21 @@ def project(
             steps.append(Post(communication, views.get(source.name), target, read))
             if target is not None:
                 views[target.name] = View(target, Placement.dense(target))
+    outputs: list[View | TensorView | None]
     outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in whole.returned()]
-    kept = {*tensors(inputs), *(output.buffer for output in outputs if isinstance(output, View))}
+    asked = plan_options.handoffs
+    fetches = [Fetch(tag, *tensors([inputs[place]])) for place, tag in asked.fetched]
+    deliveries = []
+    for place, tag in asked.delivered:
+        output, outputs[place] = outputs[place], None
+        deliveries.append(Deliver(tag, output if isinstance(output, View) else None))
+    kept = {*tensors(inputs)} - {fetch.buffer for fetch in fetches}
+    kept.update(output.buffer for output in outputs if isinstance(output, View))
     updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
-    ordered = (*with_waits_and_frees(steps, kept), *at_end)
-    program = HostProgram(tuple(inputs), ordered, tuple(outputs), tuple(updated))
+    ordered = with_waits_and_frees(steps, kept, [*fetches, *deliveries], plan_options.is_errand)
+    program = HostProgram(
+        tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked)
+    )
     if verify:
         verify_program(program, segmented)
     return program

@@ -33,13 +33,23 @@ def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
     new, values = copy_values(fusion)
     made: dict[tuple[TensorView, Copy], TensorView] = {}
 
+    # A weight that is cast before it is gathered is cast no sooner than that.
+    sources = (operands(root.producer)[0] for root in set(roots.values()) if root.producer)
+    casts = {source: source.producer for source in sources if source.producer}
+    waiting = dict(casts)
+
+    def copied(value: Val) -> Val:
+        if isinstance(value, TensorView) and (cast := waiting.pop(value, None)) is not None:
+            new.append_like(cast, [values[cast.inputs[0]]], [values[value]])
+        return values[value]
+
     def again(tensor: TensorView, copy: Copy) -> TensorView:
         """A gathered tensor, or a view of one, as made from this copy."""
         if (tensor, copy) not in made:
             expr = tensor.producer
             assert expr is not None
             (source,) = operands(expr)
-            given = again(source, copy) if source in roots else values[source]
+            given = again(source, copy) if source in roots else copied(source)
             made[tensor, copy] = result = new.new_tensor(tensor.data_type, tensor.extents)
             set_layout(result, layout_of(tensor))
             new.append_like(expr, [given], [result])
@@ -48,12 +58,12 @@ def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
     def read(value: Val, expr: Expr) -> Val:
         if isinstance(value, TensorView) and value in roots:
             return again(value, schedule.reads[expr][roots[value]])
-        return values[value]
+        return copied(value)
 
     for expr in fusion.exprs():
         for copy in schedule.gathers_before.get(expr, ()):
             again(copy[0], copy)
-        if expr.outputs[0] not in roots:
+        if expr.outputs[0] not in roots and expr.outputs[0] not in casts:
             inputs = [read(value, expr) for value in expr.inputs]
             new.append_like(expr, inputs, (values[value] for value in expr.outputs))
     placed.update(result.name for (tensor, copy), result in made.items() if tensor is copy[0])
@@ -102,8 +112,13 @@ def _gathered(fusion: Fusion) -> dict[TensorView, TensorView]:
         (source,), (result,) = operands(expr), results(expr)
         if source in roots and not is_resharding(expr):
             roots[result] = roots[source]
-        elif source.producer is None and is_resharding(expr):
+        elif _is_input_or_its_cast(source) and is_resharding(expr):
             before, after = layout_of(source), layout_of(result)
             if before.mesh == after.mesh and after.contains(before):
                 roots[result] = result
     return roots
+
+
+def _is_input_or_its_cast(tensor: TensorView) -> bool:
+    expr = tensor.producer
+    return expr is None or (expr.op is ops.CAST and expr.inputs[0].producer is None)

@@ -61,6 +61,7 @@ class _Differentiated(torch.autograd.Function):
         note_caller(context)
         first = variant.capture.first_check_of_backward
         context.probes = call.prepared.captured.guard.probes_from(first)
+        context.gradients = call.backward(context)
         context.prepared, context.kinds = call.prepared, list(map(kind_of, inputs))
         results = _results(
             call, kind, [x._replace(local=x.local.detach()) for x in outputs[:count]]
@@ -88,11 +89,7 @@ class _Differentiated(torch.autograd.Function):
                 f"{prepared.variant.capture.source} reads Python state that has changed since the "
                 f"forward; change it before the forward, or {_REMEDY}"
             )
-        found = {}
-        if any(tangent is not None for tangent in tangents):
-            found = prepared.variant.gradients(
-                prepared.invocation, prepared.numbers, context.saved_tensors, tangents
-            )
+        found = context.gradients(context, context.saved_tensors, tangents)
         kinds = enumerate(context.kinds)
         return None, None, *(kind(found[n]) if n in found else None for n, kind in kinds)
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from shardfuse.errors import OptionError, ShardfuseError
-from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.pytorch.api.autograd import run
 from shardfuse.frontend.pytorch.api.kinds import Kind, as_plain, kind_for
 from shardfuse.frontend.pytorch.api.op_by_op import (
@@ -57,7 +56,7 @@ class Compiled:
             if not isinstance(flag, int):
                 raise OptionError(f"{name} is {flag!r}; give True or False")
         plan_options = _plan_options(overlap, microbatches, partial_dtype)
-        plan_options = replace(plan_options, cuda_graph=bool(cuda_graph))
+        self._plan_options = plan_options = replace(plan_options, cuda_graph=bool(cuda_graph))
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._functions = PerRank(functools.partial(Function, function, out_specs, plan_options))
@@ -66,7 +65,7 @@ class Compiled:
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if RECORDING.get() is not None:  # part of another compiled function
             return self.__wrapped__(*arguments, **named)
-        function = self._functions.own()
+        function = self._function()
         repeat = function.repeat
         if repeat is not None and not named and (result := repeat(arguments)) is not None:
             return result
@@ -91,7 +90,7 @@ class Compiled:
             if self._is_fullgraph or not isinstance(call.error, CaptureError):
                 raise call.error
             return plan_of_op_by_op(call.error)
-        return call.prepared.variant.forward.explain(call.locals(), call.prepared.invocation)
+        return call.explain()
 
     def check(self, /, *arguments: Any, **named: Any) -> None:
         """Runs sharded and on one device, and raises at the first value that differs."""
@@ -99,19 +98,33 @@ class Compiled:
             call, _ = self._prepare(arguments, named)
             if isinstance(call, Uncaptured):
                 raise call.error
-            program, invocation = call.prepared.variant.forward, call.prepared.invocation
-            inputs = program.inputs(call.locals(), invocation)
-            check_every_value(program.fusion, inputs, invocation.known)
+            call.check()
+
+    def _function(self) -> Function:
+        return self._functions.own()
+
+    def _kind_for(self, arguments: Flattener) -> Kind:
+        return kind_for(arguments, self._out_specs is not None)
+
+    def _as_call(self, call: PreparedCall) -> PreparedCall:
+        return call
+
+    def _call_itself(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+    def _tell_other_ranks(self, error: Exception, uncaptured: Uncaptured, given: Any) -> None:
+        tell_other_ranks(error, [*tree_leaves(given), *uncaptured.guard.objects])
 
     def _prepare(
         self, arguments: Sequence[Any], named: Any
     ) -> tuple[PreparedCall | Uncaptured, Kind]:
         flattener = Flattener()
         structure = flattener.flatten((arguments, named))
-        kind, call = kind_for(flattener, self._out_specs is not None), None
+        kind, call = self._kind_for(flattener), None
         if (hazard := hazard_in_context()) is None:
-            call = self._functions.own().prepare(flattener, structure, whole=kind is as_plain)
-            hazard = call.hazard() if isinstance(call, PreparedCall) else None
+            call = self._function().prepare(flattener, structure, whole=kind is as_plain)
+            if isinstance(call, PreparedCall):
+                hazard = (call := self._as_call(call)).hazard()
         if hazard is not None or call is None:
             call = Uncaptured(None, CaptureError(f"the function {hazard}"))
         return call, kind
@@ -122,16 +135,14 @@ class Compiled:
         try:
             if self._is_fullgraph:
                 raise uncaptured.error
-            result = self.__wrapped__(*arguments, **named)
+            result = self._call_itself(functools.partial(self.__wrapped__, *arguments, **named))
         except Exception as error:
             # What stopped the capture was a fault of the call's, and other ranks may not have it.
             is_own_fault = not any(isinstance(x, ShardfuseError) for x in (error, uncaptured.error))
             if self._is_fullgraph or is_own_fault:
-                tell_other_ranks(
-                    error, [*tree_leaves((arguments, named)), *uncaptured.guard.objects]
-                )
+                self._tell_other_ranks(error, uncaptured, (arguments, named))
             raise
-        function = self._functions.own()
+        function = self._function()
         function.keep(uncaptured)
         if not function.has_run_op_by_op:
             function.has_run_op_by_op = True

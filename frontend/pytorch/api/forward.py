@@ -41,6 +41,12 @@ class Forward(Compiled):
         vars(self._made_from[0]).update(forward=self, explain=self.explain, check=self.check)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        made = self._copy(memo)
+        # Copying the module comes back here, and its `explain` must belong to its own forward.
+        copied: Forward = memo.setdefault(id(self), made)
+        return copied
+
+    def _copy(self, memo: dict[int, Any]) -> Forward:
         module, own_forward, *rest = self._made_from
         return Forward(copy.deepcopy(module, memo), copy.deepcopy(own_forward, memo), *rest)
 

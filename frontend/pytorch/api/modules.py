@@ -11,10 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from shardfuse.errors import ShardingError
+from shardfuse.errors import OptionError, ShardingError
+from shardfuse.frontend.pytorch.api.data_parallel import DataParallelForward, new_model
 from shardfuse.frontend.pytorch.api.forward import Forward
-from shardfuse.frontend.pytorch.placed import placed
+from shardfuse.frontend.pytorch.api.integrations import integrate
+from shardfuse.frontend.pytorch.api.recompute import recompute_submodules
+from shardfuse.frontend.pytorch.data_parallel.replica import with_data_parallel
 from shardfuse.frontend.pytorch.specs import P, checked_spec
+from shardfuse.frontend.pytorch.tensor.initial import from_first
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.launch.communicator import Communicator
@@ -32,6 +36,9 @@ def parallelize(
     plan: ParallelPlan,
     *,
     in_specs: Any = None,
+    data_parallel: str | Sequence[str] | None = None,
+    gradient_dtype: torch.dtype | None = None,
+    recompute: str | Sequence[str] = (),
     **compile_options: Any,
 ) -> Module:
     """`plan` maps fnmatch patterns over parameter names to specs. The first that matches counts.
@@ -39,26 +46,43 @@ def parallelize(
     Other parameters are replicated. `in_specs` shards the positional arguments: one P for all, or
     one P or None for each. The result has `explain` and `check`.
 
+    Along the mesh axes `data_parallel`, each rank brings its own batch and gets its own results.
+    Gradients are averaged, and travel as `gradient_dtype`. The result then has `no_sync` too.
+
+    The submodules whose names match a pattern in `recompute` keep no activations for the backward.
+
     Every rank gets the parameters and buffers of the first rank of the meshes, as under DDP.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, not {module!r}; see compile")
-    state = named_state(module)
-    chosen = _chosen(state, plan, mesh)
+    if gradient_dtype is not None and not data_parallel:
+        raise OptionError("gradient_dtype is for data_parallel=; see partial_dtype, or drop it")
+    state, mesh = named_state(module), with_data_parallel(mesh, data_parallel)
+    chosen = {
+        key: (spec, with_data_parallel(where, data_parallel))
+        for key, (spec, where) in _chosen(state, plan, mesh).items()
+    }
     meshes = [mesh, *(where for _, where in chosen.values() if isinstance(where, DeviceMesh))]
     team = _team_for(state, meshes)
+    model = new_model(list(dict.fromkeys(meshes)), gradient_dtype) if data_parallel else None
     shards: dict[int, Any] = {}
     for name, tensor in state.items():
         if id(tensor) not in shards:
             spec, where = chosen.get(id(tensor), (P(), mesh))
             try:
-                own = shard(_from_first(tensor, team), where, spec)
+                own = shard(from_first(tensor, team), where, spec)
             except ShardingError as error:
                 raise ShardingError(f"{name}: {error}") from None
             is_parameter = isinstance(tensor, nn.Parameter)
             shards[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if is_parameter else own
     parallel = copy.deepcopy(module, shards)
-    Forward(parallel, vars(parallel).get("forward"), mesh, in_specs, compile_options).install()
+    recompute_submodules(parallel, recompute)
+    own_forward = vars(parallel).get("forward")
+    if model is None:
+        Forward(parallel, own_forward, mesh, in_specs, compile_options).install()
+    else:
+        DataParallelForward(parallel, own_forward, model, in_specs, compile_options).install()
+    integrate(parallel)
     return parallel
 
 
@@ -96,19 +120,6 @@ def _team_for(state: Mapping[str, torch.Tensor], meshes: Sequence[DeviceMesh]) -
     ]
     agree(job, "parallelizing a module", [*facts, f"its meshes have the ranks {team}"])
     return team if job.rank() in team else ()
-
-
-def _from_first(tensor: torch.Tensor, team: tuple[int, ...]) -> torch.Tensor:
-    """A copy with the values of the team's first rank. The caller's module stays as it is."""
-    if not team or tensor.is_meta or not tensor.numel() or placed(tensor).distribution is not None:
-        return tensor
-    job = Communicator.instance()
-    device = job.device() if tensor.is_cuda else tensor.device
-    own = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    if job.rank() == team[0]:
-        own.copy_(tensor.detach())
-    job.broadcast(own.view(-1), team, "for a module's initial values")
-    return own.to(tensor.device).requires_grad_(tensor.requires_grad)
 
 
 def _chosen(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.pytorch.compiler.captured import Captured
 from shardfuse.frontend.pytorch.compiler.program import Invocation
 from shardfuse.frontend.pytorch.compiler.variant import Variant
@@ -17,10 +18,13 @@ from shardfuse.frontend.pytorch.graph.nodes import Value
 from shardfuse.frontend.pytorch.graph.results import View
 from shardfuse.frontend.pytorch.graph.trees import Builder, Flattener
 from shardfuse.frontend.pytorch.placed import Placed, after_update, memory_of, placed
+from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.torch_private import tree_map
 
 Tensors = Sequence[torch.Tensor]
+# From autograd's node, what it saved and the results' gradients, to the inputs' gradients by place.
+Backward = Callable[[Any, Tensors, Sequence[Placed | None]], dict[int, Placed]]
 
 
 class Prepared:
@@ -105,13 +109,33 @@ class PreparedCall:
 
     def run(self) -> list[Placed]:
         variant, held = self.prepared.variant, self.locals()
-        outputs = variant.forward.run(held, self.prepared.invocation)
+        outputs = self._run_forward(held)
         if updated := [self.tensors[place] for place in variant.updated]:
             for tensor, place in zip(updated, variant.updated, strict=True):
                 if tensor.device != held[place].device:
                     placed(tensor).local.detach().copy_(held[place])
             after_update(*updated)
         return outputs
+
+    def _run_forward(self, held: list[torch.Tensor]) -> list[Placed]:
+        return self.prepared.variant.forward.run(held, self.prepared.invocation)
+
+    def backward(self, node: Any) -> Backward:
+        """The node keeps it, so it holds neither the node nor the call's arguments."""
+        prepared = self.prepared
+        gradients = partial(prepared.variant.gradients, prepared.invocation, prepared.numbers)
+        return lambda node, stashed, tangents: gradients(stashed, tangents)
+
+    def explain(self) -> Plan:
+        variant, invocation = self.prepared.variant, replace(self.prepared.invocation)
+        plan = variant.forward.explain(self.locals(), invocation)
+        backward = partial(variant.explain_backward, invocation, self.prepared.numbers)
+        return replace(plan, _plan_backward=backward if variant.capture.backward else None)
+
+    def check(self) -> None:
+        program, invocation = self.prepared.variant.forward, self.prepared.invocation
+        inputs = program.inputs(self.locals(), invocation)
+        check_every_value(program.fusion, inputs, invocation.known)
 
     def result(self, results: Tensors) -> Any:
         """Puts the function's result together, and changes what it would have changed."""

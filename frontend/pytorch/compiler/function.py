@@ -35,6 +35,7 @@ from shardfuse.stack import calling_line
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.capture import Capture
+    from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
 
 MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
 RECAPTURES_BEFORE_A_WARNING = 7  # for one cause
@@ -176,10 +177,25 @@ class Function:
         if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
             distributions = [placed(x).distribution for x in (*request.tensors, *captured.lifted)]
             extents = _lazily("graph.symbols").Extents(capture.symbols, dict(even))
-            results = self._wants(capture, distributions, request.key.is_whole)
-            made = Variant(capture, distributions, results, extents, numbers, self._plan_options)
+            made = self._variant(capture, distributions, request.key.is_whole, extents, numbers)
             captured.variants.put(even, made)
         return Prepared(captured, captured.variants[even], numbers)
+
+    def _variant(
+        self,
+        capture: Capture,
+        distributions: Sequence[Distribution | None],
+        whole: bool,
+        extents: Extents,
+        numbers: Numbers,
+    ) -> Variant:
+        has_replicas = any(where and where.mesh.data_parallel for where in distributions)
+        if has_replicas and None in distributions and not self._is_one_op:
+            raise CaptureError(
+                "the function mixes a data-parallel module's tensors with plain ones"
+            )
+        results = self._wants(capture, distributions, whole)
+        return Variant(capture, distributions, results, extents, numbers, self._plan_options)
 
     def _wants(
         self, capture: Capture, distributions: Sequence[Distribution | None], whole: bool

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache, lru_cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -30,8 +30,10 @@ from shardfuse.multidevice.execution import sharding
 from shardfuse.multidevice.execution.arguments import KnownSizes
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.global_plan import GlobalPlan
+from shardfuse.multidevice.handoffs import Courier, Handoffs, Rehearsal, Tag
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.propagation.stages import propagate_over_stages
+from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
@@ -59,6 +61,11 @@ class Ports:
     data: Collection[Value] = ()
     # The inputs that may be sent to another stage, as weights never are.
     activations: Collection[Value] = ()
+    # Casts of inputs, each with its input. One that is stored in shards is cast and then gathered.
+    casts: Mapping[Value, Value] = field(default_factory=dict)
+    # What goes through a Courier: inputs, of which a call may leave out the last, and outputs.
+    fetched: Mapping[Value, Tag] = field(default_factory=dict)
+    delivered: Mapping[int, Tag] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -88,6 +95,7 @@ class Program:
         # Ops inherit a mesh that is set before they are recorded, so these are written last.
         self._layouts: dict[TensorView, Layout] = {}
         self._whole: list[TensorView] = []
+        self._cast_shards: dict[Value, TensorView] = {}
         token = RECORDED_LINE.set(ports.source)
         try:
             targets = self._record(nodes)
@@ -99,15 +107,22 @@ class Program:
         self._has_mesh = self._place()
         if count > 1:
             mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
-        self.executor = Executor(fusion, plan_options=ports.plan_options)
+        fetched = ((n, ports.fetched[x]) for n, x in enumerate(ports.inputs) if x in ports.fetched)
+        self.handoffs = Handoffs(tuple(fetched), tuple(ports.delivered.items()))
+        options = replace(ports.plan_options, handoffs=self.handoffs)
+        self.executor = Executor(fusion, plan_options=options)
+        self._placeholders = {n: self._without_data(n, ()) for n, _ in self.handoffs.fetched}
         # The inputs that are not simply their local tensors.
         self._special = [
             (place, distribution)
             for place, distribution in enumerate(ports.inputs.values())
             if distribution is not None and (distribution.partial or not distribution.is_held())
+            if place not in self._placeholders
         ]
         has_effects = len(fusion.returned()) > len(ports.outputs)
-        self.takes_shards_as_is = not (self._special or translation.floats or has_effects)
+        self.takes_shards_as_is = not (
+            self._special or self.handoffs or translation.floats or has_effects
+        )
         self._returned = lru_cache(maxsize=1)(_returned)
 
     def invocation(self, numbers: Numbers = ()) -> Invocation:
@@ -117,32 +132,70 @@ class Program:
 
     def inputs(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Any]:
         """As the Fusion takes them, from this rank's local tensors."""
-        inputs: list[Any] = [*given, *call.floats]
+        left_out = [None] * (len(self._ports.inputs) - len(given))
+        inputs: list[Any] = [*given, *left_out, *call.floats]
+        for place, placeholder in self._placeholders.items():
+            inputs[place] = placeholder
         for place, distribution in self._special:
-            local, tensor = given[place], self.fusion.inputs()[place]
+            local = given[place]
             if distribution.is_held():
                 inputs[place] = local[(None,) * len(distribution.partial)]
-                continue
-            assert isinstance(tensor, TensorView)
-            first = layout_of(tensor).local_shape(tensor.extents, distribution.mesh.ranks[0])
-            inputs[place] = local.new_empty(()).expand(evaluate_all(first, dict(call.known)))
+            else:
+                shape = self._without_data(place, call.known).shape
+                inputs[place] = local.new_empty(()).expand(shape)
         return inputs
 
-    def run(self, given: Sequence[torch.Tensor], call: Invocation) -> list[Placed]:
+    def run(
+        self, given: Sequence[torch.Tensor], call: Invocation, courier: Courier | None = None
+    ) -> list[Placed]:
+        """An output that was delivered has no local tensor."""
         executor = self.executor
         inputs = given if self.takes_shards_as_is else self.inputs(given, call)
-        outputs: list[Any] = executor.run(inputs, None, (), call.known)
+        outputs: Any
+        if courier is None:
+            outputs = executor.run(inputs, None, (), call.known)
+        elif self.handoffs:
+            outputs = executor.run_with(courier, inputs, call.known)
+        else:  # other replicas' programs may have some
+            courier.begin(())
+            outputs = executor.run(inputs, None, (), call.known)
+            courier.end()
         assert executor.latest is not None
         if call.plan is not executor.latest.plan:
-            call.plan = executor.latest.plan
-            call.outputs = self._describe_outputs(call.plan, dict(call.known))
+            self._note_plan(call, executor.latest.plan)
         for place, (shape, where, is_held) in enumerate(call.outputs):
             local = outputs[place] if is_held else _nothing(outputs[place])
             outputs[place] = tuple.__new__(Placed, (local, shape, where))  # a third of Placed()
-        return outputs[: len(self._ports.outputs)]
+        return cast(list[Placed], outputs[: len(self._ports.outputs)])
 
-    def explain(self, given: Sequence[torch.Tensor], call: Invocation) -> Plan:
-        return self.executor.explain(self.inputs(given, call), call.known)
+    def explain(
+        self,
+        given: Sequence[torch.Tensor] | None,
+        call: Invocation,
+        courier: Rehearsal | None = None,
+    ) -> Plan:
+        """Given no tensors, it takes them to be contiguous."""
+        if given is None:
+            shards = (self._without_data(n, call.known) for n in range(len(self._ports.inputs)))
+            inputs = [*shards, *call.floats]
+        else:
+            inputs = self.inputs(given, call)
+        plan, made = self.executor.rehearse(inputs, call.known, courier)
+        self._note_plan(call, made)
+        return plan
+
+    def _without_data(self, place: int, known: KnownSizes) -> torch.Tensor:
+        """This rank's shard of an input; outside its mesh, that of the first rank."""
+        tensor, rank = self.fusion.inputs()[place], Communicator.instance().rank()
+        assert isinstance(tensor, TensorView)
+        shape = tensor.extents
+        if (mesh := tensor.mesh) is not None:
+            shape = layout_of(tensor).local_shape(shape, rank if rank in mesh else mesh.ranks[0])
+        dtype = TORCH_DTYPES[tensor.data_type]
+        return torch.empty(evaluate_all(shape, dict(known)), dtype=dtype, device="meta")
+
+    def _note_plan(self, call: Invocation, plan: GlobalPlan) -> None:
+        call.plan, call.outputs = plan, self._describe_outputs(plan, dict(call.known))
 
     def _describe_outputs(self, plan: GlobalPlan, sizes: Sizes) -> list[Output]:
         described = []
@@ -164,6 +217,8 @@ class Program:
         """The inputs, the ops that are needed, the outputs and the updates. Returns the inputs."""
         ports, translation, fusion = self._ports, self._translation, self.fusion
         targets = {value: self._add_input(value) for value in ports.inputs}
+        for narrow, weight in ports.casts.items():
+            self._cast_before_gather(narrow, targets[weight], ports.inputs[weight])
         for value, number in ports.filled.items():
             full = torch.ops.aten.full.default
             translation.add(Node(full, (number,), {}, (value,), ports.source))
@@ -219,6 +274,16 @@ class Program:
         translation.tensors[value] = used
         return tensor
 
+    def _cast_before_gather(
+        self, narrow: Value, weight: TensorView, where: Distribution | None
+    ) -> None:
+        if where is not None and where.in_use != where.layout:
+            translation, fd = self._translation, self._translation.ops
+            shard = fd.cast(weight, translation.dtype(narrow, self._ports.source))
+            translation.tensors[narrow] = used = fd.set(shard)
+            self._layouts[shard], self._layouts[used] = where.layout, where.in_use
+            self._cast_shards[narrow], shard.pins_ops = shard, True
+
     def _output(
         self,
         value: Value,
@@ -230,6 +295,8 @@ class Program:
 
         `taken` has the tensors whose memory is a result's, each with its owner in eager.
         """
+        if want is Want.SAVED and value in self._cast_shards:
+            return self._cast_shards[value]
         base, is_new = value, True
         while (view := views.get(base)) is not None:
             base, is_new = view.arguments[0], is_new and view.name in ("alias", "detach")
@@ -298,5 +365,5 @@ def _returned(plan: GlobalPlan) -> list[tuple[TensorView, Layout]]:
     return [(tensor, layout_of(tensor)) for tensor in plan.propagated.returned()]
 
 
-def _nothing(like: torch.Tensor) -> torch.Tensor:
-    return like.new_empty((0,) * max(like.ndim, 1))
+def _nothing(like: torch.Tensor | None) -> torch.Tensor | None:
+    return None if like is None else like.new_empty((0,) * max(like.ndim, 1))

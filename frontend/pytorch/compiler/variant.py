@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
 from shardfuse.cache import Cache
+from shardfuse.frontend.pytorch.compiler.casts import with_single_casts
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.graph.nodes import (
     CaptureError,
@@ -22,6 +24,8 @@ from shardfuse.frontend.pytorch.graph.nodes import (
 from shardfuse.frontend.pytorch.placed import Distribution, Placed
 from shardfuse.frontend.pytorch.specs import P
 from shardfuse.ir.graph.layout import layout_of
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.handoffs import Courier, Rehearsal, Tag
 from shardfuse.multidevice.plan_options import PlanOptions
 
 if TYPE_CHECKING:
@@ -30,7 +34,20 @@ if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
 
 Arriving = dict[Value, Distribution | None]  # by tangent
+# A backward's nodes and ports, and the inputs whose gradients are its outputs.
+Draft = tuple[list[Node], Ports, list[Value]]
 MAX_BACKWARDS = 64
+
+
+@dataclass(frozen=True)
+class Handed:
+    """The inputs that are fetched from a Courier, and those whose gradients are delivered to it.
+
+    A tag is an input's place, and the type in which it is wanted.
+    """
+
+    fetched: Collection[Value] = ()
+    delivered: Collection[Value] = ()
 
 
 class Variant:
@@ -48,15 +65,26 @@ class Variant:
         extents: Extents,
         numbers: Numbers,
         plan_options: PlanOptions,
+        handed: Handed | None = None,
     ) -> None:
+        capture, self._casts = with_single_casts(capture)
         self.capture, self.results, self._extents = capture, list(results), extents
         self._inputs = dict(zip(capture.inputs, distributions, strict=True))
         self._plan_options = plan_options
+        self._places = {value: place for place, value in enumerate(capture.inputs)}
+        self._handed = handed = handed or Handed()
+        self.handed_places = [self._places[value] for value in handed.delivered]
+        # The Courier makes the casts of what it fetches, so they are inputs too, the last ones.
+        casts = {cast: x for cast, x in self._casts.items() if x in handed.fetched}
+        self._fetched_casts = {cast: self._inputs[x] for cast, x in casts.items()}
+        fetched = {x: x for x in handed.fetched} | casts
+        self._tags = {value: (self._places[x], value.dtype) for value, x in fetched.items()}
+        self._nodes = [node for node in capture.nodes if node.results[0] not in casts]
         self.updated = [n for n, value in enumerate(capture.inputs) if value in capture.updates]
         self.saved: list[Value] = []
         # The places of the inputs that the backward reads again.
         self.kept: list[int] = []
-        backward, nodes, filled = capture.backward, capture.nodes, {}
+        backward, nodes, filled = capture.backward, self._nodes, {}
         # By a result's place, those of the results that it was computed from; and all of those.
         self.feeding: dict[int, list[int]] = defaultdict(list)
         self.fed_from = [self.results.index(x) for x in backward.feeds] if backward else []
@@ -76,13 +104,15 @@ class Variant:
             *((gradient, _for_gradient(self._inputs[x])) for x, gradient in self._early.items()),
         ]
         ports = Ports(
-            self._inputs,
+            self._inputs | self._fetched_casts,
             outputs,
             capture.updates,
             capture.source,
             filled,
             plan_options,
             capture.data,
+            casts={cast: x for cast, x in self._casts.items() if cast not in casts},
+            fetched=self._tags,
         )
         self.forward = Program(nodes, ports, extents, numbers)
         self._backwards: Cache[Hashable, tuple[Program, list[int]]] = Cache(MAX_BACKWARDS)
@@ -90,17 +120,20 @@ class Variant:
     def _choose_saved(self, backward: Backward) -> None:
         capture = self.capture
         changed = [*capture.updates, *(capture.inputs[place] for place in capture.overwritten)]
-        unchanged = set(capture.inputs).difference(changed)
+        unchanged = {*capture.inputs, *self._fetched_casts}.difference(changed)
         steps = needed(backward.nodes, backward.gradients.values(), ())
         if self._loss is None:
-            saved = saved_for_backward(capture.nodes, steps, unchanged)
+            saved = saved_for_backward(self._nodes, steps, unchanged, self._casts)
         else:  # another result seldom has a gradient, and then the forward runs again
             saved = [x for node in capture.nodes if node.is_random for x in node.results if x]
         given = {*saved, *backward.tangents.values()}
-        steps = needed([*capture.nodes, *steps], backward.gradients.values(), given)
+        steps = needed([*self._nodes, *steps], backward.gradients.values(), given)
         read = {value for node in steps for value in node.operands}
+        # A weight whose cast is fetched again must not have changed either.
+        read.update(self._casts[cast] for cast in read.intersection(self._fetched_casts))
         self.saved = [value for value in (*saved, *changed) if value in read]
-        self.kept = [n for n, value in enumerate(capture.inputs) if value in read & unchanged]
+        read &= unchanged
+        self.kept = [n for n, value in enumerate(capture.inputs) if value in read]
 
     def gradients(
         self,
@@ -108,36 +141,68 @@ class Variant:
         numbers: Numbers,
         stashed: Sequence[torch.Tensor],
         tangents: Sequence[Placed | None],
+        courier: Courier | None = None,
     ) -> dict[int, Placed]:
         """By input. `stashed` has the kept inputs, then the forward's outputs after the results."""
         backward = self.capture.backward
         assert backward is not None
         pairs = zip(self.results, tangents, strict=True)
         arriving = {backward.tangents[y]: tangent for y, tangent in pairs if tangent is not None}
+        if not arriving:
+            if courier is not None:
+                courier.begin(())
+                courier.end()
+            return {}
         where = {value: tangent.distribution for value, tangent in arriving.items()}
         only_scales, count = list(arriving) == [self._loss], len(self.kept) + len(self.saved)
         if (key := (call.plan, *where.items())) not in self._backwards:
-            make = self._scaling if only_scales else partial(self._backward, call)
-            self._backwards.put(key, make(numbers, where))
+            self._backwards.put(key, self._program_for(call, numbers, where))
         program, places = self._backwards[key]
         given = [*(stashed[count:] if only_scales else stashed[:count])]
         given += [tangent.local for tangent in arriving.values()]
-        return dict(zip(places, program.run(given, program.invocation(numbers)), strict=True))
+        found = zip(places, program.run(given, program.invocation(numbers), courier), strict=True)
+        return {place: gradient for place, gradient in found if gradient.local is not None}
 
-    def _scaling(self, numbers: Numbers, arriving: Arriving) -> tuple[Program, list[int]]:
+    def explain_backward(
+        self, call: Invocation, numbers: Numbers, courier: Rehearsal | None = None
+    ) -> Plan:
+        """From the loss, if one result is a number, and else from all. `call` has its plan."""
+        backward = self.capture.backward
+        assert backward is not None
+        loss, results = _loss_of(backward), zip(self.results, call.outputs, strict=False)
+        arriving = {
+            tangent: where
+            for result, (_, where, _) in results
+            if (tangent := backward.tangents.get(result)) and loss in (None, tangent)
+        }
+        program, _ = self._program_for(call, numbers, arriving)
+        return program.explain(None, program.invocation(numbers), courier)
+
+    def _program_for(
+        self, call: Invocation, numbers: Numbers, arriving: Arriving
+    ) -> tuple[Program, list[int]]:
+        """Also returns the places of the inputs whose gradients it makes."""
+        only_scales = list(arriving) == [self._loss]
+        make = self._scaling if only_scales else partial(self._backward, call)
+        nodes, ports, differentiated = make(arriving)
+        ports = replace(ports, delivered=self._deliveries(differentiated))
+        places = [self._places[value] for value in differentiated]
+        return Program(nodes, ports, self._extents, numbers), places
+
+    def _deliveries(self, differentiated: Sequence[Value]) -> Mapping[int, Tag]:
+        numbered, delivered = enumerate(differentiated), self._handed.delivered
+        return {n: (self._places[x], x.dtype) for n, x in numbered if x in delivered}
+
+    def _scaling(self, arriving: Arriving) -> Draft:
         source, nodes, inputs, outputs = f"{self.capture.source} (backward)", [], {}, []
         for x, gradient in self._early.items():
             own, scaled = (Value(gradient.shape, gradient.dtype) for _ in range(2))
             nodes.append(Node(torch.ops.aten.mul.Tensor, (own, self._loss), {}, (scaled,), source))
             outputs.append((scaled, _for_gradient(where := self._inputs[x])))
             inputs[own] = where and Distribution.of(where.layout)
-        ports = Ports(inputs | arriving, outputs, {}, source)
-        places = list(map(self.capture.inputs.index, self._early))
-        return Program(nodes, ports, self._extents, numbers), places
+        return nodes, Ports(inputs | arriving, outputs, {}, source), list(self._early)
 
-    def _backward(
-        self, call: Invocation, numbers: Numbers, arriving: Arriving
-    ) -> tuple[Program, list[int]]:
+    def _backward(self, call: Invocation, arriving: Arriving) -> Draft:
         capture, backward = self.capture, self.capture.backward
         assert backward is not None and call.plan is not None
         if backward.failure is not None:
@@ -150,20 +215,20 @@ class Variant:
         for value, (tensor, (_, where, _)) in zip(self.saved, made, strict=False):
             # In symbols, so that one program serves every size that the forward's plan does.
             inputs[value] = where and Distribution.of(layout_of(tensor))
+            stored = self._inputs[self._casts[value]] if value in self._casts else None
+            if stored is not None and stored.in_use != stored.layout:
+                inputs[value] = stored
         found, absent = backward.given_only(arriving)
         outputs = [(gradient, _for_gradient(self._inputs[x])) for x, gradient in found.items()]
         zeros = dict.fromkeys(absent, 0)
         data = [*arriving, *(value for value in capture.data if value in inputs)]
         source = f"{capture.source} (backward)"
-        activations = {*self.saved, *arriving}
-        ports = Ports(
-            inputs | arriving, outputs, {}, source, zeros, self._plan_options, data, activations
-        )
+        activations = {*self.saved, *arriving}.difference(self._casts)
+        inputs |= arriving | self._fetched_casts
+        options, tags = self._plan_options, self._tags
+        ports = Ports(inputs, outputs, {}, source, zeros, options, data, activations, fetched=tags)
         steps = needed(backward.nodes, found.values(), zeros)
-        program = Program(
-            rematerialize(steps, capture.nodes, inputs), ports, self._extents, numbers
-        )
-        return program, list(map(capture.inputs.index, found))
+        return rematerialize(steps, self._nodes, inputs), ports, list(found)
 
 
 def _loss_of(backward: Backward) -> Value | None:

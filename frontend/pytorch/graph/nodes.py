@@ -109,7 +109,10 @@ def rematerialize(
 
 
 def saved_for_backward(
-    forward: Sequence[Node], backward: Sequence[Node], unchanged: Iterable[Value]
+    forward: Sequence[Node],
+    backward: Sequence[Node],
+    unchanged: Iterable[Value],
+    made_once: Collection[Value],
 ) -> list[Value]:
     """What the backward needs and cannot cheaply make again from the inputs that last."""
     wanted = {value for node in backward for value in node.operands}
@@ -124,7 +127,8 @@ def saved_for_backward(
     saved: dict[Value, None] = {}
     for node in forward:
         results = [value for value in node.results if value is not None]
-        if not (node.is_cheap and at_hand.issuperset(node.operands)):
+        is_cheap = node.is_cheap and not any(value in made_once for value in results)
+        if not (is_cheap and at_hand.issuperset(node.operands)):
             results = [value for value in results if value in wanted]
             saved.update(dict.fromkeys(results))
         at_hand.update(results)

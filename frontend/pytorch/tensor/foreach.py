@@ -128,7 +128,8 @@ def _norms(
         local, shape, where = placed(tensor)
         if not is_dtensor(tensor) and 0 not in shape:
             mesh, axes = (where.mesh, where.layout.mesh_axes) if where else (None, ())
-            key = (mesh, mesh and mesh.names, tuple(axes), local.dtype, local.device)
+            labels = mesh and (mesh.names, mesh.data_parallel)
+            key = (mesh, labels, tuple(axes), local.dtype, local.device)
             groups.setdefault(key, {})[place] = local
     results: dict[int, torch.Tensor] = {}
     for (mesh, _, axes, given_dtype, _), group in groups.items():

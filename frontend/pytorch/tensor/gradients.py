@@ -7,21 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.hooks import unserializable_hook
 
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
-from shardfuse.frontend.pytorch.placed import Distribution, is_dtensor
+from shardfuse.frontend.pytorch.placed import Distribution, is_dtensor, placed
 from shardfuse.frontend.pytorch.torch_private import (
     HOOK_KEY,
     base_of,
     hook_first,
     is_in_custom_forward,
 )
+from shardfuse.multidevice.execution.agreement import serial_of
 
-# Moves a tensor, differentiably, to a distribution, or to a plain tensor.
-Move = Callable[[torch.Tensor, Distribution | None], torch.Tensor]
+# Moves a gradient, differentiably, to its tensor's distribution. It gets that one's serial too.
+Move = Callable[[torch.Tensor, Distribution | None, int], torch.Tensor]
 
 
 def settle_gradients(operands: Sequence[torch.Tensor], move: Move) -> None:
@@ -37,8 +39,11 @@ def settle_gradients(operands: Sequence[torch.Tensor], move: Move) -> None:
         else:
             needs_hook = where is None or tensor.is_leaf
         if needs_hook:
-            hook_first(tensor, HOOK_KEY, unserializable_hook(partial(_settled, move, where)))
+            serial = serial_of(placed(tensor).local) if where and where.mesh.data_parallel else 0
+            hook = partial(_settled, move, where, serial)
+            hook_first(tensor, HOOK_KEY, unserializable_hook(hook))
 
 
-def _settled(move: Move, where: Distribution | None, gradient: torch.Tensor | None) -> object:
-    return None if gradient is None or RECORDING.get() is not None else move(gradient, where)
+def _settled(move: Move, where: Distribution | None, serial: int, gradient: Any) -> object:
+    is_real = gradient is not None and RECORDING.get() is None
+    return move(gradient, where, serial) if is_real else None

@@ -16,6 +16,7 @@ from shardfuse.frontend.pytorch.placed import (
     Distribution,
     Placed,
     after_update,
+    distribution_of,
     is_dtensor,
     memory_of,
     placed,
@@ -35,6 +36,7 @@ from shardfuse.frontend.pytorch.tensor.memory import Alias, Memory
 from shardfuse.frontend.pytorch.tensor.moves import as_dtensor, moved
 from shardfuse.frontend.pytorch.tensor.per_rank import in_callers_context, note_caller
 from shardfuse.frontend.pytorch.tensor.pointwise import alike_shards, is_simple, run_on_shards
+from shardfuse.frontend.pytorch.tensor.replicas import averaged, has_own_operand, run_on_own
 from shardfuse.frontend.pytorch.tensor.strides import Geometry, result_strides, strides_like
 from shardfuse.frontend.pytorch.tensor.updates import run_update
 from shardfuse.frontend.pytorch.tensor.views import views_of
@@ -54,6 +56,7 @@ from shardfuse.frontend.pytorch.torch_private import (
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.launch.communicator import Communicator
+from shardfuse.multidevice.execution.agreement import serial_of
 from shardfuse.multidevice.execution.replicas import has_copies, holders
 from shardfuse.multidevice.execution.sharding import check_ranks
 
@@ -63,17 +66,21 @@ _RESHAPES_IN_PLACE = ("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_
 _composite_kernel = cache(composite_kernel)
 
 
-class _ThroughMirror:
-    """The `_placed` of a view of a mirror. Other tensors have their own, which hides this."""
+class _WhenRead:
+    """The `_placed` of a view of a mirror, and of a `deferred` tensor. Others have their own."""
 
     def __get__(self, tensor: Any, owner: object = None) -> Any:
-        return self if tensor is None else tensor._alias.read()
+        if tensor is None or tensor._make_placed is None:
+            return self if tensor is None else tensor._alias.read()
+        tensor._placed, tensor._make_placed = tensor._make_placed(), None
+        return tensor._placed
 
 
 class ShardedTensor(torch.Tensor):
     """Made by `shard`, `from_local` and compiled functions. Every rank makes the same calls."""
 
-    _placed = cast(Placed, _ThroughMirror())
+    _placed = cast(Placed, _WhenRead())
+    _make_placed: Callable[[], Placed] | None = None
     _alias: Alias | None = None  # None until it has a view, or is one
     # As the user wrote it. A mesh axis of one rank cuts nothing, so the layout would not show it.
     _spec: P | None = None
@@ -182,8 +189,10 @@ class ShardedTensor(torch.Tensor):
         return self._distribution.layout
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        cut = self.spec or self._distribution.layout
         # One rank may print alone, so this must not communicate.
+        if self._make_placed is not None:
+            return f"ShardedTensor({list(self.shape)}, <not yet averaged>)"
+        cut = self.spec or self._distribution.layout
         is_stale = self._alias is not None and self._alias.is_stale
         local = "<not read since its base changed>" if is_stale else self._placed.local
         return f"ShardedTensor({list(self.shape)}, {cut}, {self.mesh}, local={local})"
@@ -235,7 +244,7 @@ class ShardedTensor(torch.Tensor):
     ) -> Any:
         named = kwargs or {}
         if is_simple(op) and (shards := alike_shards(args, named)):
-            settle_gradients([x for x in args if type(x) is cls], _in_form)
+            settle_gradients([x for x in args if type(x) is cls], _as_gradient)
             compare_op(op, args, named)
             return run_on_shards(op, args[0], shards, named, wrap)
         if op in _SAME:
@@ -250,13 +259,16 @@ class ShardedTensor(torch.Tensor):
                 "tensor for all ranks; pass its .local, or use .full() or .reshard()"
             )
         operands = operands_of(args, named)
-        settle_gradients(operands, _in_form)
+        settle_gradients(operands, _as_gradient)
         if op.is_view or op is aten._unsafe_view.default:
             return _run_view(op, args, named)
         if torch.Tag.inplace_view in op.tags:
             return _reshape_in_place(op, args, named)
+        targets = written(op, args, named)
+        if not is_over_lists(op) and has_own_operand(operands, targets):
+            return run_on_own(op, args, named)
         compare_op(op, args, named)
-        if targets := written(op, args, named):
+        if targets:
             return run_update(op, args, named, targets, _run)
         result = _run(op, args, named)
         is_plain = is_elementwise(op) and "memory_format" not in named
@@ -370,6 +382,14 @@ def wrap(
     return made
 
 
+def deferred(like: torch.Tensor, make: Callable[[], Placed]) -> ShardedTensor:
+    """Its part is made when it is first read, which may communicate."""
+    made = wrap(placed(like), getattr(like, "_spec", None))
+    del made._placed
+    made._make_placed = make
+    return made
+
+
 def shard(tensor: torch.Tensor, mesh: DeviceMesh, spec: P) -> ShardedTensor:
     """Copies this rank's part out of a tensor that every rank has. The result is a new leaf."""
     shape = tuple(_plain(tensor, "shard", "use .reshard").shape)
@@ -441,6 +461,13 @@ def _in_form(
     return tensor if fits else _converted(tensor, lambda own: _copied(own, where))
 
 
+def _as_gradient(tensor: torch.Tensor, where: Distribution | None, serial: int) -> torch.Tensor:
+    """Of the tensor with this distribution and serial number."""
+    if where is None or not where.mesh.data_parallel or distribution_of(tensor) is not None:
+        return _in_form(tensor, where)
+    return _converted(tensor, lambda own: wrap(averaged(own.local, where, serial)))
+
+
 def _converted(tensor: torch.Tensor, convert: Callable[[Placed], torch.Tensor]) -> torch.Tensor:
     converted: torch.Tensor = _Convert.apply(tensor, convert)
     return converted
@@ -452,13 +479,14 @@ class _Convert(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, convert: Any) -> Any:
         note_caller(context)
-        context.distribution = (own := placed(tensor)).distribution
+        own = placed(tensor)
+        context.distribution, context.serial = own.distribution, serial_of(own.local)
         return convert(own)
 
     @staticmethod
     @in_callers_context
     def backward(context: Any, *gradient: Any) -> Any:
-        return _in_form(gradient[0], context.distribution), None
+        return _as_gradient(gradient[0], context.distribution, context.serial), None
 
 
 class _FromLocal(torch.autograd.Function):

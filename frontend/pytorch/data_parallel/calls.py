@@ -1,0 +1,216 @@
+"""A captured call of a data-parallel model, as one replica makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from shardfuse.frontend.checking import check_every_value
+from shardfuse.frontend.pytorch.compiler.call import Backward, PreparedCall
+from shardfuse.frontend.pytorch.compiler.function import Function
+from shardfuse.frontend.pytorch.compiler.program import Want
+from shardfuse.frontend.pytorch.compiler.variant import Handed, Variant
+from shardfuse.frontend.pytorch.data_parallel.model import Model, State
+from shardfuse.frontend.pytorch.data_parallel.replica import with_data_parallel
+from shardfuse.frontend.pytorch.data_parallel.traffic import (
+    Pass,
+    RehearsedTraffic,
+    Traffic,
+    Wanted,
+)
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node
+from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
+from shardfuse.frontend.pytorch.tensor.replicas import is_stored
+from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.execution.dry_run import DryRun
+from shardfuse.multidevice.plan_options import PlanOptions
+
+if TYPE_CHECKING:
+    from shardfuse.frontend.pytorch.capture.capture import Capture
+    from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
+
+_FOREIGN = "uses a ShardedTensor that is not one of the data-parallel module's own"
+
+
+class ReplicaFunction(Function):
+    """Its programs know only the replica's ranks, and give whole results."""
+
+    def __init__(self, function: Callable[..., Any], options: PlanOptions, model: Model) -> None:
+        super().__init__(function, None, options)
+        self._replica, first = model.replica, model.meshes[0]
+        self._axis_names = list(map(first.axis_name, first.data_parallel))
+
+    def _variant(
+        self,
+        capture: Capture,
+        distributions: Sequence[Distribution | None],
+        whole: bool,
+        extents: Extents,
+        numbers: Numbers,
+    ) -> Variant:
+        replica, pairs = self._replica, zip(capture.inputs, distributions, strict=True)
+        sharded = {value: where for value, where in pairs if where is not None}
+        if not all(map(replica.fits, {id(x.mesh): x.mesh for x in sharded.values()}.values())):
+            raise CaptureError(f"the function {_FOREIGN}")
+        if any(distributions[place] for place in capture.overwritten):
+            raise CaptureError("the function writes a result that has a gradient into a buffer")
+        in_replica = cache(replica.distribution)
+        own = [in_replica(sharded[x], x.shape) if x in sharded else None for x in capture.inputs]
+        results = dict.fromkeys(self._wants(capture, own, whole), Want.WHOLE)
+        handed = Handed({x for x, where in sharded.items() if is_stored(where.layout)}, sharded)
+        capture = replace(capture, nodes=self._on_own_meshes(capture.nodes))
+        if backward := capture.backward:
+            capture.backward = replace(backward, nodes=self._on_own_meshes(backward.nodes))
+        with replica.communicator.as_instance():
+            return Variant(
+                capture, own, dict(results), extents, numbers, self._plan_options, handed
+            )
+
+    def _on_own_meshes(self, nodes: Sequence[Node]) -> list[Node]:
+        def own(mesh: DeviceMesh | None) -> DeviceMesh | None:
+            marked = mesh and with_data_parallel(mesh, self._axis_names)
+            if marked and not self._replica.fits(marked):
+                raise CaptureError(
+                    f"the function places a value on {mesh}, which has other replicas"
+                )
+            return marked and self._replica.mesh(marked)
+
+        return [
+            replace(x, arguments=(*x.arguments[:2], own(x.arguments[2])))
+            if x.op == "constrain"
+            else x
+            for x in nodes
+        ]
+
+
+@dataclass
+class ReplicaCall(PreparedCall):
+    model: Model
+    read_state: Callable[[], State]
+    has_stored: bool
+
+    def __post_init__(self) -> None:
+        self._casts: dict[Wanted, torch.Tensor] = {}
+
+    @cached_property
+    def _state(self) -> State:
+        """Walking a large module takes as long as decoding a token, which has no need of it."""
+        variant = self.prepared.variant
+        is_needed = self.has_stored or variant.updated or variant.capture.backward
+        return self.read_state() if is_needed or variant.forward.handoffs else {}
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        """Of the sharded inputs, by place. It is empty for one that is not the module's."""
+        names = {id(tensor): name for name, tensor in self._state.items()}
+        sharded = self.prepared.variant.handed_places if self._state else ()
+        return {place: names.get(id(self.tensors[place]), "") for place in sharded}
+
+    def hazard(self) -> str | None:
+        return super().hazard() or (None if all(self._names.values()) else _FOREIGN)
+
+    def explain(self) -> Plan:
+        variant, invocation = self.prepared.variant, replace(self.prepared.invocation)
+        model, state, name_of, numbers = (
+            self.model,
+            self._state,
+            self._namer(),
+            self.prepared.numbers,
+        )
+        forward, scope = self._forward_pass({}), model.replica.communicator.as_instance
+        own_rank, traffic = model.replica.job.rank(), RehearsedTraffic(forward)
+        with scope():
+            plan = variant.forward.explain(self.locals(), invocation, traffic)
+
+        def plan_backward() -> Plan:
+            of = replace(model.backward(state, name_of, syncs), casts=forward.casts)
+            traffic = RehearsedTraffic(of)
+            with scope():
+                return replace(
+                    variant.explain_backward(invocation, numbers, traffic), rank=own_rank
+                )
+
+        syncs = model.syncs
+        return replace(
+            plan, rank=own_rank, _plan_backward=plan_backward if variant.capture.backward else None
+        )
+
+    def check(self) -> None:
+        program, invocation = self.prepared.variant.forward, self.prepared.invocation
+        traffic = Traffic(replace(self._forward_pass({}), updated=()))
+        with self.model.replica.communicator.as_instance():
+            inputs = program.inputs(self.locals(), invocation)
+            fetched = program.handoffs.fetched
+            traffic.begin([(True, tag) for _, tag in fetched if self._holds(tag)])
+            for place, tag in fetched:
+                if self._holds(tag):
+                    inputs[place] = traffic.fetch(tag)
+                else:
+                    device = self.tensors[cast(Any, tag)[0]].device
+                    inputs[place] = torch.zeros_like(inputs[place], device=device)
+            traffic.end()
+            check_every_value(program.fusion, inputs, invocation.known)
+
+    def backward(self, node: Any) -> Backward:
+        model, state, names, casts = self.model, self._state, self._names, self._casts
+        prepared, name_of = self.prepared, self._namer()
+        model.expect_backward(node)
+        places = {name: place for place, name in names.items() if state[name].requires_grad}
+
+        def gradients(
+            node: Any, stashed: Sequence[torch.Tensor], tangents: Sequence[Placed | None]
+        ) -> dict[int, Placed]:
+            found: dict[int, Placed] = {}
+
+            def differentiate(traffic: Traffic) -> None:
+                with model.replica.communicator.as_instance():
+                    given = prepared.invocation, prepared.numbers, stashed, tangents
+                    found.update(prepared.variant.gradients(*given, traffic))
+
+            if isinstance(model.replica.job, DryRun):
+                return {n: placed(torch.empty_like(state[name])) for name, n in places.items()}
+            averaged = model.gradients(node, state, name_of, casts, places, differentiate)
+            return found | {places[name]: gradient for name, gradient in averaged.items()}
+
+        return gradients
+
+    def _run_forward(self, held: list[torch.Tensor]) -> list[Placed]:
+        program, replica = self.prepared.variant.forward, self.model.replica
+        traffic = None
+        if isinstance(replica.job, DryRun):
+            self._show(replica.job)
+        elif (of := self._forward_pass(self._casts)).meet is not None:
+            traffic = Traffic(of)
+        try:
+            with replica.communicator.as_instance():
+                return program.run(held, self.prepared.invocation, traffic)
+        except Exception:
+            if traffic is not None:
+                traffic.abandon()
+            raise
+
+    def _show(self, job: DryRun) -> None:
+        variant, explain = self.prepared.variant, cache(self.explain)
+        if variant.forward.handoffs:
+            job.show_once(variant.forward, explain)
+        if variant.capture.backward is not None:
+            job.show_once(variant, lambda: explain().backward or explain())
+
+    def _forward_pass(self, casts: dict[Wanted, torch.Tensor]) -> Pass:
+        variant, names = self.prepared.variant, self._names
+        updated = [names[place] for place in variant.updated if place in names]
+        of = self.model.forward(self._state, self._namer(), updated)
+        return replace(of, casts=casts, keeps_casts=variant.capture.backward is not None)
+
+    def _namer(self) -> Callable[[Any], str]:
+        names = self._names
+        return lambda tag: names[tag[0]]
+
+    def _holds(self, tag: Any) -> bool:
+        where = placed(self.tensors[tag[0]]).distribution
+        return where is not None and self.model.replica.job.rank() in where.mesh

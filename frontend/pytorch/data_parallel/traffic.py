@@ -1,0 +1,316 @@
+"""The collectives between replicas, in one forward or backward pass.
+
+Each replica has a program of its own, and says in what order that needs weights and makes
+gradients. Nearly always the orders are the same. A weight is then gathered one step ahead of its
+use, and a gradient is averaged as soon as it is made:
+
+    gather(w2) gather(w1) mm2' average(g2) gather(w0) mm1' average(g1) mm0' average(g0)
+
+Where they differ, as after a branch that only some replicas took, all ranks gather what any needs
+in one merged order, and average at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from shardfuse.frontend.pytorch.data_parallel.replica import Replica
+from shardfuse.frontend.pytorch.placed import Distribution, distribution_of, placed
+from shardfuse.frontend.pytorch.tensor.replicas import (
+    ERRANDS,
+    Gradient,
+    with_replica_axes,
+    within_replica,
+)
+from shardfuse.ir.graph.layout import Layout
+from shardfuse.multidevice.cost import LARGEST_BUCKETED_BYTES
+from shardfuse.multidevice.diagnostics.explain import CollectiveReport, Report
+from shardfuse.multidevice.execution.agreement import lists_if_unlike
+from shardfuse.multidevice.execution.executor import Executor
+
+GATHER, AVERAGE, SHARE = "gather", "average", "share"
+# Small gradients wait until they fill a bucket. Each bucket in flight holds its whole gradients.
+BUCKET_BYTES, BUCKETS_IN_FLIGHT = 1 << 22, 2
+MOST_GATHERS_AHEAD = 8
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Finish = Callable[[], list[torch.Tensor]]
+# A tensor's name, and the type in which it is gathered.
+Wanted = tuple[str, torch.dtype]
+
+
+class Held(NamedTuple):
+    """One of the model's ShardedTensors."""
+
+    tensor: torch.Tensor
+    shape: tuple[int, ...]
+    where: Distribution
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Held:
+        where = distribution_of(tensor)
+        assert where is not None
+        return Held(tensor, tuple(tensor.shape), where)
+
+    @property
+    def gathered(self) -> Layout:
+        return within_replica(self.where.layout, self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.tensor.dtype.itemsize
+
+    def zeros_in_replica(self, device: torch.device | str | None = None) -> torch.Tensor:
+        shape = Distribution.of(self.gathered).local_shape(self.shape)
+        return placed(self.tensor).local.new_zeros(shape, device=device)
+
+
+@dataclass
+class Pass:
+    replica: Replica
+    state: Mapping[str, torch.Tensor]
+    # The name of the tensor that a program's handoff is for.
+    name_of: Callable[[Any], str]
+    # Has the ranks agree that they all make this pass. None if it needs no other replica.
+    meet: Callable[[], None] | None
+    # Shards that were cast for the forward, and serve its backward too.
+    casts: dict[Wanted, torch.Tensor] = field(default_factory=dict)
+    keeps_casts: bool = False
+    # The tensors that the pass updates. All replicas then get the first one's.
+    updated: Sequence[str] = ()
+    # This replica's gradients so far, to which the pass adds. If it `averages`, it takes them.
+    unaveraged: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    averages: bool = False
+    gradient_dtype: torch.dtype | None = None
+
+
+def _in_whole_job(method: Method) -> Method:
+    """A program calls its Courier as a rank of the replica, which has other numbers."""
+
+    @functools.wraps(method)
+    def in_whole_job(traffic: Traffic, *arguments: Any) -> Any:
+        with traffic._pass.replica.job.as_instance():
+            return method(traffic, *arguments)
+
+    return cast(Method, in_whole_job)
+
+
+class Traffic:
+    """The Courier of a pass. Afterwards, `averages` has this rank's shards of the gradients."""
+
+    def __init__(self, of: Pass) -> None:
+        self.averages: dict[str, torch.Tensor] = {}
+        self._pass, self._errands = of, ERRANDS.own()
+        self._is_in_step = True
+        self._to_gather: deque[Wanted] = deque()
+        self._needed: Collection[Wanted] = ()
+        self._gathers: dict[Wanted, Finish] = {}
+        self._to_average: Sequence[str] = ()
+        self._to_share: Sequence[str] = ()
+        self._bucket: dict[str, torch.Tensor] = {}
+        self._buckets: deque[tuple[list[str], Finish]] = deque()
+
+    @_in_whole_job
+    def begin(self, order: Sequence[tuple[bool, Any]]) -> None:
+        of = self._pass
+        own = [
+            (GATHER if is_fetch else AVERAGE, of.name_of(tag), str(tag[1]).removeprefix("torch."))
+            for is_fetch, tag in order
+            if is_fetch or of.averages
+        ]
+        made = {name for kind, name, _ in own if kind == AVERAGE}
+        earlier = [name for name in of.unaveraged if name not in made] if of.averages else []
+        own += [(AVERAGE, name, "") for name in earlier] + [(SHARE, x, "") for x in of.updated]
+        everyones = self._agree(own)
+        self._is_in_step = everyones is None
+        merged = own if everyones is None else [step for steps in everyones for step in steps]
+        self._needed = set(_gathers_among(own))
+        self._to_gather += (x for x in _gathers_among(merged) if self._held(x[0]).where.is_held())
+        self._to_average, self._to_share = (
+            list(dict.fromkeys(name for kind, name, _ in merged if kind == wanted))
+            for wanted in (AVERAGE, SHARE)
+        )
+
+    @_in_whole_job
+    def fetch(self, tag: Any) -> torch.Tensor:
+        wanted = self._pass.name_of(tag), tag[1]
+        while wanted not in self._gathers:
+            self._start_gather()
+        # A small weight's op is too short to hide a gather behind.
+        while self._to_gather and len(self._gathers) <= MOST_GATHERS_AHEAD:
+            ahead = (self._held(name) for name, dtype in self._gathers if (name, dtype) != wanted)
+            if any(held.nbytes > LARGEST_BUCKETED_BYTES for held in ahead):
+                break
+            self._start_gather()
+        return self._gathers.pop(wanted)()[0]
+
+    @_in_whole_job
+    def deliver(self, tag: Any, local: torch.Tensor | None) -> None:
+        of, name = self._pass, self._pass.name_of(tag)
+        if local is not None and (earlier := of.unaveraged.get(name)) is not None:
+            local = earlier.add_(local)
+        elif local is not None and not of.averages:
+            local = local.contiguous()  # it may be expanded, and is added to
+        of.unaveraged[name] = local
+        if of.averages and self._is_in_step:
+            self._average(name)
+
+    @_in_whole_job
+    def end(self) -> None:
+        self.abandon()
+        for name in self._to_average:
+            if name in self._pass.unaveraged or not self._is_in_step:
+                self._average(name)
+        self._start_bucket()
+        while self._buckets:
+            self._finish_bucket()
+        self._share()
+
+    @_in_whole_job
+    def abandon(self) -> None:
+        """Takes part in the gathers that are left, for which other replicas may be waiting."""
+        self._needed = ()
+        while self._gathers or self._to_gather:
+            if not self._gathers:
+                self._start_gather()
+            if self._gathers:
+                self._gathers.pop(next(iter(self._gathers)))()
+
+    def _held(self, name: str) -> Held:
+        return Held.of(self._pass.state[name])
+
+    def _agree(self, own: Sequence[Any]) -> list[Any] | None:
+        if self._pass.meet is None:
+            return None
+        self._pass.meet()
+        replica, purpose = self._pass.replica, "comparing the replicas' orders of collectives"
+        return lists_if_unlike(replica.job, purpose, replica.stage, own)
+
+    def _start(self, errand: Executor, inputs: Sequence[Any], names: Sequence[str]) -> Finish:
+        finish = errand.start(inputs)
+        if self._is_in_step:
+            return finish
+        # An errand may post more when it is finished, and replicas would do that in other orders.
+        outputs = finish()
+        return lambda: outputs
+
+    def _start_gather(self) -> None:
+        name, dtype = wanted = self._to_gather.popleft()
+        tensor, shape, where = self._held(name)
+        shard, of = placed(tensor).local.detach(), self._pass
+        if dtype != shard.dtype:
+            if (narrow := of.casts.pop(wanted, None)) is None:
+                errand = self._errands.casting(shape, shard.dtype, where.layout, dtype)
+                (narrow,) = self._start(errand, [shard], [name])()
+            if of.keeps_casts:
+                of.casts[wanted] = narrow
+            shard = narrow
+        finish = self._start(self._errands.gathering(shape, dtype, where.layout), [shard], [name])
+        if wanted in self._needed:
+            self._gathers[wanted] = finish
+        else:
+            finish()
+
+    def _average(self, name: str) -> None:
+        held, own = self._held(name), self._pass.unaveraged.pop(name, None)
+        if not held.where.is_held():
+            self.averages[name] = torch.empty_like(placed(held.tensor).local)
+            return
+        own = self._zeros(held) if own is None else own
+        if held.nbytes > LARGEST_BUCKETED_BYTES:
+            self._start_averaging({name: own})
+            return
+        self._bucket[name] = own
+        if sum(self._held(other).nbytes for other in self._bucket) >= BUCKET_BYTES:
+            self._start_bucket()
+
+    def _zeros(self, held: Held) -> torch.Tensor:
+        return held.zeros_in_replica()
+
+    def _start_bucket(self) -> None:
+        if bucket := self._bucket:
+            self._bucket = {}
+            self._start_averaging(bucket)
+
+    def _start_averaging(self, bucket: Mapping[str, torch.Tensor]) -> None:
+        if len(self._buckets) == BUCKETS_IN_FLIGHT:
+            self._finish_bucket()
+        gradients, inputs = [], []
+        for name, own in bucket.items():
+            held, dtype = self._held(name), own.dtype
+            travels_as = dtype if dtype.is_complex else self._pass.gradient_dtype or dtype
+            layout = held.where.layout
+            gradients.append(Gradient(held.shape, dtype, held.gathered, layout, travels_as))
+            inputs.append(with_replica_axes(own, layout))
+        errand = self._errands.averaging(tuple(gradients))
+        self._buckets.append((names := list(bucket), self._start(errand, inputs, names)))
+
+    def _finish_bucket(self) -> None:
+        names, finish = self._buckets.popleft()
+        self.averages.update(zip(names, finish(), strict=True))
+
+    def _share(self) -> None:
+        """Those of one type travel together, as a model may have hundreds of running means."""
+        job = self._pass.replica.job
+        groups: dict[Any, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name in self._to_share:
+            tensor, _, where = self._held(name)
+            if where.is_held() and self._pass.replica.count > 1:
+                team = where.mesh.team(job.rank(), where.mesh.data_parallel)
+                groups[team, tensor.dtype][name] = placed(tensor).local.data
+        for (team, _), group in groups.items():
+            self._broadcast(team, group)
+
+    def _broadcast(self, team: tuple[int, ...], group: Mapping[str, torch.Tensor]) -> None:
+        flat = torch.cat([local.flatten() for local in group.values()])
+        self._pass.replica.job.broadcast(flat, team, "for the first replica's buffers")
+        pieces = flat.split([local.numel() for local in group.values()])
+        for local, piece in zip(group.values(), pieces, strict=True):
+            local.copy_(piece.view_as(local))
+
+
+class RehearsedTraffic(Traffic):
+    """Lists what a pass would do if all replicas were in step."""
+
+    def __init__(self, of: Pass) -> None:
+        super().__init__(of)
+        self.reports: list[Report] = []
+
+    def _agree(self, own: Sequence[Any]) -> None:
+        return None
+
+    def _zeros(self, held: Held) -> torch.Tensor:
+        return held.zeros_in_replica("meta")
+
+    def _start(self, errand: Executor, inputs: Sequence[Any], names: Sequence[str]) -> Finish:
+        given = [x.to("meta") for x in inputs]
+        for step in errand.explain(given).steps:
+            if isinstance(step, CollectiveReport):
+                step = replace(step, cause=f"{step.cause}, for {_listed(names)}")
+            self.reports.append(step)
+        return lambda: errand.outputs_without_data(given)
+
+    def _broadcast(self, team: tuple[int, ...], group: Mapping[str, torch.Tensor]) -> None:
+        mesh = self._held(next(iter(group))).where.mesh
+        axes, nbytes = (
+            map(mesh.axis_name, mesh.data_parallel),
+            sum(x.nbytes for x in group.values()),
+        )
+        cause = f"the first replica's {_listed(list(group))}"
+        self.reports.append(CollectiveReport("broadcast", tuple(axes), nbytes, cause, True))
+
+
+def _gathers_among(steps: Sequence[Any]) -> list[Wanted]:
+    gathers = ((name, getattr(torch, dtype)) for kind, name, dtype in steps if kind == GATHER)
+    return list(dict.fromkeys(gathers))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
