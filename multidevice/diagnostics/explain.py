@@ -75,6 +75,7 @@ class Plan:
     rank: int
     steps: tuple[Report, ...]
     _fusion: Fusion = field(repr=False, compare=False)
+    _program: HostProgram = field(repr=False, compare=False)
     # By their places in `steps`, those of the host program. The others are a Courier's.
     _host_steps: dict[int, Launch | LibraryCall | Post] = field(repr=False, compare=False)
     _plan_backward: Callable[[], Plan] | None = field(default=None, repr=False, compare=False)
@@ -154,7 +155,7 @@ def describe(
             courier.deliver(step.tag, None)
     if courier:
         courier.end()
-    return Plan(rank, tuple(steps), fusion, host_steps)
+    return Plan(rank, tuple(steps), fusion, program, host_steps)
 
 
 def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:
