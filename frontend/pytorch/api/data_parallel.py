@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from torch import nn
 
 from shardfuse.errors import InputError, OptionError
+from shardfuse.frontend.pytorch.api.adoption import adopt
 from shardfuse.frontend.pytorch.api.forward import Forward
 from shardfuse.frontend.pytorch.api.kinds import Kind, as_plain
 from shardfuse.frontend.pytorch.compiler.call import PreparedCall
@@ -23,14 +26,12 @@ from shardfuse.frontend.pytorch.data_parallel.uncaptured import run_uncaptured
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError
 from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.placed import distribution_of
-from shardfuse.frontend.pytorch.specs import P
-from shardfuse.frontend.pytorch.tensor.initial import from_first
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
-from shardfuse.frontend.pytorch.tensor.sharded_tensor import shard
 from shardfuse.ir.mesh import DeviceMesh
-from shardfuse.multidevice.execution.agreement import agree
 
 _SERIALS = PerRank(partial(itertools.count, 1))
+# A wrapper and the module inside it may share a model. The outer call then stands for both.
+_RUNNING: ContextVar[Model | None] = ContextVar("running", default=None)
 
 
 def new_model(meshes: Sequence[DeviceMesh], gradient_dtype: torch.dtype | None) -> Model:
@@ -60,6 +61,8 @@ class DataParallelForward(Forward):
         return DataParallelForward(*copy.deepcopy((module, own_forward, self.model), memo), *rest)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if _RUNNING.get() is self.model:
+            return self.__wrapped__(*arguments, **named)
         if RECORDING.get() is not None:
             raise CaptureError(
                 "the function calls a data-parallel module, which compiles by itself"
@@ -76,17 +79,23 @@ class DataParallelForward(Forward):
         return dict([*self._module.named_parameters(), *self._module.named_buffers()])
 
     def _adopt_new_parameters(self) -> None:
-        """Those that were added since, as adapters are, become replicated, as `parallelize` would
-        have made them. They stay the same objects, which an optimizer may hold."""
         parameters = self._module.named_parameters()
-        new = {name: x for name, x in parameters if x.requires_grad and not distribution_of(x)}
-        job, mesh = self.model.replica.job, self.model.meshes[0]
-        if new:
-            facts = [f"{name} is {x.dtype} of shape {list(x.shape)}" for name, x in new.items()]
-            agree(job, "taking in a data-parallel module's new parameters", facts)
-        for parameter in new.values():
-            replicated = shard(from_first(parameter, tuple(range(job.size()))), mesh, P())
-            torch.utils.swap_tensors(parameter, nn.Parameter(replicated))
+        if new := {name: x for name, x in parameters if x.requires_grad and not distribution_of(x)}:
+            adopt(new, self.model.meshes)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        token = _RUNNING.set(self.model)
+        try:
+            yield
+        finally:
+            _RUNNING.reset(token)
+
+    def _prepare(
+        self, arguments: Sequence[Any], named: Any
+    ) -> tuple[PreparedCall | Uncaptured, Kind]:
+        with self._running():
+            return super()._prepare(arguments, named)
 
     def _kind_for(self, arguments: Flattener) -> Kind:
         if any(isinstance(x, torch.Tensor) and distribution_of(x) for x in arguments.leaves):
@@ -104,7 +113,8 @@ class DataParallelForward(Forward):
         )
 
     def _call_itself(self, call: Callable[[], Any]) -> Any:
-        return run_uncaptured(self.model, self._module, self._state(), call)
+        with self._running():
+            return run_uncaptured(self.model, self._module, self._state(), call)
 
     def _tell_other_ranks(self, error: Exception, uncaptured: Uncaptured, given: Any) -> None:
         """Other replicas may be past this call, and the replica's own ranks all have the error."""

@@ -1,0 +1,150 @@
+"""peft's adapters on a parallelized model, whether they came before `parallelize` or after it.
+
+peft wraps a model twice: a `PeftModel` holds a *tuner*, which holds the *base*. Only the wrappers
+of a parallelized base are changed, and each through attributes of its own.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from shardfuse.errors import OptionError
+from shardfuse.frontend.pytorch.api.adoption import adopt, become
+from shardfuse.frontend.pytorch.api.data_parallel import DataParallelForward
+from shardfuse.frontend.pytorch.api.forward import Forward
+from shardfuse.frontend.pytorch.placed import distribution_of
+from shardfuse.frontend.pytorch.specs import P, spec_for
+from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard
+from shardfuse.launch.communicator import Communicator
+
+
+def parallelize_base(module: Any) -> list[nn.Module]:
+    """`generate` calls a PeftModel's base directly, and `merge_and_unload` returns it. So it gets
+    a compiled forward too, and is returned."""
+    if not _is_peft_model(module):
+        return []
+    base = module.base_model.model if _is_tuner(module.base_model) else module.get_base_model()
+    outer = module.forward
+    _, _, mesh, in_specs, options = outer._made_from
+    # A list of specs follows the order of the wrapper's arguments.
+    own_forward, in_specs = vars(base).get("forward"), in_specs if type(in_specs) is P else None
+    if isinstance(outer, DataParallelForward):
+        DataParallelForward(base, own_forward, outer.model, in_specs, options).install()
+    else:
+        Forward(base, own_forward, mesh, in_specs, options).install()
+    return [base]
+
+
+def integrate(module: nn.Module) -> None:
+    _watch_for_wrappers()
+    for each in module.modules():
+        _integrate_wrapper(each)
+    if "peft" in sys.modules:
+        _place_adapters(module)
+
+
+@cache
+def _watch_for_wrappers() -> None:
+    """peft tells a model nothing when it wraps it, but torch does."""
+
+    def on_new_child(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        is_wrapper = child is not None and (_is_peft_model(parent) or _is_tuner(parent))
+        if is_wrapper and child is not None and any(map(distribution_of, child.parameters())):
+            _integrate_wrapper(parent)
+
+    register_module_module_registration_hook(on_new_child)
+
+
+def _is_peft_model(module: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(module, peft.PeftModel | peft.PeftMixedModel)
+
+
+def _is_tuner(module: nn.Module) -> bool:
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    return tuners is not None and isinstance(module, tuners.BaseTuner)
+
+
+def _integrate_wrapper(wrapper: nn.Module) -> None:
+    methods: dict[str, Callable[..., Any]] = {}
+    if _is_tuner(wrapper):
+        methods = {"inject_adapter": _add, "merge_and_unload": _merge_and_unload}
+    elif _is_peft_model(wrapper):
+        methods = {"add_adapter": _add, "save_pretrained": _save_pretrained}
+    vars(wrapper).update({name: partial(own, wrapper, name) for name, own in methods.items()})
+
+
+def _add(wrapper: nn.Module, method: str, /, *arguments: Any, **named: Any) -> None:
+    """Each rank has drawn initial values of its own."""
+    getattr(type(wrapper), method)(wrapper, *arguments, **named)
+    meshes = {where.mesh: None for x in wrapper.parameters() if (where := distribution_of(x))}
+    # Those on the meta device are about to be replaced by a file's.
+    new = {n: x for n, x in wrapper.named_parameters() if not distribution_of(x) and not x.is_meta}
+    adopt(new, sorted(meshes, key=lambda mesh: -mesh.size))
+    _place_adapters(wrapper, set(map(id, new.values())))
+
+
+def _place_adapters(module: nn.Module, only: set[int] | None = None) -> None:
+    """A replicated LoRA matrix is split like its layer, along the axis that they have in common.
+    Its gradient then needs no gathering."""
+    for each in module.modules():
+        for config in vars(each).get("peft_config", {}).values():
+            if getattr(config, "target_modules_to_tie", None):
+                raise OptionError(
+                    "ensure_weight_tying makes two adapters share memory, which sharded ones "
+                    "cannot; drop it, or put the embedding in modules_to_save"
+                )
+        for matrix, weight, spec in _specs_of_matrices(each):
+            where = distribution_of(matrix)
+            if where and where.is_everywhere() and (only is None or id(matrix) in only):
+                become(matrix, shard(matrix.local, weight.mesh, spec))
+
+
+def _specs_of_matrices(layer: Any) -> Iterator[tuple[Any, ShardedTensor, P]]:
+    if not isinstance(layer, sys.modules["peft"].tuners.lora.Linear):
+        return
+    weight = layer.get_base_layer().weight
+    where = distribution_of(weight)
+    if where and (spec := spec_for(where.in_use, tuple(weight.shape))) and spec.entries:
+        rows, columns = (*spec.entries, None)[:2]
+        outputs, inputs = (columns, rows) if layer.fan_in_fan_out else (rows, columns)
+        yield from ((x.weight, weight, P(None, inputs)) for x in layer.lora_A.values())
+        yield from ((x.weight, weight, P(outputs)) for x in layer.lora_B.values())
+
+
+def _merge_and_unload(tuner: nn.Module, method: str, /, *arguments: Any, **named: Any) -> Any:
+    """peft compares the embeddings' `data_ptr` to see whether they are still tied."""
+    sharded = [x for x in tuner.parameters() if isinstance(x, ShardedTensor)]
+    for parameter in sharded:
+        vars(parameter)["data_ptr"] = partial(id, parameter)
+    try:
+        return getattr(type(tuner), method)(tuner, *arguments, **named)
+    finally:
+        for parameter in sharded:
+            del vars(parameter)["data_ptr"]
+
+
+def _save_pretrained(model: Any, method: str, /, *arguments: Any, **named: Any) -> None:
+    """Every rank calls it. Of the base, only what peft may save is gathered."""
+    job, state = Communicator.instance(), named.pop("state_dict", None) or model.state_dict()
+    getters = (getattr(model, f"get_{x}_embeddings", lambda: None) for x in ("input", "output"))
+    layers = [getter() for getter in getters]
+    embeddings = tuple(f"{n}." for n, x in model.named_modules() if any(x is y for y in layers))
+    with torch.no_grad():
+        for name, tensor in state.items():
+            is_saved = name.startswith(embeddings) or {*model.peft_config, "bias"} & {
+                *name.split(".")
+            }
+            if is_saved and isinstance(tensor, ShardedTensor):
+                state[name] = tensor.full()
+    if job.rank() == 0:
+        named |= {"state_dict": state, "is_main_process": True}
+        getattr(type(model), method)(model, *arguments, **named)
+    job.barrier()
