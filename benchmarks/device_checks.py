@@ -64,11 +64,15 @@ def on_two_ranks(name, device):
 
 
 def watchdog(device):
-    """On the CPU it is the host that waits."""
-    timeout, report = (20, "its GPU is waiting") if device.type == "cuda" else (8, "waiting")
+    """On the CPU it is rank 1's host that sticks, so rank 0 waits to compare the call."""
+    on_gpu, on_cpu = (
+        (20, "its GPU is waiting in all_reduce"),
+        (8, "waiting in a call of the fusion"),
+    )
+    timeout, report = on_gpu if device.type == "cuda" else on_cpu
     codes, output = run_on_ranks(2, device, *_as_rank("stick"), SHARDFUSE_TIMEOUT=str(timeout))
     assert codes == [1, 1], f"the ranks ended with {codes}"
-    assert f"{report} in all_reduce" in output, f"the report does not say so: {output[-300:]}"
+    assert report in output, f"the report does not say so: {output[-300:]}"
     return "a collective that sticks ends the job, and is named"
 
 

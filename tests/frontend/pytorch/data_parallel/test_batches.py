@@ -6,10 +6,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import shardfuse as sf
 from shardfuse import P, Split
+from shardfuse.multidevice.simulator import simulate
 from tests.frontend.pytorch.data_parallel.twins import (
     FSDP,
     PAIR,
@@ -42,6 +44,7 @@ ON_FOUR = {
     "hybrid": (GRID, {"*": P("tp", stored="tp")}, ("dp", "tp")),
     "pipeline": (GRID, {"0.*": (P("dp"), STAGES[0]), "2.*": (P(), STAGES[1])}, "dp"),
 }
+QUICK = ("both", "hybrid", "pipeline")
 
 
 @both_plans
@@ -55,7 +58,9 @@ def test_any_sizes(plan):
     assert twins.captures() == [3, 1][rank()]  # sizes of 0 and 1 have captures of their own
 
 
-@pytest.mark.parametrize("name", ON_FOUR)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in QUICK)) for x in ON_FOUR]
+)
 @on_ranks(4)
 def test_beside_other_parallelisms(name):
     mesh, plan, axes = ON_FOUR[name]
@@ -240,7 +245,7 @@ def test_random_numbers_differ_between_replicas_only(is_captured):
         model = sf.parallelize(Dropped(6, 64).double(), GRID, {"*": P("tp")}, data_parallel="dp")
         return [(model(rows(4)) == 0).tolist() for _ in range(2)]
 
-    found = sf.multidevice.simulator.simulate(4, masks)
+    found = simulate(4, masks)
     assert found[0] == found[1] and found[2] == found[3]
     assert len({str(mask) for mask in (*found[0], *found[2])}) == 4
 
@@ -322,3 +327,33 @@ def test_what_is_refused():
     refused("plain tensors", model, sf.shard(rows(4), PAIR, P("dp")))
     model[0].weight.local.add_(rank())
     refused("0.weight is replicated, but differs", square_loss(model, rows(2)).backward)
+
+
+def packed(lengths, seed):
+    """Documents end to end in one row, where only the positions show their edges."""
+    ids = torch.randint(64, (1, sum(lengths)), generator=torch.Generator().manual_seed(seed))
+    return ids, lengths
+
+
+def test_packed_sequences():
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "use_cache": False}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    module = transformers.LlamaForCausalLM(config)
+
+    def loss(model, batch):
+        ids, lengths = batch
+        if not hasattr(model, "no_sync"):  # the plain one takes each by itself
+            return sum(model(part).logits.square().sum() for part in ids.split(lengths, 1))
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        return model(ids, position_ids=positions).logits.square().sum()
+
+    def train(_):
+        twins = Twins(module, FSDP)
+        for step, documents in enumerate([[(3, 4), (5, 2, 4)], [(2, 6), (1, 2, 2, 5)]]):
+            twins.backward(
+                [packed(lengths, 2 * step + n) for n, lengths in enumerate(documents)], loss
+            )
+            twins.assert_same_gradients(rtol=1e-4, atol=1e-5)
+        assert twins.captures() == 1
+
+    simulate(2, train)
