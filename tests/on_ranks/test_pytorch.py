@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import shardfuse as sf
 from shardfuse import P, Split
+from tests.frontend.pytorch.data_parallel.twins import Twins, mlp, rows
 from tests.frontend.pytorch.ranks import drawn
 
 
@@ -52,3 +53,14 @@ def test_a_checkpoint_loads_under_other_shardings(communicator, group, tmp_path)
     state = {k: sf.shard(x * 0, *at) for (k, x), at in zip(pairs, after, strict=True)}
     dcp.load(state, checkpoint_id=folder[0])
     assert_close({name: x.full() for name, x in state.items()}, wholes)
+
+
+def test_a_batch_for_each_rank(communicator):
+    """On 4 ranks, beside tensor parallelism."""
+    mesh = sf.DeviceMesh(torch.arange(communicator.size()).view(2, -1), ["dp", "tp"])
+    plan = {"0.weight": P(("tp", "dp"), stored="dp"), "2.weight": P(None, "tp")}
+    twins = Twins(mlp(), plan, mesh)
+    with twins.parallel.no_sync():
+        twins.backward([rows(3, 0), rows(5, 1)])
+    twins.backward([rows(1, 2), rows(4, 3)])
+    twins.assert_same_gradients()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -129,7 +130,9 @@ class PreparedCall:
     def explain(self) -> Plan:
         variant, invocation = self.prepared.variant, replace(self.prepared.invocation)
         plan = variant.forward.explain(self.locals(), invocation)
-        backward = partial(variant.explain_backward, invocation, self.prepared.numbers)
+        # As this rank, whichever thread asks for it.
+        as_now, numbers = contextvars.copy_context().run, self.prepared.numbers
+        backward = partial(as_now, variant.explain_backward, invocation, numbers)
         return replace(plan, _plan_backward=backward if variant.capture.backward else None)
 
     def check(self) -> None:

@@ -128,8 +128,9 @@ class ReplicaCall(PreparedCall):
             plan = variant.forward.explain(self.locals(), invocation, traffic)
 
         def plan_backward() -> Plan:
-            of = replace(model.backward(state, name_of, syncs), casts=forward.casts)
-            traffic = RehearsedTraffic(of)
+            with model.replica.job.as_instance():
+                of = replace(model.backward(state, name_of, syncs), casts=forward.casts)
+                traffic = RehearsedTraffic(of)
             with scope():
                 return replace(
                     variant.explain_backward(invocation, numbers, traffic), rank=own_rank

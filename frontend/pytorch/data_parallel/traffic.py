@@ -303,7 +303,7 @@ class RehearsedTraffic(Traffic):
             map(mesh.axis_name, mesh.data_parallel),
             sum(x.nbytes for x in group.values()),
         )
-        cause = f"the first replica's {_listed(list(group))}"
+        cause = f"the first replica's values, for {_listed(list(group))}"
         self.reports.append(CollectiveReport("broadcast", tuple(axes), nbytes, cause, True))
 
 
@@ -313,4 +313,4 @@ def _gathers_among(steps: Sequence[Any]) -> list[Wanted]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+    return names[0] if len(names) == 1 else f"a bucket of {len(names)}, from {names[0]} on"

@@ -30,7 +30,8 @@ def run_uncaptured(model: Model, module: nn.Module, state: State, call: Callable
     meshes = {id(where.mesh): where.mesh for x in state.values() if (where := distribution_of(x))}
     fitting = {key for key, mesh in meshes.items() if model.replica.fits(mesh)}
     own = {n: x for n, x in state.items() if (at := distribution_of(x)) and id(at.mesh) in fitting}
-    with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):
+    has_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_grad):  # for version counters
         wholes = dict(zip(own, _Wholes.apply(model, state, own, *own.values()), strict=True))
         # A batch norm updates its running statistics behind their version counters' back.
         buffers = {n: wholes[n].clone() for n, x in own.items() if not isinstance(x, nn.Parameter)}
