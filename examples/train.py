@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
 
@@ -77,12 +76,7 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: range) -> l
 
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:
-    """With its state made up front, so that a checkpoint has something to load into."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    for parameter in model.parameters():
-        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[parameter] = {"step": torch.tensor(0.0), **moments}
-    return optimizer
+    return torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 
 def main() -> int:
@@ -98,16 +92,12 @@ def main() -> int:
     model = sf.parallelize(alone, sf.DeviceMesh(ranks, ["dp", "tp"]), PLAN, in_specs=P("dp"))
     optimizer = adamw(model)
 
-    moments = {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}
-    state = {"model": model.state_dict(), "optimizer": moments}
-    group = job.process_group() if options.checkpoint else None
-    if options.checkpoint and (options.checkpoint / ".metadata").exists():
-        dcp.load(state, checkpoint_id=options.checkpoint, process_group=group)
-    steps = range(int(moments["positions"]["step"]), options.steps)
+    if options.checkpoint and sf.has_checkpoint(options.checkpoint):
+        sf.load_checkpoint(options.checkpoint, model, optimizer)
+    steps = range(int(optimizer.state[model.positions].get("step", 0)), options.steps)
     losses = train(model, optimizer, steps)
     if options.checkpoint:
-        writer = dcp.FileSystemWriter(options.checkpoint, overwrite=True)
-        dcp.save(state, storage_writer=writer, process_group=group)
+        sf.save_checkpoint(options.checkpoint, model, optimizer)
 
     if job.rank() != 0:
         return 0

@@ -9,6 +9,11 @@ from shardfuse.frontend.nvfuser.executor_cache import FusionExecutorCache
 from shardfuse.frontend.nvfuser.fusion import Fusion, FusionGuard, ops, translate_fusion
 from shardfuse.frontend.nvfuser.hand_scheduling import KernelExecutor, schedule
 from shardfuse.frontend.nvfuser.lru_cache import LRUCache, LruFusionCache
+from shardfuse.frontend.pytorch.api.checkpoints import (
+    has_checkpoint,
+    load_checkpoint,
+    save_checkpoint,
+)
 from shardfuse.frontend.pytorch.api.compiled import compile, constrain
 from shardfuse.frontend.pytorch.api.modules import full_state_dict, parallelize
 from shardfuse.frontend.pytorch.api.weights import load_safetensors, meta_parameters
@@ -58,7 +63,9 @@ __all__ = [
     "execute_with_dtensors",
     "from_local",
     "full_state_dict",
+    "has_checkpoint",
     "ir",
+    "load_checkpoint",
     "load_safetensors",
     "meta_parameters",
     "multidevice",
@@ -66,6 +73,7 @@ __all__ = [
     "parallelize",
     "plans",
     "pytorch_utils",
+    "save_checkpoint",
     "schedule",
     "segmenter",
     "shard",

@@ -1,9 +1,9 @@
-"""Finds the tensors in safetensors files, and reads parts of them."""
+"""Finds the tensors in safetensors files, reads parts of them, and writes them one by one."""
 
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from shardfuse.errors import FormatError
+from shardfuse.files import create
+from shardfuse.frontend.pytorch.placed import memory_of
 from shardfuse.multidevice.resharding.regions import Region
 
 DTYPES = {
@@ -53,6 +55,46 @@ class Stored:
                     raise ValueError(f"{self.name} is cut short")
                 rows = torch.frombuffer(data, dtype=dtype).view(len(span), *self.shape[1:])
                 yield rows[Region(((range(len(span)),), *inner)).index(rows.device)]
+
+    def write(self, tensor: torch.Tensor) -> None:
+        """Into the place that `lay_out` gave it."""
+        assert (tuple(tensor.shape), tensor.dtype) == (self.shape, DTYPES[self.type_name])
+        with self.path.open("r+b") as stream:
+            stream.seek(self.start)
+            stream.write(raw_bytes(tensor))
+
+
+def lay_out(path: Path, tensors: Mapping[str, torch.Tensor]) -> dict[str, Stored]:
+    """Starts a file for tensors of these shapes and types, which may then come in any order."""
+    type_names = {dtype: name for name, dtype in DTYPES.items()}
+    entries: dict[str, Any] = {}
+    end = 0
+    # The widest types go first, so that every tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        if tensor.dtype not in type_names:
+            raise FormatError(f"{name} is {tensor.dtype}, which safetensors lacks; convert it")
+        start, end = end, end + tensor.nbytes
+        kind = {"dtype": type_names[tensor.dtype], "shape": tuple(tensor.shape)}
+        entries[name] = {**kind, "data_offsets": [start, end]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    with create(path) as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+    return {
+        name: Stored(name, path, 8 + len(header) + x["data_offsets"][0], x["dtype"], x["shape"])
+        for name, x in entries.items()
+    }
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def identity_of(tensor: torch.Tensor) -> object:
+    """Equal for the names of a tied tensor."""
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+    return memory_of(tensor), view, tensor.is_conj(), tensor.is_neg()
 
 
 def stored_tensors(path: Path) -> dict[str, Stored]:

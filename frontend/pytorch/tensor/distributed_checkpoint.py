@@ -16,11 +16,6 @@ def boxes(tensor: Placed) -> dict[torch.Size, torch.Tensor]:
     """Views of the local tensor, by where each starts in the whole."""
     local, shape, distribution = tensor
     assert distribution is not None
-    if Communicator.instance().size() > 1 and not torch.distributed.is_initialized():
-        raise CommunicationError(
-            "torch.distributed.checkpoint has no process group, and would take this rank for the "
-            "whole job; call Communicator.instance().process_group() first"
-        )
     if not distribution.is_held():
         return {}
     if 0 in shape:
@@ -39,6 +34,12 @@ def boxes(tensor: Placed) -> dict[torch.Size, torch.Tensor]:
 def chunk_list(tensor: Placed) -> list[Any]:
     from torch.distributed.checkpoint import ChunkStorageMetadata
 
+    if Communicator.instance().size() > 1 and not torch.distributed.is_initialized():
+        raise CommunicationError(
+            "torch.distributed.checkpoint has no process group, and would take this rank for the "
+            "whole job; call Communicator.instance().process_group() first, or use "
+            "shardfuse.save_checkpoint and load_checkpoint"
+        )
     return [ChunkStorageMetadata(start, box.shape) for start, box in boxes(tensor).items()]
 
 
