@@ -5,9 +5,11 @@ import re
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 
 from benchmarks.device_checks import PARALLELISMS
+from examples import train
 from examples.gpt2_fusion import MODEL, define_gpt2, load_gpt2
 from examples.training import Regressor, train_beside
 from shardfuse import DeviceMesh
@@ -155,3 +157,16 @@ def test_train_and_resume_on_fewer_ranks(tmp_path):
 
     assert steps(4) == list(range(1, 21))
     assert steps(2, "--steps", 23) == [21, 22, 23]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_train_resumes_from_a_folder_as_the_first_release_wrote_it(tmp_path):
+    torch.manual_seed(0)
+    optimizer = train.adamw(model := train.Gpt())
+    train.train(model, optimizer, range(2))
+    moments = {name: optimizer.state[parameter] for name, parameter in model.named_parameters()}
+    state = {"model": model.state_dict(), "optimizer": moments}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    job = launch("mpirun", 2, "examples/train.py", "--checkpoint", tmp_path, "--steps", 4)
+    assert re.findall(r"step +(\d+)", succeeded(job)) == ["3", "4"]

@@ -17,6 +17,7 @@ from shardfuse.launch.job import Job, detect_job, meeting_point
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.options import read_options, shows_progress
 from shardfuse.runtime.reference.evaluate import evaluate_reference
+from tests.frontend.pytorch.one_device import whole
 from tests.launchers import SAVED
 
 MEMBERS = {
@@ -258,3 +259,46 @@ def test_a_checkpoint_that_it_saved_opens():
     state = {"weight": sf.shard(torch.zeros(4, 6), sf.DeviceMesh([0], ["tp"]), sf.P("tp"))}
     dcp.load(state, checkpoint_id=SAVED / "checkpoint", no_dist=True)
     torch.testing.assert_close(state["weight"].full(), WHOLE)
+    sf.load_checkpoint(SAVED / "checkpoint", model := torch.nn.Linear(6, 4, bias=False))
+    torch.testing.assert_close(model.weight, WHOLE)
+
+
+def trained(mesh, plan):
+    """Its optimizer has taken a step, in which each gradient was its parameter."""
+    model = torch.nn.Linear(6, 4)
+    model.load_state_dict({"weight": WHOLE, "bias": WHOLE[:, 0]})
+    model = sf.parallelize(model, mesh, plan)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.25)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach().clone()
+    optimizer.step()
+    scheduler.step()
+    return model, optimizer, scheduler
+
+
+@pytest.mark.parametrize("folder", ["checkpoint_of_train", "checkpoint_v1"])
+def test_a_run_that_was_saved_resumes(folder):
+    """Two ranks wrote each from `trained`, by P(None, Split("tp", parts=3)).
+
+    The first is laid out as that release's examples/train.py did it, and the second is
+    save_checkpoint's first format.
+    """
+
+    def load(job):
+        mesh, is_v1 = sf.DeviceMesh([0, 1], ["tp"]), folder == "checkpoint_v1"
+        model = sf.parallelize(torch.nn.Linear(6, 4), mesh, {"*": sf.P("tp")})
+        optimizer = torch.optim.AdamW(model.parameters(), 1.0)
+        extra = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 9)} if is_v1 else {}
+        values = sf.load_checkpoint(SAVED / folder, model, optimizer, **extra)
+        assert values == ({"rank": job.rank(), "seen": {1: (), 2: {}}} if is_v1 else {})
+        assert optimizer.param_groups[0]["lr"] == (0.125 if is_v1 else 1.0)
+        found = [model.state_dict(), optimizer.state_dict()["state"]]
+        *expected, scheduler = trained(mesh, {})
+        torch.testing.assert_close(
+            whole(found), whole([expected[0].state_dict(), expected[1].state_dict()["state"]])
+        )
+        assert all(x.state_dict() == scheduler.state_dict() for x in extra.values())
+
+    assert not any(b"shardfuse.frontend" in x.read_bytes() for x in (SAVED / folder).iterdir())
+    simulate(2, load)

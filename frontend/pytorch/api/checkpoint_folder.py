@@ -247,8 +247,8 @@ class Folder:
         self._checked: set[tuple[str, int]] = set()
 
     def kind(self, key: str) -> tuple[tuple[int, ...], torch.dtype] | None:
-        """A tensor's shape and dtype, or None for another value."""
-        if isinstance(stored := self._stored[key], TensorStorageMetadata):
+        """A tensor's shape and dtype, or None if the key is not a tensor's."""
+        if isinstance(stored := self._stored.get(key), TensorStorageMetadata):
             return tuple(stored.size), stored.properties.dtype
         return None
 

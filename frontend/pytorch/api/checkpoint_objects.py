@@ -164,6 +164,7 @@ class Loader:
         return partial(module.load_state_dict, state)
 
     def _claim(self, saved: Saved, target: torch.Tensor) -> torch.Tensor:
+        saved = saved.source_for(target)
         if saved.shape != tuple(target.shape):
             raise CheckpointError(
                 f"its {saved.key} is {list(saved.shape)}, and the one to load is "
@@ -221,8 +222,7 @@ class Loader:
             if is_scalar and not saved.was_sharded:
                 return self._read(saved)
             # State that had its parameter's type follows it. Other state has a type of its own.
-            key = f"model.{path[1]}"
-            was = self._folder.kind(key) if key in self._folder.paths else None
+            was = self._folder.kind(f"model.{path[1]}")
             dtype = parameter.dtype if was and was[1] == saved.dtype else saved.dtype
             return self._read(saved, parameter, dtype)
 
@@ -244,6 +244,7 @@ class Loader:
     def _read(
         self, saved: Saved, like: torch.Tensor | None = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
+        saved = saved.source_for(like)
         tensor = self._empty(saved.shape, dtype or saved.dtype, like)
         if not isinstance(self._job, DryRun):
             self._folder.fill(saved.key, tensor)

@@ -45,6 +45,12 @@ class Saved:
     shape: tuple[int, ...]
     dtype: torch.dtype
     was_sharded: bool = False
+    first: Saved | None = None  # rank 0's, if this rank had another
+
+    def source_for(self, target: torch.Tensor | None) -> Saved:
+        """A sharded tensor is one tensor for all ranks, so its parts must come from one."""
+        is_sharded = target is not None and distribution_of(target) is not None
+        return self.first if self.first and is_sharded else self
 
 
 def has_state(value: object) -> bool:
@@ -211,9 +217,12 @@ class Values:
 
         def tensor(reference: Any) -> Any:
             key, path, was_sharded = reference
-            kind = self.folder.kind(own := self._own(key))
-            assert kind is not None
-            return resolve(Saved(own, path, *kind, was_sharded))
+            saved = None
+            for each in dict.fromkeys([key, self._own(key)]):
+                if kind := self.folder.kind(each):
+                    saved = Saved(each, path, *kind, was_sharded, saved)
+            assert saved is not None
+            return resolve(saved)
 
         class Filler(pickle.Unpickler):
             persistent_load = staticmethod(tensor)

@@ -11,10 +11,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardfuse.frontend.pytorch.api.together import CheckpointError, begin, shared, together
+from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.dry_run import DryRun
 
 _DEFAULTS = (type(None), int, float, str)
+# A dry run writes nothing, but its script may go on to load the Python values that it saved.
+_DRY_SAVES = PerRank(dict[str, dict[str, Any]])
 
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
@@ -23,7 +26,7 @@ class MissingCheckpointError(CheckpointError, FileNotFoundError):
 
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
     """Whether a save has finished in this folder. One rank may ask alone."""
-    return Path(path, ".metadata").is_file()
+    return Path(path, ".metadata").is_file() or os.path.abspath(path) in _DRY_SAVES.own()
 
 
 def save_checkpoint(
@@ -41,6 +44,8 @@ def save_checkpoint(
     job, purpose = Communicator.instance(), f"saving a checkpoint to {path}"
     begin(job, "save_checkpoint", _facts(optimizer, extra))
     if isinstance(job, DryRun):
+        values = {name: x for name, x in extra.items() if not checkpoint_values.has_state(x)}
+        _DRY_SAVES.own()[os.path.abspath(path)] = values
         return
     with together(job, purpose):
         folder, objects = _folder(path), Objects(model, optimizer, extra)
@@ -64,6 +69,9 @@ def load_checkpoint(
 
     job, purpose = Communicator.instance(), f"loading the checkpoint in {path}"
     begin(job, "load_checkpoint", _facts(optimizer, extra))
+    defaults = {name: x for name, x in extra.items() if not checkpoint_values.has_state(x)}
+    if isinstance(job, DryRun) and os.path.abspath(path) in _DRY_SAVES.own():
+        return defaults | _DRY_SAVES.own()[os.path.abspath(path)]
     with together(job, purpose):
         folder = checkpoint_folder.Folder(Path(path)) if has_checkpoint(_folder(path)) else None
     if len(seen := set(shared(job, purpose, folder.fingerprint if folder else None))) > 1:
@@ -79,7 +87,6 @@ def load_checkpoint(
         )
     with together(job, purpose):
         objects = Objects(model, optimizer, extra)
-        defaults = {name: x for name, x in extra.items() if name not in objects.by_name}
         if others := [name for name, x in defaults.items() if not isinstance(x, _DEFAULTS)]:
             raise CheckpointError(
                 f"{others[0]} has no load_state_dict; leave it out, and take it from the result"

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import copy
 import os
+import shutil
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardfuse.frontend.pytorch.api.export_folder import Names, replacing, write_index
+from shardfuse.frontend.pytorch.api.export_folder import Names, replacing, write_json
 from shardfuse.frontend.pytorch.api.together import CheckpointError, begin, on_first_rank, together
 from shardfuse.frontend.pytorch.api.weight_files import Stored, identity_of, lay_out
 from shardfuse.frontend.pytorch.placed import distribution_of, memory_of, placed
@@ -78,7 +81,8 @@ def _export_of(module: Any, state: _State, options: Mapping[str, Any]) -> _Expor
         adapters = set(map(id, module.get_adapter_state_dict(state_dict=dict(shapes)).values()))
         names = [name for name, x in shapes.items() if id(x) in adapters]
         return _Export(module, state, options, [names])
-    if is_transformers and getattr(module, "hf_quantizer", None) is None:
+    is_ordinary = is_transformers and getattr(module, "hf_quantizer", None) is None
+    if is_ordinary and find_spec("transformers.core_model_loading"):  # from version 5 on
         return _Streamed(module, state, options)
     return _Export(module, state, options, [list(state)])
 
@@ -114,6 +118,8 @@ class _Export:
         return {name: wholes[identity_of(self._state[name])] for name in group}
 
     def _write(self, draft: Path, groups: Iterator[list[str]]) -> None:
+        if (card := draft.with_name("README.md")).is_file():  # libraries keep what it says
+            shutil.copy(card, draft)
         state, stand_in = _shapes(self._state), copy.copy(self._module)
         state |= self._gathered(next(groups))
         vars(stand_in)["state_dict"] = lambda *arguments, **named: dict(state)
@@ -149,7 +155,8 @@ class _Streamed(_Export):
         return dict(revert_weight_conversion(self._module, dict(state)))
 
     def _write(self, draft: Path, groups: Iterator[list[str]]) -> None:
-        type(self._module).save_pretrained(self._module, draft, state_dict={}, **self._options)
+        with _without_progress_bars():  # it would show that it writes no weights
+            type(self._module).save_pretrained(self._module, draft, state_dict={}, **self._options)
         (draft / self._names.single).unlink(missing_ok=True)
         places = self._lay_out(draft)
         for group in groups:
@@ -183,7 +190,7 @@ class _Streamed(_Export):
         if split.is_sharded:
             metadata = {"total_parameters": self._module.num_parameters(), **split.metadata}
             index = {"metadata": metadata, "weight_map": split.tensor_to_filename}
-            write_index(draft / self._names.index, index)
+            write_json(draft / self._names.index, index)
         return places
 
 
@@ -210,6 +217,17 @@ class _Origins(TorchDispatchMode):
 
     def groups(self) -> list[list[str]]:
         return list({id(group): group for group in self._groups.values()}.values())
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    with ExitStack() as stack:
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
+        yield
 
 
 def _shapes(state: _State) -> _State:

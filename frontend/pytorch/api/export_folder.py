@@ -1,7 +1,8 @@
-"""Replaces the files of a `save_pretrained`, so that the weights are whole at every moment.
+"""Replaces the files of a `save_pretrained`, so that the model loads at every moment.
 
-transformers reads the single file if there is one, and else the files that the index lists. Each
-change between the earlier weights and the new ones is therefore one rename or one removal.
+transformers reads the file that the configuration names, or else the single file if there is one,
+or else the files that the index lists. So one rename or one removal takes it from the earlier
+weights to the new ones.
 """
 
 from __future__ import annotations
@@ -17,9 +18,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardfuse.files import make_folder, only_writer, sync
+from shardfuse.files import create, make_folder, only_writer, sync
 
 _DRAFT = r"\.shardfuse-export-[0-9a-f]{32}"
+_CONFIG, _WEIGHTS_SETTING = "config.json", "transformers_weights"
+_INTERIM_INDEX = "interim.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -62,43 +65,57 @@ def replacing(folder: Path, names: Names) -> Iterator[Path]:
             _remove_drafts(folder)
 
 
-def write_index(path: Path, index: Any) -> None:
-    path.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+def write_json(path: Path, value: Any) -> Path:
+    with create(path) as file:
+        file.write(f"{json.dumps(value, indent=2, sort_keys=True)}\n".encode())
+    return path
 
 
 def _commit(draft: Path, folder: Path, names: Names) -> None:
     files = sorted(str(x.relative_to(draft)) for x in draft.rglob("*") if x.is_file())
     for path in (*(draft / name for name in files), draft, folder):
         sync(path)
-    shards = [name for name in files if names.is_shard(name)]
-    others = [name for name in files if name not in (*shards, names.single, names.index)]
-    if shards:
-        # The new shards may have the earlier ones' names, so for a moment they are read in place.
-        index = json.loads((draft / names.index).read_bytes())
-        places = {name: f"{draft.name}/{file}" for name, file in index["weight_map"].items()}
-        write_index(interim := draft / ".index", index | {"weight_map": places})
-        sync(interim)
-        interim.replace(folder / names.index)
-        sync(folder)
-        (folder / names.single).unlink(missing_ok=True)
-    elif names.single in files:
-        (draft / names.single).replace(folder / names.single)
-    for name in others:
+    weights = [name for name in files if name == names.single or names.is_shard(name)]
+    if weights:
+        _replace_weights(draft, folder, names, weights)
+    for name in sorted({*files} - {*weights, names.index}):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).replace(folder / name)
     sync(folder)
-    if shards:
-        for name in shards:
-            _twin(draft / name).replace(folder / name)
+
+
+def _replace_weights(draft: Path, folder: Path, names: Names, weights: list[str]) -> None:
+    """While several files change, an interim one leads readers to the new weights in the draft."""
+
+    def put(file: Path, name: str) -> None:
+        file.replace(folder / name)
         sync(folder)
-        (draft / names.index).replace(folder / names.index)
-    elif names.single in files:
+
+    is_single, entry = weights == [names.single], draft / names.single
+    if not is_single:
+        index = json.loads((draft / names.index).read_bytes())
+        places = {name: f"{draft.name}/{file}" for name, file in index["weight_map"].items()}
+        entry = write_json(draft / _INTERIM_INDEX, index | {"weight_map": places})
+    old, new = folder / _CONFIG, draft / _CONFIG
+    # This setting knows no variants: it would give these weights to readers of any other.
+    if names.variant is None and old.exists() and new.exists() and not _are_same(old, new):
+        config = json.loads(new.read_bytes()) | {_WEIGHTS_SETTING: f"{draft.name}/{entry.name}"}
+        put(write_json(draft / f".{_CONFIG}", config), _CONFIG)
+    if not is_single:
+        put(_twin(entry), names.index)
+        (folder / names.single).unlink(missing_ok=True)
+    for name in weights:
+        put(_twin(draft / name), name)
+    if is_single:
         (folder / names.index).unlink(missing_ok=True)
     else:
-        return
-    sync(folder)
-    for name in filter(names.is_shard, set(os.listdir(folder)).difference(shards)):
+        put(draft / names.index, names.index)
+    for name in filter(names.is_shard, set(os.listdir(folder)).difference(weights)):
         (folder / name).unlink()
+
+
+def _are_same(first: Path, second: Path) -> bool:
+    return first.read_bytes() == second.read_bytes()
 
 
 def _twin(file: Path) -> Path:
@@ -111,9 +128,10 @@ def _twin(file: Path) -> Path:
 
 
 def _remove_drafts(folder: Path) -> None:
-    """But for one that an index lists, as it does if a save was killed at that moment."""
+    """But for one that an interim file leads to, as it does if a save was killed just then."""
     with suppress(OSError):
-        indices = b"".join(x.read_bytes() for x in folder.glob("model.safetensors.index*.json"))
+        leads = [*folder.glob("model.safetensors.index*.json"), *folder.glob(_CONFIG)]
+        text = b"".join(file.read_bytes() for file in leads)
         for name in os.listdir(folder):
-            if re.fullmatch(_DRAFT, name) and name.encode() not in indices:
+            if re.fullmatch(_DRAFT, name) and name.encode() not in text:
                 shutil.rmtree(folder / name)
