@@ -57,7 +57,7 @@ def train(job, options, width, tokens):
     torch.manual_seed(0)
     model = LlamaForCausalLM(config)
     if options.checkpoint:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     model = CONTENDERS[options.contender](model, job, options)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     generator = torch.Generator().manual_seed(job.rank())
