@@ -124,11 +124,14 @@ class Communicator:
                 f"{named(elsewhere)} in another call; make the same calls on every rank"
             )
 
-    def broadcast(self, flat: torch.Tensor, team: tuple[int, ...], purpose: str) -> None:
-        """In place, from the team's first rank. `purpose` completes "waiting ..."."""
+    def broadcast(
+        self, flat: torch.Tensor, team: tuple[int, ...], purpose: str, root: int | None = None
+    ) -> None:
+        """In place, from `root` or the team's first rank. `purpose` completes "waiting ..."."""
         transport = self.transport(flat.device, is_private=not flat.is_cuda)
         watched = WatchedTransport(transport, self.recorder, lambda: purpose)
-        watched.post(Collective(Kind.broadcast, team, team[0]), flat.new_empty(0), flat)()
+        collective = Collective(Kind.broadcast, team, team[0] if root is None else root)
+        watched.post(collective, flat.new_empty(0), flat)()
 
     def process_group(self) -> dist.ProcessGroup:
         """torch's default group. If there is none, all ranks make it here, under any launcher."""

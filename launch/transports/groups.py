@@ -44,6 +44,8 @@ def keep_on_loopback(job: Job, variable: str) -> None:
 
 def make_default_group(job: Job, store: dist.Store, device: torch.device, timeout: float) -> None:
     keep_on_loopback(job, "GLOO_SOCKET_IFNAME")
+    if job.size > 1:  # without this, accelerate takes a rank on a GPU for the whole job
+        os.environ.setdefault("LOCAL_RANK", str(job.local_rank))
     backend = "gloo"
     if device.type == "cuda":
         keep_on_loopback(job, "NCCL_SOCKET_IFNAME")

@@ -39,6 +39,13 @@ def new_model(meshes: Sequence[DeviceMesh], gradient_dtype: torch.dtype | None) 
     return Model(meshes, str(next(_SERIALS.own())), gradient_dtype)
 
 
+def model_in(module: nn.Module) -> Model | None:
+    """That of its first data-parallel part. A library may have wrapped that part's `forward`."""
+    methods = (vars(each).get("explain") for each in module.modules())
+    forwards = (getattr(method, "__self__", None) for method in methods)
+    return next((x.model for x in forwards if isinstance(x, DataParallelForward)), None)
+
+
 class DataParallelForward(Forward):
     """`model.replica` says which replica this rank is in, and how many there are."""
 

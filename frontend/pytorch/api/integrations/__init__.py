@@ -7,12 +7,14 @@ from functools import partial
 from torch import nn
 
 from shardfuse.frontend.pytorch.api.export import save_pretrained
-from shardfuse.frontend.pytorch.api.integrations import adapters
+from shardfuse.frontend.pytorch.api.integrations import accelerator, adapters, trainer
+from shardfuse.frontend.pytorch.api.integrations.patching import patch_when_imported
 
 
 def integrate(module: nn.Module) -> None:
-    parts = [module, *adapters.parallelize_base(module)]
-    for part in parts:
+    for part in (module, *adapters.parallelize_base(module)):
         if hasattr(type(part), "save_pretrained"):
             vars(part)["save_pretrained"] = partial(save_pretrained, part)
     adapters.integrate(module)
+    patch_when_imported("accelerate.accelerator", "Accelerator", accelerator.METHODS)
+    patch_when_imported("transformers.trainer", "Trainer", trainer.METHODS)

@@ -6,23 +6,25 @@ of a parallelized base are changed, and each through attributes of its own.
 
 from __future__ import annotations
 
+import copy
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from shardfuse.errors import OptionError
 from shardfuse.frontend.pytorch.api.adoption import adopt, become
 from shardfuse.frontend.pytorch.api.data_parallel import DataParallelForward
+from shardfuse.frontend.pytorch.api.export import save_pretrained
 from shardfuse.frontend.pytorch.api.forward import Forward
+from shardfuse.frontend.pytorch.api.integrations.states import gathered, is_sharded
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard
-from shardfuse.launch.communicator import Communicator
 
 
 def parallelize_base(module: Any) -> list[nn.Module]:
@@ -55,8 +57,7 @@ def _watch_for_wrappers() -> None:
     """peft tells a model nothing when it wraps it, but torch does."""
 
     def on_new_child(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-        is_wrapper = child is not None and (_is_peft_model(parent) or _is_tuner(parent))
-        if is_wrapper and child is not None and any(map(distribution_of, child.parameters())):
+        if (_is_peft_model(parent) or _is_tuner(parent)) and is_sharded(child):
             _integrate_wrapper(parent)
 
     register_module_module_registration_hook(on_new_child)
@@ -131,20 +132,23 @@ def _merge_and_unload(tuner: nn.Module, method: str, /, *arguments: Any, **named
             del vars(parameter)["data_ptr"]
 
 
-def _save_pretrained(model: Any, method: str, /, *arguments: Any, **named: Any) -> None:
-    """Every rank calls it. Of the base, only what peft may save is gathered."""
-    job, state = Communicator.instance(), named.pop("state_dict", None) or model.state_dict()
-    getters = (getattr(model, f"get_{x}_embeddings", lambda: None) for x in ("input", "output"))
-    layers = [getter() for getter in getters]
-    embeddings = tuple(f"{n}." for n, x in model.named_modules() if any(x is y for y in layers))
-    with torch.no_grad():
-        for name, tensor in state.items():
-            is_saved = name.startswith(embeddings) or {*model.peft_config, "bias"} & {
-                *name.split(".")
-            }
-            if is_saved and isinstance(tensor, ShardedTensor):
-                state[name] = tensor.full()
-    if job.rank() == 0:
-        named |= {"state_dict": state, "is_main_process": True}
-        getattr(type(model), method)(model, *arguments, **named)
-    job.barrier()
+def _save_pretrained(model: Any, _: str, /, *arguments: Any, **named: Any) -> None:
+    """Of the base, only what peft may save is gathered: the biases and the embeddings."""
+    options = inspect.signature(type(model).save_pretrained).bind(model, *arguments, **named)
+    named = {**options.arguments, **options.kwargs}
+    for name in ("self", "kwargs"):
+        named.pop(name, None)
+    getters = (getattr(model, f"get_{x}_embeddings", None) for x in ("input", "output"))
+    layers = [getter() for getter in getters if getter]
+    embeddings = tuple(f"{name}." for name, x in model.named_modules() if x in layers)
+    named["state_dict"] = {
+        name: tensor
+        for name, tensor in (named.get("state_dict") or model.state_dict()).items()
+        if name.startswith(embeddings) or {*model.peft_config, "bias"} & {*name.split(".")}
+    }
+    stand_in = copy.copy(model)
+    if learned := [name for name, x in model.peft_config.items() if x.is_prompt_learning]:
+        # These are computed, which rank 0 cannot do alone.
+        prompts = gathered({name: model.get_prompt_embedding_to_save(name) for name in learned})
+        vars(stand_in)["get_prompt_embedding_to_save"] = prompts.__getitem__
+    save_pretrained(stand_in, **named)
