@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any
@@ -15,7 +14,7 @@ from torch import nn
 from shardfuse.errors import OptionError
 from shardfuse.frontend.pytorch.api.adoption import adopt
 from shardfuse.frontend.pytorch.api.data_parallel import model_in
-from shardfuse.frontend.pytorch.api.integrations.patching import Methods
+from shardfuse.frontend.pytorch.api.integrations.patching import Methods, Stock
 from shardfuse.frontend.pytorch.api.integrations.states import (
     gathered,
     giving,
@@ -28,8 +27,6 @@ from shardfuse.frontend.pytorch.data_parallel.model import has_stored
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.tensor.initial import from_first
 from shardfuse.launch.communicator import Communicator
-
-Stock = Callable[..., Any]
 
 
 def check_setup(accelerator: Any) -> None:

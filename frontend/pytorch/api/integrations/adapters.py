@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -21,10 +21,13 @@ from shardfuse.frontend.pytorch.api.adoption import adopt, become
 from shardfuse.frontend.pytorch.api.data_parallel import DataParallelForward
 from shardfuse.frontend.pytorch.api.export import save_pretrained
 from shardfuse.frontend.pytorch.api.forward import Forward
+from shardfuse.frontend.pytorch.api.integrations.patching import Methods, Stock
 from shardfuse.frontend.pytorch.api.integrations.states import gathered, is_sharded
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard
+
+_WITHOUT_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
 def parallelize_base(module: Any) -> list[nn.Module]:
@@ -46,10 +49,12 @@ def parallelize_base(module: Any) -> list[nn.Module]:
 
 def integrate(module: nn.Module) -> None:
     _watch_for_wrappers()
-    for each in module.modules():
-        _integrate_wrapper(each)
     if "peft" in sys.modules:
-        _place_adapters(module)
+        for each in module.modules():
+            _integrate_wrapper(each)
+            for config in vars(each).get("peft_config", {}).values():
+                _refuse_ties(config)
+        _place_adapters(module, module.parameters())
 
 
 @cache
@@ -74,37 +79,57 @@ def _is_tuner(module: nn.Module) -> bool:
 
 
 def _integrate_wrapper(wrapper: nn.Module) -> None:
-    methods: dict[str, Callable[..., Any]] = {}
+    methods: Methods = {}
     if _is_tuner(wrapper):
-        methods = {"inject_adapter": _add, "merge_and_unload": _merge_and_unload}
+        methods = {
+            "inject_adapter": _inject_adapter,
+            "disable_adapter_layers": _disable_adapter_layers,
+            "merge_and_unload": _merge_and_unload,
+        }
     elif _is_peft_model(wrapper):
-        methods = {"add_adapter": _add, "save_pretrained": _save_pretrained}
-    vars(wrapper).update({name: partial(own, wrapper, name) for name, own in methods.items()})
+        methods = {"add_adapter": _add_adapter, "save_pretrained": _save_pretrained}
+    for name, own in methods.items():
+        vars(wrapper)[name] = partial(own, getattr(type(wrapper), name).__get__(wrapper), wrapper)
 
 
-def _add(wrapper: nn.Module, method: str, /, *arguments: Any, **named: Any) -> None:
+def _inject_adapter(
+    stock: Stock, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **named: Any
+) -> None:
+    config = tuner.peft_config[adapter_name]
+    if (how := getattr(config, "init_lora_weights", True)) not in _WITHOUT_BASE:
+        raise OptionError(
+            f"init_lora_weights={how!r} works on the base's whole weights, and this model's are "
+            "sharded; add the adapter before parallelize"
+        )
+    _add_adapter(stock, tuner, model, adapter_name, *arguments, **named)
+    _refuse_ties(config)  # only now does it say so
+
+
+def _add_adapter(stock: Stock, wrapper: nn.Module, *arguments: Any, **named: Any) -> None:
     """Each rank has drawn initial values of its own."""
-    getattr(type(wrapper), method)(wrapper, *arguments, **named)
+    stock(*arguments, **named)
     meshes = {where.mesh: None for x in wrapper.parameters() if (where := distribution_of(x))}
     # Those on the meta device are about to be replaced by a file's.
     new = {n: x for n, x in wrapper.named_parameters() if not distribution_of(x) and not x.is_meta}
     adopt(new, sorted(meshes, key=lambda mesh: -mesh.size))
-    _place_adapters(wrapper, set(map(id, new.values())))
+    _place_adapters(wrapper, new.values())
 
 
-def _place_adapters(module: nn.Module, only: set[int] | None = None) -> None:
+def _refuse_ties(config: Any) -> None:
+    if getattr(config, "target_modules_to_tie", None):
+        raise OptionError(
+            "ensure_weight_tying makes two adapters share memory, which sharded ones cannot; "
+            "drop it, or put the embedding in modules_to_save"
+        )
+
+
+def _place_adapters(module: nn.Module, movable: Iterable[nn.Parameter]) -> None:
     """A replicated LoRA matrix is split like its layer, along the axis that they have in common.
     Its gradient then needs no gathering."""
-    for each in module.modules():
-        for config in vars(each).get("peft_config", {}).values():
-            if getattr(config, "target_modules_to_tie", None):
-                raise OptionError(
-                    "ensure_weight_tying makes two adapters share memory, which sharded ones "
-                    "cannot; drop it, or put the embedding in modules_to_save"
-                )
-        for matrix, weight, spec in _specs_of_matrices(each):
-            where = distribution_of(matrix)
-            if where and where.is_everywhere() and (only is None or id(matrix) in only):
+    replicated = {id(x) for x in movable if (where := distribution_of(x)) and where.is_everywhere()}
+    for layer in module.modules():
+        for matrix, weight, spec in _specs_of_matrices(layer):
+            if id(matrix) in replicated:
                 become(matrix, shard(matrix.local, weight.mesh, spec))
 
 
@@ -120,24 +145,28 @@ def _specs_of_matrices(layer: Any) -> Iterator[tuple[Any, ShardedTensor, P]]:
         yield from ((x.weight, weight, P(outputs)) for x in layer.lora_B.values())
 
 
-def _merge_and_unload(tuner: nn.Module, method: str, /, *arguments: Any, **named: Any) -> Any:
+def _disable_adapter_layers(stock: Stock, tuner: Any) -> None:
+    """Left to peft, the next forward would unmerge them, and so update its own weights."""
+    if any(getattr(layer, "merged_adapters", None) for layer in tuner.modules()):
+        tuner.unmerge_adapter()
+    stock()
+
+
+def _merge_and_unload(stock: Stock, tuner: nn.Module, *arguments: Any, **named: Any) -> Any:
     """peft compares the embeddings' `data_ptr` to see whether they are still tied."""
     sharded = [x for x in tuner.parameters() if isinstance(x, ShardedTensor)]
     for parameter in sharded:
         vars(parameter)["data_ptr"] = partial(id, parameter)
     try:
-        return getattr(type(tuner), method)(tuner, *arguments, **named)
+        return stock(*arguments, **named)
     finally:
         for parameter in sharded:
             del vars(parameter)["data_ptr"]
 
 
-def _save_pretrained(model: Any, _: str, /, *arguments: Any, **named: Any) -> None:
+def _save_pretrained(stock: Stock, model: Any, *arguments: Any, **named: Any) -> None:
     """Of the base, only what peft may save is gathered: the biases and the embeddings."""
-    options = inspect.signature(type(model).save_pretrained).bind(model, *arguments, **named)
-    named = {**options.arguments, **options.kwargs}
-    for name in ("self", "kwargs"):
-        named.pop(name, None)
+    named |= zip(inspect.signature(stock).parameters, arguments, strict=False)
     getters = (getattr(model, f"get_{x}_embeddings", None) for x in ("input", "output"))
     layers = [getter() for getter in getters if getter]
     embeddings = tuple(f"{name}." for name, x in model.named_modules() if x in layers)

@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Stock = Callable[..., Any]
 # Each takes the stock method, bound, then the object, then the caller's arguments.
 Methods = Mapping[str, Callable[..., Any]]
 _PATCHED: set[str] = set()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from shardfuse.errors import OptionError
-from shardfuse.frontend.pytorch.api.integrations.accelerator import Stock, check_setup
-from shardfuse.frontend.pytorch.api.integrations.patching import Methods
+from shardfuse.frontend.pytorch.api.integrations.accelerator import check_setup
+from shardfuse.frontend.pytorch.api.integrations.patching import Methods, Stock
 from shardfuse.frontend.pytorch.api.integrations.states import gathered, giving, is_sharded
 from shardfuse.launch.communicator import Communicator
 
