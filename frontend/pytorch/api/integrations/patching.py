@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -16,7 +16,7 @@ from typing import Any
 
 Stock = Callable[..., Any]
 # Each takes the stock method, bound, then the object, then the caller's arguments.
-Methods = Mapping[str, Callable[..., Any]]
+Methods = dict[str, Callable[..., Any]]
 _PATCHED: set[str] = set()
 _LOCK = threading.Lock()
 

@@ -57,17 +57,17 @@ def shard_loaded_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str,
     keys = (key for group in saved["param_groups"] for key in group["params"])
     state = dict(saved["state"])
     for key, parameter in zip(keys, _parameters(optimizer), strict=False):  # torch compares them
-        if key in state and isinstance(parameter, ShardedTensor):
+        if key in state:
             state[key] = {name: _like(parameter, name, x) for name, x in state[key].items()}
     return saved | {"state": state}
 
 
-def _like(parameter: ShardedTensor, name: str, value: Any) -> Any:
+def _like(parameter: torch.Tensor, name: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor) or isinstance(value, ShardedTensor):
         return value
     is_alike = value.shape == parameter.shape and name != "step"
-    if not is_alike and not value.ndim:
-        return value
+    if not isinstance(parameter, ShardedTensor) or not (is_alike or value.ndim):
+        return value.clone()  # it may be mapped from a file that a later save replaces
     return shard(value.to(parameter.device), parameter.mesh, (is_alike and parameter.spec) or P())
 
 

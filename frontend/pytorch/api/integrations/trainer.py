@@ -26,17 +26,16 @@ def _init(stock: Stock, trainer: Any, *arguments: Any, **named: Any) -> None:
             )
 
 
-def _save_model(
-    stock: Stock, trainer: Any, output_dir: Any = None, *arguments: Any, **named: Any
-) -> None:
+def _save_model(stock: Stock, trainer: Any, *arguments: Any, **named: Any) -> None:
     model, saves = trainer.model, trainer.args.should_save
     if is_sharded(model) and not _has_own_format(model):
         with giving(model, gathered(model.state_dict(), saves)):
-            stock(output_dir, *arguments, **named)
+            stock(*arguments, **named)
         return
     if is_sharded(model) and not saves:
-        model.save_pretrained(trainer.args.output_dir if output_dir is None else output_dir)
-    stock(output_dir, *arguments, **named)
+        folder = arguments[0] if arguments else named.get("output_dir")
+        model.save_pretrained(trainer.args.output_dir if folder is None else folder)
+    stock(*arguments, **named)
 
 
 def _has_own_format(model: Any) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.agreement import agree
@@ -35,7 +36,8 @@ class Turns:
 
     def run(self, forward: Callable[..., Any], arguments: Any, named: Any) -> Any:
         given = (arguments, named)
-        if not all(map(_can_travel, leaves := tree_leaves(given))):
+        leaves = tree_leaves(given)
+        if RECORDING.get() is not None or not all(map(_can_travel, leaves)):
             return forward(*arguments, **named)  # as in `generate`; it compares the ranks' inputs
         agree(self.team, "sharing the ranks' batches", [f"it is {tree_map(lambda _: 0, given)}"])
         batches = _from_every_rank(self.team, leaves)

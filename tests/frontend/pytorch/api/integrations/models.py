@@ -23,7 +23,7 @@ def llama(**options):
 
 
 def parallelized(model, how):
-    """The last two need four ranks."""
+    """`dp_tp` and `tp_dp` name the axes of a mesh of four ranks. The second has some FSDP."""
     job = Communicator.instance()
     if how == "tp":
         plan = sf.plans.llama(model.config, vocabulary=True)
@@ -33,6 +33,8 @@ def parallelized(model, how):
         plan = {"*.weight": P("dp", stored="dp")} if how == "fsdp" else {}
     else:
         mesh, plan = sf.DeviceMesh([[0, 1], [2, 3]], how.split("_")), sf.plans.llama(model.config)
+        if how == "tp_dp":
+            plan["*lm_head.weight"] = P("dp", stored="dp")
     return sf.parallelize(model, mesh, plan, data_parallel="dp")
 
 

@@ -274,7 +274,7 @@ def test_what_is_refused():
         with pytest.raises(OptionError, match="before parallelize"):
             peft.get_peft_model(parallelized(Tiny(), "dp"), lora(init_lora_weights="pissa"))
         for order in (BEFORE, AFTER):
-            with pytest.raises(OptionError, match="ensure_weight_tying"):
+            with pytest.raises(OptionError, match="ensure_weight_tying"), torch.no_grad():
                 Twins("dp", order, tied, lambda: llama(tie_word_embeddings=True))
 
     on_ranks_for("dp", run)
