@@ -12,6 +12,7 @@ import os
 import pickle
 import re
 import uuid
+import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -290,13 +291,23 @@ class Folder:
         file = self.path / place.relative_path
         if not file.exists() or file.stat().st_size < place.offset + place.length:
             raise CheckpointError(f"{file}, which holds {key}, is missing or cut short; {_DAMAGED}")
+        if not self._is_intact(place):
+            raise CheckpointError(f"{key} in {file} has changed since its save; {_DAMAGED}")
+        self._checked.add((place.relative_path, place.offset))
+
+    def _is_intact(self, place: StorageInfo) -> bool:
         if (expected := vars(place).get("crc32")) is not None:
             found = 0
             for block in self._blocks(place):
                 found = zlib.crc32(block, found)
-            if found != expected:
-                raise CheckpointError(f"{key} in {file} has changed since its save; {_DAMAGED}")
-        self._checked.add((place.relative_path, place.offset))
+            return bool(found == expected)
+        if place.transform_descriptors:  # it is compressed, say
+            return True
+        try:  # torch wrote it as an archive, whose checksums are 0 if the user turned them off
+            with zipfile.ZipFile(io.BytesIO(b"".join(self._blocks(place)))) as archive:
+                return (name := archive.testzip()) is None or not archive.getinfo(name).CRC
+        except zipfile.BadZipFile:
+            return False
 
     def _blocks(self, place: StorageInfo) -> Iterator[bytes]:
         with (self.path / place.relative_path).open("rb") as stream:

@@ -19,7 +19,13 @@ from shardfuse.frontend.pytorch.api.checkpoint_values import (
 )
 from shardfuse.frontend.pytorch.api.together import CheckpointError
 from shardfuse.frontend.pytorch.api.weight_files import identity_of
-from shardfuse.frontend.pytorch.placed import Distribution, Placed, after_update, placed
+from shardfuse.frontend.pytorch.placed import (
+    Distribution,
+    Placed,
+    after_update,
+    distribution_of,
+    placed,
+)
 from shardfuse.frontend.pytorch.specs import P
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, wrap
 from shardfuse.frontend.pytorch.tensor.strides import strides_like
@@ -72,7 +78,13 @@ class Objects:
         }
 
     def notes(self) -> dict[str, Any]:
-        return {name: _kind(optimizer) for name, optimizer in self._of(Optimizer).items()}
+        return {name: self.note(optimizer) for name, optimizer in self._of(Optimizer).items()}
+
+    def note(self, optimizer: Optimizer) -> dict[str, Any]:
+        """What its state does not say."""
+        sharded = [name for name, x in self.parameters(optimizer).items() if distribution_of(x)]
+        kind, settings = type(optimizer).__name__, sorted(optimizer.defaults)
+        return {"class": kind, "settings": settings, "sharded": sharded}
 
     def _named_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """As torch.distributed.checkpoint.state_dict has it."""
@@ -87,10 +99,6 @@ class Objects:
         if loose := {name: x for name, x in parameters.items() if id(x) not in self._names}:
             state["parameters"] = loose  # such as master weights, which nothing else would save
         return state
-
-
-def _kind(optimizer: Optimizer) -> tuple[str, list[str]]:
-    return type(optimizer).__name__, sorted(optimizer.defaults)
 
 
 class Loader:
@@ -203,10 +211,12 @@ class Loader:
 
     def _optimizer(self, name: str, optimizer: Optimizer) -> Callable[[], None]:
         parameters = self._objects.parameters(optimizer)
-        kind, settings = self._values.notes.get(name, _kind(optimizer))
-        if kind != _kind(optimizer)[0] and settings != _kind(optimizer)[1]:
+        own = self._objects.note(optimizer)
+        note = self._values.notes.get(name, own | {"sharded": []})
+        were_sharded = set(note["sharded"])
+        if note["class"] != own["class"] and note["settings"] != own["settings"]:
             raise CheckpointError(
-                f"its {name} is {kind}, and the one to load is {_kind(optimizer)[0]}; use the "
+                f"its {name} is {note['class']}, and the one to load is {own['class']}; use the "
                 "same class, or leave it out"
             )
         groups = _matched_groups(name, optimizer, list(parameters), self._values.load(name))
@@ -219,7 +229,7 @@ class Loader:
             if path[0] == "parameters":
                 return self._claim(saved, parameter)
             is_scalar = not saved.shape and (parameter.ndim or path[-1] in _SCALARS)
-            if is_scalar and not saved.was_sharded:
+            if not saved.was_sharded and (is_scalar or path[1] in were_sharded):  # a rank's own
                 return self._read(saved)
             # State that had its parameter's type follows it. Other state has a type of its own.
             was = self._folder.kind(f"model.{path[1]}")

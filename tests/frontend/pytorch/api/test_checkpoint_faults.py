@@ -89,6 +89,14 @@ def test_a_damaged_folder(folder, pattern, change, match):
     assert len(contents(folder)) == 2
 
 
+@pytest.mark.parametrize("change", [flipped, lambda data: bytes(len(data))])
+def test_a_damaged_folder_that_torch_wrote(tmp_path, change):
+    dcp.save({"model": made().state_dict()}, checkpoint_id=tmp_path, no_dist=True)
+    (file,) = tmp_path.glob("*.distcp")
+    file.write_bytes(change(file.read_bytes()))
+    check_load_fails(tmp_path, "has changed since its save")
+
+
 @pytest.mark.parametrize(
     ("changes", "match"),
     [

@@ -188,7 +188,7 @@ def test_state_of_a_type_of_its_own_is_not_rounded(tmp_path, dtype):
     first, second = (SHARDINGS["rows"][1](made(x)) for x in (torch.bfloat16, dtype))
     saved, loaded = (optim.SGD(x.parameters()) for x in (first, second))
     master = sf.shard(drawn((6, 4), dtype=torch.float32)[0], PAIR, P("x"))
-    own = {"master": master, "history": [master * 2], "phase": "warm"}
+    own = {"master": master, "history": [master * 2], "phase": "warm", "codes": master.local}
     saved.state[first.up.weight] = own | {"momentum_buffer": master.bfloat16()}
     sf.save_checkpoint(tmp_path, first, saved)
     sf.load_checkpoint(tmp_path, second, loaded)
