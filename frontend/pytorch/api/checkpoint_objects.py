@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,7 @@ from shardfuse.frontend.pytorch.placed import (
 from shardfuse.frontend.pytorch.specs import P
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, wrap
 from shardfuse.frontend.pytorch.tensor.strides import strides_like
+from shardfuse.frontend.pytorch.torch_private import disable_torch_function
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.dry_run import DryRun
 
@@ -255,9 +257,12 @@ class Loader:
         self, saved: Saved, like: torch.Tensor | None = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         saved = saved.source_for(like)
-        tensor = self._empty(saved.shape, dtype or saved.dtype, like)
-        if not isinstance(self._job, DryRun):
-            self._folder.fill(saved.key, tensor)
+        dtype, is_dry = dtype or saved.dtype, isinstance(self._job, DryRun)
+        if is_dry and (like is not None or saved.was_sharded):
+            return self._empty(saved.shape, dtype, like)
+        # A dry run keeps new tensors on the meta device, but needs a count of steps or a seed.
+        with disable_torch_function() if is_dry else nullcontext():
+            self._folder.fill(saved.key, tensor := self._empty(saved.shape, dtype, like))
         return tensor
 
     def _empty(

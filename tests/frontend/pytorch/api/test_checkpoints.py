@@ -345,6 +345,7 @@ def test_a_dry_run_reads_values_and_writes_nothing(tmp_path):
     with dry_run(1, 2, print):
         optimizer = adamw(model := SHARDINGS["rows"][1](Net().double()))
         assert sf.load_checkpoint(tmp_path, model, optimizer) == {"step": 1}
+        assert optimizer.state[model.up.weight]["step"].item() == 1
         for folder in (tmp_path, tmp_path / "new"):
             sf.save_checkpoint(folder, model, optimizer, step=2)
             assert sf.has_checkpoint(folder)
