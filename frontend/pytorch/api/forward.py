@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from shardfuse.frontend.pytorch.api.compiled import Compiled
+from shardfuse.frontend.pytorch.api.empty import refuse_meta
 from shardfuse.frontend.pytorch.compiler.function import specs_by_leaf
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.graph.trees import Flattener
@@ -36,6 +37,17 @@ class Forward(Compiled):
 
         super().__init__(forward, **options)
         self._made_from = (module, own_forward, mesh, in_specs, options)
+        self._has_values = False
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if RECORDING.get() is None and not self._has_values:
+            refuse_meta(self._made_from[0])
+            self._has_values = True
+        return super().__call__(*arguments, **named)
+
+    def check(self, /, *arguments: Any, **named: Any) -> None:
+        refuse_meta(self._made_from[0])
+        super().check(*arguments, **named)
 
     def install(self) -> None:
         vars(self._made_from[0]).update(forward=self, explain=self.explain, check=self.check)

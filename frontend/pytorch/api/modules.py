@@ -13,13 +13,15 @@ from torch import nn
 
 from shardfuse.errors import OptionError, ShardingError
 from shardfuse.frontend.pytorch.api.data_parallel import DataParallelForward, new_model
+from shardfuse.frontend.pytorch.api.empty import install_to_empty
 from shardfuse.frontend.pytorch.api.forward import Forward
 from shardfuse.frontend.pytorch.api.integrations import integrate
+from shardfuse.frontend.pytorch.api.optimizers import watch_optimizers
 from shardfuse.frontend.pytorch.api.recompute import recompute_submodules
 from shardfuse.frontend.pytorch.data_parallel.replica import with_data_parallel
 from shardfuse.frontend.pytorch.specs import P, checked_spec
 from shardfuse.frontend.pytorch.tensor.initial import from_first
-from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard
+from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard, user_attributes
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.agreement import agree
@@ -75,7 +77,12 @@ def parallelize(
                 raise ShardingError(f"{name}: {error}") from None
             is_parameter = isinstance(tensor, nn.Parameter)
             shards[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if is_parameter else own
+            vars(shards[id(tensor)]).update(user_attributes(tensor))
     parallel = copy.deepcopy(module, shards)
+    watch_optimizers(state)
+    _make_gradients_dense(parallel)
+    if any(tensor.is_meta for tensor in state.values()):
+        install_to_empty(parallel)
     recompute_submodules(parallel, recompute)
     own_forward = vars(parallel).get("forward")
     if model is None:
@@ -101,6 +108,13 @@ def named_state(module: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and buffers, under every name that they have."""
     parameters = module.named_parameters(remove_duplicate=False)
     return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
+def _make_gradients_dense(module: nn.Module) -> None:
+    """A ShardedTensor cannot be sparse. The gradient's values are the same either way."""
+    for each in module.modules():
+        if isinstance(each, nn.Embedding | nn.EmbeddingBag):
+            each.sparse = False
 
 
 def _team_for(state: Mapping[str, torch.Tensor], meshes: Sequence[DeviceMesh]) -> tuple[int, ...]:

@@ -13,13 +13,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardfuse.errors import InputError, ShardfuseError
+from shardfuse.frontend.pytorch.api.empty import INITIALIZED_MARK, reallocate, unmark
 from shardfuse.frontend.pytorch.api.modules import named_state
 from shardfuse.frontend.pytorch.api.weight_files import DTYPES, Stored, stored_tensors
-from shardfuse.frontend.pytorch.placed import Placed, after_update, placed
-from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, wrap
+from shardfuse.frontend.pytorch.placed import after_update, placed
+from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, user_attributes
 from shardfuse.launch.communicator import Communicator
 
 # A tensor of the module, and what the files hold under its names.
@@ -35,14 +41,24 @@ def meta_parameters() -> Iterator[None]:
 
     Under `torch.device("meta")`, a buffer that no file holds, such as a rotary table, is lost.
     """
+    built: list[nn.Module] = []
+    stand_ins: Any = WeakIdKeyDictionary()  # a parameter that two modules are given stays one
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        built.append(module)
+        if not parameter.is_meta and parameter not in stand_ins:
+            made = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            vars(made).update(user_attributes(parameter))
+            stand_ins[parameter] = made
+        return stand_ins.get(parameter)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with (
+        register_module_parameter_registration_hook(to_meta),
+        register_module_buffer_registration_hook(lambda module, *_: built.append(module)),
+        register_module_module_registration_hook(lambda module, *_: built.append(module)),
+    ):
         yield
+    unmark(built)
 
 
 def load_safetensors(module: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -208,16 +224,10 @@ def _own_chunks(tensor: torch.Tensor, source: Stored) -> Iterator[torch.Tensor]:
 
 
 def _fill(tensor: torch.Tensor, source: Stored) -> None:
-    local, shape, where = placed(tensor)
+    local = placed(tensor).local
     if local.device != (device := _device(tensor)):
-        real = local = torch.empty_like(local, device=device)
-        if isinstance(tensor, ShardedTensor):
-            real = wrap(Placed(local, shape, where), tensor.spec)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        # In place, so that ties and references to the parameter hold.
-        torch.utils.swap_tensors(
-            tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real
-        )
+        local = reallocate(tensor, device)
+        setattr(tensor, INITIALIZED_MARK, True)  # a later init_weights must leave it alone
     rows, done = torch.atleast_1d(local.detach()), 0
     for chunk in _own_chunks(tensor, source):
         rows[done : done + len(chunk)] = chunk

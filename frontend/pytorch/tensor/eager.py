@@ -20,10 +20,13 @@ from shardfuse.frontend.pytorch.compiler.function import Function
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, name_of
 from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, is_dtensor, placed
+from shardfuse.frontend.pytorch.tensor.initial import from_first
 from shardfuse.frontend.pytorch.tensor.moves import moved
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.frontend.pytorch.torch_private import schema_of
 from shardfuse.ir.graph.layout import Layout
+from shardfuse.launch.communicator import Communicator
+from shardfuse.multidevice.execution.dry_run import DryRun
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.stack import calling_line
 
@@ -48,6 +51,10 @@ def run_eagerly(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: 
         list(map(placed, operands_of(arguments, named))),
         written(op, arguments, named),
     )
+    if len(targets) == 1 and targets[0].is_meta and not isinstance(Communicator.instance(), DryRun):
+        return targets[0]  # as in torch, initializing it does nothing
+    if _has_generator(arguments, named):  # only torch's own kernel can draw from it
+        return _run_gathered(op, arguments, named, wrap)
     needs_data = _has_shape_from_data(op, arguments)
     model = _local_model(op, operands, targets)
     if model is not None and (not needs_data or _where(model).is_everywhere()):
@@ -87,6 +94,10 @@ def written(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> list[to
 @cache
 def is_elementwise(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or _name(op).removesuffix("_") in _ELEMENTWISE
+
+
+def _has_generator(arguments: Sequence[Any], named: dict[str, Any]) -> bool:
+    return torch.Generator in map(type, (*arguments, *named.values()))
 
 
 def _has_shape_from_data(op: Any, arguments: Sequence[Any]) -> bool:
@@ -152,12 +163,18 @@ def _function_of(op: Any) -> PerRank[Function]:
 def _run_gathered(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
     """Every rank runs it whole. Results are replicated, on the first sharded operand's mesh."""
     tensors = {id(x): x for x in operands_of(arguments, named)}
-    wholes = {key: _whole(x) for key, x in tensors.items()}
+    targets, is_drawn = written(op, arguments, named), _has_generator(arguments, named)
+    # What is only filled may be uninitialized, and so differ between its replicas.
+    is_fill = is_drawn and len(operands_of(arguments, named)) == len(targets)
+    wholes = {key: _unfilled(x) if is_fill else _whole(x) for key, x in tensors.items()}
     originals = {id(wholes[key]): x for key, x in tensors.items()}
     mesh = next(where.mesh for *_, where in map(placed, tensors.values()) if where)
     given, options = mapped(lambda x: wholes[id(x)], (arguments, named))
     made = op(*given, **options)
-    for target in written(op, arguments, named):
+    if is_drawn:  # the ranks' generators may differ, and the first one's counts
+        job = tuple(range(Communicator.instance().size()))
+        mapped(lambda drawn: drawn.copy_(from_first(drawn, job)), made)
+    for target in targets:
         (local, shape, where), new = placed(target), wholes[id(target)]
         if new.shape != shape:
             raise InputError(
@@ -236,6 +253,10 @@ def _run_locally(
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     return moved(placed(tensor), None).local
+
+
+def _unfilled(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

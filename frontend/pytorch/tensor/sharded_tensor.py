@@ -24,6 +24,7 @@ from shardfuse.frontend.pytorch.placed import (
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.frontend.pytorch.tensor import distributed_checkpoint
 from shardfuse.frontend.pytorch.tensor.alike import compare_op, compare_source
+from shardfuse.frontend.pytorch.tensor.data_guard import refuse_as_data_of_others
 from shardfuse.frontend.pytorch.tensor.eager import (
     is_elementwise,
     operands_of,
@@ -166,10 +167,10 @@ class ShardedTensor(torch.Tensor):
     def data(self, new: torch.Tensor) -> None:
         if (recording := RECORDING.get()) is not None:
             recording.fake(self).data = new
-        if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
-            raise InputError(
-                "a ShardedTensor's data keeps its shape, dtype and device; make a new one"
-            )
+        if new is self:  # as in a Module.to that changes nothing
+            return
+        if new.shape != self.shape:
+            raise InputError("a ShardedTensor's data keeps its shape; make a new one")
         shared = cast(ShardedTensor, _in_form(new.data, self._distribution, may_be_mirrored=True))
         set_data(self, shared)
         _hold(self, _alias_of(shared))
@@ -215,14 +216,6 @@ class ShardedTensor(torch.Tensor):
             "full_state_dict(module), or a torch.distributed.checkpoint"
         )
 
-    # With these two, Module.to replaces a parameter whole, its local tensor included.
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["local"], (self._distribution, self._spec)
-
-    @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, shape: Any, strides: Any) -> ShardedTensor:
-        return wrap(Placed(inner["local"], shape, context[0]), context[1])
-
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
         return distributed_checkpoint.write_items(name, self._placed)
 
@@ -258,6 +251,11 @@ class ShardedTensor(torch.Tensor):
                 f"{op} is a collective of torch.distributed, and a ShardedTensor is already one "
                 "tensor for all ranks; pass its .local, or use .full() or .reshard()"
             )
+        if _makes_sparse(op):
+            raise InputError(
+                f"{op} makes a sparse tensor, and a ShardedTensor is dense; pass sparse=False to "
+                "an embedding, or convert .full()"
+            )
         operands = operands_of(args, named)
         settle_gradients(operands, _as_gradient)
         if op.is_view or op is aten._unsafe_view.default:
@@ -280,6 +278,12 @@ class ShardedTensor(torch.Tensor):
 # With these, optimizers and gradient clipping choose ops over lists, as they do for plain tensors.
 foreach_types_for_optimizers.append(ShardedTensor)
 foreach_types_for_clipping.append(ShardedTensor)
+refuse_as_data_of_others(ShardedTensor)
+
+
+@cache
+def _makes_sparse(op: Any) -> bool:
+    return bool(op.__name__.startswith(("_to_sparse", "_sparse_coo", "_sparse_compressed")))
 
 
 def _run(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -380,6 +384,12 @@ def wrap(
     if spec is not None:
         made._spec = spec
     return made
+
+
+def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that a model has put on it, such as a mark against weight decay."""
+    names = (x for x in vars(tensor) if x != PARAMETER_MARK and x not in vars(ShardedTensor))
+    return {name: vars(tensor)[name] for name in names if not name.startswith("_shardfuse")}
 
 
 def deferred(like: torch.Tensor, make: Callable[[], Placed]) -> ShardedTensor:
