@@ -11,6 +11,7 @@ from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.graph import GroupGraph, Node, in_order
 from shardfuse.segmenter.groups import COMMUNICATION, COMPUTE
 from shardfuse.segmenter.options import CanMerge, Refusal, SegmentCandidateFinderOptions
+from shardfuse.segmenter.regions import regions
 from shardfuse.segmenter.rules import Link, Pattern, rule_for
 
 Log = Callable[[str], None]
@@ -35,7 +36,7 @@ class Search:
         self.graph = GroupGraph(self.exprs)
         by_resharding = options.only_segment_resharding_exprs
         self.resharding = {expr for expr in self.exprs if by_resharding and is_resharding(expr)}
-        self.phases = phases
+        self.phases = {expr: (phases.get(expr), n) for expr, n in regions(self.exprs).items()}
         self._outputs = set(fusion.outputs())
         # A group never shrinks, so its size tells its versions apart.
         self._refused: set[tuple[Node, int, Node, int]] = set()
@@ -85,7 +86,7 @@ class Search:
         options = self.options
         if any(node.exprs[0] in self.resharding for node in nodes):
             return "a resharding stays alone"
-        if len({self.phases.get(node.exprs[0]) for node in nodes}) > 1:
+        if len({self.phases[node.exprs[0]] for node in nodes}) > 1:
             return "they are scheduled apart"
         if not options.only_segment_resharding_exprs and _crosses_segment_set(nodes):
             return "segment_set lies between"

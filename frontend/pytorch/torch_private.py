@@ -25,6 +25,7 @@ from torch.optim.optimizer import _foreach_supported_types as foreach_types_for_
 from torch.utils._foreach_utils import _foreach_supported_types as foreach_types_for_clipping
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 from torch.utils._pytree import SUPPORTED_NODES
 from torch.utils._pytree import _get_node_type as get_node_type
 
@@ -56,11 +57,18 @@ hooks_of, dual_level_of = attrgetter("_backward_hooks"), attrgetter("_current_le
 HOOK_KEY = "shardfuse"  # that of our own hook on a tensor; torch numbers the others
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 PARAMETER_MARK = "_is_param"
+# In torch.utils.checkpoint: the saved-tensor hooks of a frame, which has a `recompute_fn`.
+CHECKPOINT_HOOKS = "_checkpoint_hook"
 
 
 def count_hooks(hooks: Collection[Any] | None) -> int:
     """Those that are not our own."""
     return sum(key != HOOK_KEY for key in hooks or ())
+
+
+def function_of(node: Any) -> type | None:
+    """The custom Function whose backward this node of autograd's graph is."""
+    return getattr(node, "_forward_cls", None)
 
 
 def is_eager_forced() -> bool:

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from shardfuse.frontend.pytorch.capture.checkpoints import is_saved_by_policy
 from shardfuse.frontend.pytorch.capture.masks import Masks
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.torch_private import is_in_functorch_transform, safe_softmax
@@ -22,6 +23,13 @@ from shardfuse.ir.ops.attention_roles import DROWNED
 
 # A backward runs the forward of a checkpoint again.
 _CALL_ATTENTION = (F.multi_head_attention_forward, torch.autograd.grad)
+# The ops that a policy of selective checkpointing knows attention by.
+_ON_CPU = (torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,)
+_ON_GPU = (
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+)
 
 
 class WholeAttention(TorchFunctionMode):
@@ -181,11 +189,15 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        query, _, value, *_ = arguments
+        query, key, value, _, seed, *_ = arguments
         wide = torch.promote_types(query.dtype, torch.float32)
         output = _like_a_kernels((*query.shape[:-1], value.shape[-1]), query)
         made = output, query.new_empty(query.shape[:-1], dtype=wide)
-        RECORDING.get().define("attention", arguments, {}, made)
+        kernels = _ON_GPU if query.is_cuda else _ON_CPU
+        is_kept = any(is_saved_by_policy(kernel, query, key, value) for kernel in kernels)
+        # A GPU's kernels draw by shard, and a backward might shard it otherwise.
+        is_kept = is_kept or (query.is_cuda and seed is not None)
+        RECORDING.get().define("attention", arguments, {}, made, is_kept)
         return made
 
     @staticmethod

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import CheckpointFunction
 
+from shardfuse.frontend.pytorch.capture.checkpoints import Reentrant
 from shardfuse.frontend.pytorch.capture.recording import Recording
-from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value
-from shardfuse.frontend.pytorch.torch_private import count_hooks, disable_torch_function, hooks_of
+from shardfuse.frontend.pytorch.graph.nodes import Node, Value
+from shardfuse.frontend.pytorch.state.reach import Unrepeatable
+from shardfuse.frontend.pytorch.torch_private import (
+    count_hooks,
+    disable_torch_function,
+    function_of,
+    hooks_of,
+    next_sequence_number,
+    sequence_number_of,
+)
 
 # A set of results is an int, with a bit for each in the order of `Backward.tangents`.
 Results = int
@@ -45,13 +55,17 @@ class Backward:
         return gradients, [x for x, results in (bits | self.terms).items() if not results & used]
 
 
+class Leaves(NamedTuple):
+    """`fakes` stand in for inputs. A custom Function may have been handed the `real` ones."""
+
+    fakes: Sequence[tuple[Value, torch.Tensor]]
+    real: Sequence[tuple[Value, torch.Tensor]]
+
+
 def record_backward(
-    recording: Recording,
-    leaves: Sequence[tuple[Value, torch.Tensor]],
-    real: Sequence[tuple[Value, torch.Tensor]],
-    outputs: Mapping[Value, torch.Tensor],
+    recording: Recording, leaves: Callable[[], Leaves], outputs: Mapping[Value, torch.Tensor]
 ) -> Backward:
-    """`leaves` stand in for inputs. A custom Function may have been handed the `real` ones."""
+    """`leaves` gives those that have been met so far."""
     tangents = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in outputs.values()]
     backward = Backward((), dict(zip(outputs, map(recording.add_input, tangents), strict=True)))
     ends = [(x.grad_fn, x.output_nr) for x in outputs.values()]
@@ -59,27 +73,71 @@ def record_backward(
     for n, (value, edge) in enumerate(zip(outputs, ends, strict=True)):
         if others := [y for m, y in enumerate(outputs) if m != n and reach[edge] >> m & 1]:
             backward.feeds[value] = others
-    starts = _starts(reach, leaves, real)
-    for value, node in starts:
-        backward.served[value] = backward.served.get(value, 0) | reach[node]
-    if not starts:
-        return backward
-    first = len(recording.nodes)
+    first, totals = len(recording.nodes), _Totals(recording, leaves, backward)
     _mark_terms(reach, recording, backward)
     try:
         with torch.autocast(tangents[0].device.type, enabled=False):
-            edges = [GradientEdge(node, 0) for _, node in starts]
-            found = torch.autograd.grad([*outputs.values()], edges, tangents, allow_unused=True)
+            totals.differentiate(reach, [*outputs.values()], tangents)
     except RuntimeError as error:
         backward.failure = error.with_traceback(None)
         return backward
-    totals: dict[Value, torch.Tensor] = {}
-    for (value, _), gradient in zip(starts, found, strict=True):
-        if gradient is not None:
-            totals[value] = totals[value] + gradient if value in totals else gradient
-    backward.gradients = {x: recording.value(total.detach()) for x, total in totals.items()}
+    backward.gradients = {x: recording.value(total.detach()) for x, total in totals.found.items()}
     backward.nodes = recording.nodes[first:]
     return backward
+
+
+class _Totals:
+    """Adds up each input's gradient, over the backward and those of its reentrant checkpoints."""
+
+    def __init__(
+        self, recording: Recording, leaves: Callable[[], Leaves], backward: Backward
+    ) -> None:
+        self.found: dict[Value, torch.Tensor] = {}
+        self._recording, self._leaves, self._backward = recording, leaves, backward
+
+    def differentiate(
+        self,
+        reach: Mapping[Any, Results],
+        outputs: Sequence[torch.Tensor],
+        tangents: Sequence[torch.Tensor],
+    ) -> dict[int, torch.Tensor | None]:
+        """Returns the gradients of all the leaves, by their ids."""
+        backward, starts = self._backward, _starts(reach, *self._leaves())
+        for node in (node for node in reach if function_of(node) is Reentrant):
+            node.differentiate = partial(self._checkpoint, reach[node])
+        # A checkpoint has weights of its own, so it runs even if no input lies beyond it.
+        nodes = [node for _, node in starts]
+        known = set(nodes)
+        nodes += (node for node in reach if hasattr(node, "variable") and node not in known)
+        edges = [GradientEdge(node, 0) for node in nodes]
+        found = torch.autograd.grad(outputs, edges, tangents, allow_unused=True) if edges else ()
+        for (value, node), gradient in zip(starts, found, strict=False):
+            backward.served[value] = backward.served.get(value, 0) | reach[node]
+            if gradient is not None:
+                term = _term(gradient, reach[node], self._recording, backward)
+                self.found[value] = self.found[value] + term if value in self.found else term
+        return {id(node.variable): gradient for node, gradient in zip(nodes, found, strict=True)}
+
+    def _checkpoint(
+        self,
+        results: Results,
+        run_again: Callable[[], Sequence[tuple[torch.Tensor, torch.Tensor]]],
+        arguments: Sequence[Any],
+    ) -> list[torch.Tensor | None]:
+        """The arguments' gradients. `run_again` gives each output with its tangent."""
+        start = next_sequence_number()
+        if not (pairs := run_again()):
+            raise RuntimeError("no result of a reentrant checkpoint requires a gradient")
+        outputs, tangents = zip(*pairs, strict=True)
+        reach = _reach([get_gradient_edge(output)[:2] for output in outputs])
+        nodes = [node for node in reach if hasattr(node, "next_functions")]
+        if any(sequence_number_of(node) < start for node in nodes):
+            raise Unrepeatable(
+                "a reentrant checkpoint uses a computed tensor that requires a gradient, and is "
+                "not among its arguments; pass it as one, or pass use_reentrant=False"
+            )
+        found = self.differentiate(dict.fromkeys(nodes, results), outputs, tangents)
+        return [found.get(id(argument)) for argument in arguments]
 
 
 def _reach(ends: Sequence[Edge]) -> dict[Any, Results]:
@@ -102,13 +160,13 @@ def _starts(
 ) -> list[tuple[Value, Any]]:
     """The nodes that receive the inputs' gradients."""
     nodes = {id(node.variable): node for node in reach if hasattr(node, "variable")}
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in reach):
-        raise CaptureError("the function has a checkpoint with use_reentrant=True")
+    if any(issubclass(function_of(node) or object, CheckpointFunction) for node in reach):
+        raise Unrepeatable("the function applies CheckpointFunction itself; call checkpoint")
     with disable_torch_function():
         if any(
             x.grad_fn in reach or (id(x) in nodes and count_hooks(hooks_of(x))) for _, x in real
         ):
-            raise CaptureError("a custom Function is given a tensor that has a hook or a history")
+            raise Unrepeatable("a custom Function is given a tensor that has a hook or a history")
     return [(value, nodes[id(x)]) for value, x in (*leaves, *real) if id(x) in nodes]
 
 
@@ -118,11 +176,16 @@ def _mark_terms(reach: Mapping[Any, Results], recording: Recording, backward: Ba
     def mark(results: Results, places: list[int], gradients: Sequence[Any], _: Any) -> Any:
         marked = list(gradients)
         for place in (place for place in places if marked[place] is not None):
-            marked[place] = torch.ops.aten.alias(marked[place])  # a value of its own
-            backward.terms[recording.value(marked[place])] = results
+            marked[place] = _term(marked[place], results, recording, backward)
         return tuple(marked)
 
     for node, results in reach.items():
         edges = enumerate(getattr(node, "next_functions", ()))
         if places := [n for n, (onward, _) in edges if onward and reach[onward] != results]:
             node.register_hook(partial(mark, results, places))
+
+
+def _term(gradient: Any, results: Results, recording: Recording, backward: Backward) -> Any:
+    marked = torch.ops.aten.alias(gradient)  # a value of its own
+    backward.terms[recording.value(marked)] = results
+    return marked

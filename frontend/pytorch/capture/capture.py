@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from shardfuse.frontend.pytorch.capture.attention import WholeAttention
-from shardfuse.frontend.pytorch.capture.backward import Backward, record_backward
+from shardfuse.frontend.pytorch.capture.backward import Backward, Leaves, record_backward
+from shardfuse.frontend.pytorch.capture.checkpoints import recorded_checkpoints
 from shardfuse.frontend.pytorch.capture.flat_linear import FlatLinear
 from shardfuse.frontend.pytorch.capture.following import FollowedRecording, StandIns, for_real
 from shardfuse.frontend.pytorch.capture.inputs import HeldNumber, Inputs
@@ -223,15 +224,25 @@ class _Run:
         outputs = {value: tensor for value, tensor in results.items() if tensor.grad_fn}
         if not outputs:
             return None
-        leaves = zip(self._values, (self._inputs.leaves[id(x)] for x in self._fakes), strict=True)
-        real = [(value, tensor) for tensor, value in self._recording.lifted_inputs]
+        contents = [self._recording.contents(fake).root for fake in self._fakes]
+        values = [own.value for own in contents]
         before = [(write, list(map(id, values))) for write, values in self._snapshot.writes()]
         with self._stand_ins, self._tracer.following():
-            backward = record_backward(self._recording, list(leaves), real, outputs)
+            backward = record_backward(self._recording, self._leaves, outputs)
         for write, values in self._snapshot.writes():
             if (write, list(map(id, values))) not in before:
                 raise CaptureError(f"the function's backward changes {write.table.path}")
+        if any(own.value is not value for own, value in zip(contents, values, strict=True)):
+            raise CaptureError(
+                "the function's backward updates a tensor, as a checkpoint does when it runs a "
+                "batch norm again; parallelize's recompute= updates it only once"
+            )
         return backward
+
+    def _leaves(self) -> Leaves:
+        self._tracer.unfollowed(self._note_lifted)
+        fakes = zip(self._values, (self._inputs.leaves[id(x)] for x in self._fakes), strict=True)
+        return Leaves(list(fakes), [(value, x) for x, value in self._recording.lifted_inputs])
 
     def _lifted(self) -> list[int | torch.Tensor]:
         lifted, numbers = self._real[self._argument_count :], self._snapshot.numbers
@@ -247,6 +258,7 @@ class _Run:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(unrolled_recurrence())
+            stack.enter_context(recorded_checkpoints())
             modes = (self._inputs.mode, self._recording, FlatLinear(), WholeAttention(masks))
             for context in (enable_python_dispatcher(), *modes):
                 stack.enter_context(context)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.domains import DOMAINS
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
+from shardfuse.frontend.pytorch.capture.reruns import Reruns
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.lowering.rules import RULES
 from shardfuse.frontend.pytorch.torch_private import (
@@ -30,6 +30,7 @@ from shardfuse.frontend.pytorch.torch_private import (
     sequence_number_of,
 )
 from shardfuse.runtime.torch_private import FakeTensor, tree_leaves
+from shardfuse.segmenter.regions import RECOMPUTED
 from shardfuse.stack import calling_line
 
 aten = torch.ops.aten
@@ -48,6 +49,7 @@ class Recording(TorchDispatchMode):
     def __init__(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self.nodes: list[Node] = []
+        self.reruns = Reruns(self.nodes)
         # Real tensors in the order that they were met, each with its value at the start.
         self.lifted_inputs: list[tuple[torch.Tensor, Value]] = []
         self.constants: set[int] = set()  # the ids of those that nothing else can change
@@ -60,8 +62,12 @@ class Recording(TorchDispatchMode):
         self._row_major: set[Contents] = set()  # in eager too, whatever the arguments' strides
 
     def add_input(self, tensor: torch.Tensor) -> Value:
-        self._contents[id(tensor)] = tensor, Contents(value := Value.like(tensor))
+        self.assign(tensor, value := Value.like(tensor))
         return value
+
+    def assign(self, tensor: torch.Tensor, value: Value) -> None:
+        """From now on it shares memory with no other tensor."""
+        self._contents[id(tensor)] = tensor, Contents(value)
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in self._contents:
@@ -87,22 +93,24 @@ class Recording(TorchDispatchMode):
         return self.contents(tensor).read(self.nodes)
 
     def define(
-        self, op: Any, arguments: Sequence[Any], named: Mapping[str, Any], results: Sequence[Any]
+        self,
+        op: Any,
+        arguments: Sequence[Any],
+        named: Mapping[str, Any],
+        results: Sequence[Any],
+        is_kept: bool = False,
     ) -> None:
-        """Gives these tensors an op's results as their contents."""
+        """Gives these tensors an op's results as their contents.
+
+        Attention that `is_kept` does not run again when its checkpoint does.
+        """
         given = tuple(_each_tensor(x, self.value) for x in arguments)
         options = {key: _each_tensor(x, self.value) for key, x in named.items()}
         values = tuple(Value.like(x) if isinstance(x, torch.Tensor) else None for x in results)
-        self.nodes.append(node := Node(op, given, options, values, self._line()))
-        if node.is_random and _is_recomputing():
-            raise CaptureError(
-                f"{node.source} draws random numbers inside torch.utils.checkpoint, and would draw "
-                "others when it runs again; put the checkpoint round the compiled function, or "
-                "drop it"
-            )
+        node = self.reruns.add(Node(op, given, options, values, self._line()), is_kept)
         base = self.contents(arguments[0]) if node.is_view else None
         is_row_major = named.get("memory_format") is torch.contiguous_format or not node.operands
-        for tensor, value in zip(results, values, strict=True):
+        for tensor, value in zip(results, node.results, strict=True):
             if value is not None:
                 contents = Contents(value, base, node if base else None)
                 self._contents[id(tensor)] = tensor, contents
@@ -283,13 +291,14 @@ class Recording(TorchDispatchMode):
 
     def _line(self) -> str:
         """The user's line. A backward op has that of the op that it differentiates."""
-        if (differentiating := current_autograd_node()) is not None:
+        is_again = self.reruns.is_running_again
+        if not is_again and (differentiating := current_autograd_node()) is not None:
             line = self._forward_lines.get(sequence_number_of(differentiating))
             if line is not None:
                 return f"{line} (backward)"
         line = calling_line()
         self._forward_lines.setdefault(next_sequence_number() - 1, line)
-        return line
+        return line + RECOMPUTED * is_again
 
 
 def _is_effect(op: Any, arguments: Sequence[Any]) -> bool:
@@ -298,11 +307,6 @@ def _is_effect(op: Any, arguments: Sequence[Any]) -> bool:
     if schema.returns or schema.is_mutable or name_of(op) in _WITHOUT_EFFECT:
         return False
     return any(isinstance(x, torch.Tensor) for x in tree_leaves(arguments))
-
-
-def _is_recomputing() -> bool:
-    """Whether a backward is running part of the forward again."""
-    return any(frame.f_code.co_name == "recompute_fn" for frame, _ in traceback.walk_stack(None))
 
 
 def _grouped_result(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any) -> Any:

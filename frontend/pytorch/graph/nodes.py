@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -49,10 +49,12 @@ class Node:
     source: str
     # It runs for what it may raise or do, and its one result says that it went well.
     is_effect: bool = False
+    # For a random op that may run again: what it draws from, instead of a new seed.
+    seed: tuple[Value, ...] = ()
 
     @cached_property
     def operands(self) -> list[Value]:
-        given = (*self.arguments, *self.named.values())
+        given = (*self.arguments, *self.named.values(), self.seed)
         items = (item for x in given for item in (x if isinstance(x, list | tuple) else [x]))
         return [item for item in items if isinstance(item, Value)]
 
@@ -66,8 +68,9 @@ class Node:
 
     @property
     def is_random(self) -> bool:
-        tags = getattr(self.op, "tags", ())
-        return self.op == "seed" or torch.Tag.nondeterministic_seeded in tags
+        """Whether it would give other results if it ran again."""
+        is_seeded = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+        return self.op in ("seed", "rng_state") or (is_seeded and not self.seed)
 
     @property
     def is_cheap(self) -> bool:
@@ -80,6 +83,19 @@ class Node:
 def name_of(op: Any) -> str:
     """The key of its rule: `add` for every overload of aten.add, but `prims.add` and `mine.add`."""
     return op if isinstance(op, str) else str(op.overloadpacket).removeprefix("aten.")
+
+
+def copied(node: Node, copies: dict[Value, Value]) -> Node:
+    """The same op on the copies of its operands, where they have any. Its results join those."""
+
+    def own(given: Any) -> Any:
+        if type(given) in (list, tuple):
+            return type(given)(map(own, given))
+        return copies.get(given, given) if isinstance(given, Value) else given
+
+    copies.update({value: replace(value) for value in node.results if value})
+    named = {key: own(argument) for key, argument in node.named.items()}
+    return replace(node, arguments=own(node.arguments), named=named, results=own(node.results))
 
 
 def needed(nodes: Sequence[Node], results: Iterable[Value], given: Collection[Value]) -> list[Node]:

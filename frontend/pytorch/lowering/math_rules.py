@@ -15,6 +15,10 @@ from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.ops.attrs import CheckAttrs
 
 RULES = Rules()
+DRAWN_IN_KERNELS = (
+    *("rand", "rand_like", "uniform", "bernoulli"),
+    *("randn", "randn_like", "normal_functional"),
+)
 
 # fd.ops has these under the same names. The first lot compute in their result's type.
 _ARITHMETIC = (
@@ -156,17 +160,24 @@ def _iota(at: Site, length: Any, *, start: Any, step: Any, **options: Any) -> Te
     return at.ops.iota(length, start, step)
 
 
-@RULES.add("rand rand_like uniform randn randn_like normal_functional bernoulli")
+@RULES.add("rng_state")
+def _rng_state(at: Site) -> list[Any]:
+    seed, offset = at.ops._rng_state()
+    return [seed, at.ops.full([], offset, DataType.Int)]
+
+
+@RULES.add(" ".join(DRAWN_IN_KERNELS))
 def _random(at: Site, *given: Any, generator: object = None, **options: Any) -> Any:
     decline_if(generator is not None or at.dtype.is_complex)
     name, sizes = at.node.name, at.sizes(at.shape)
+    state: dict[str, Any] = dict(zip(("rng_seed", "rng_offset"), at.seed, strict=False))
     if name == "bernoulli":
         chance = given[-1] if given[1:] or overload_of(at.node.op) == "default" else 0.5
-        return at.ops.lt(at.ops.uniform(0, 1, sizes), chance)
+        return at.ops.lt(at.ops.uniform(0, 1, sizes, **state), chance)
     decline_if(not at.dtype.is_floating or at.dtype.is_float8)
     first, second = list(given[1:]) + [0, 1][len(given) - 1 :]
     draw = at.ops.normal if name.startswith(("randn", "normal")) else at.ops.uniform
-    return draw(first, second, sizes, dtype=at.dtype)
+    return draw(first, second, sizes, dtype=at.dtype, **state)
 
 
 def _reducible(at: Site, x: TensorView, dim: Any) -> tuple[TensorView, list[int]]:

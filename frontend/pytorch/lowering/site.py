@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from shardfuse.frontend.ops.operators import Operators
@@ -60,6 +61,7 @@ class Site:
     # The value that a symbolic number has in the call being captured.
     now: Callable[[Any], Any]
     microbatches: int
+    seed: Sequence[TensorView]  # the node's
 
     @property
     def shape(self) -> Shape:
@@ -80,7 +82,9 @@ class Site:
         return Scalar.of_extent(self.ops._fusion.container, size)
 
     def host_seed(self) -> TensorView:
-        """A new one, whose value a library call can read without waiting for the device."""
+        """The op's own, or a new one. A library call can read it without waiting for the device."""
+        if self.seed:  # an op that no kernel could draw after all has an offset too
+            return self.ops._tensor(reduce(self.ops.add, self.seed))
         number = 1 + sum(expr.op is ops.SEED for expr in self.ops._fusion.recorded)
         return self.ops._tensor(self.ops._record(ops.SEED, [], DataType.Int, SeedAttrs(number), ()))
 

@@ -74,7 +74,7 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
             "between calls; pass a constant, or a tensor"
         )
     inputs = tensors(leaves)
-    if node.is_random:
+    if is_random := node.is_random or bool(node.seed):
         inputs.append(at.host_seed())
     shapes = [*(x.extents for x in inputs), *at.shapes]
     labels: list[list[Hashable]] = [[None] * len(shape) for shape in shapes]
@@ -83,7 +83,7 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
         for slot in (*batched, *range(len(inputs), len(shapes))):
             labels[slot][0] = "batch"
     template = tree_map_only((TensorView, Scalar), type, (arguments, named))
-    call = TorchCall(node.op, template, labels, node.is_random, node.is_effect)
+    call = TorchCall(node.op, template, labels, is_random, node.is_effect)
     fusion = at.ops._fusion
     results = list(map(fusion.new_tensor, at.dtypes, at.shapes))
     attrs = ForeignAttrs(call, tuple(map(at.ops._extent, scalars)), node.name not in BATCHED)

@@ -59,7 +59,8 @@ class Translation:
         values = [value for value in node.results if value is not None]
         dtypes = [self.dtype(value, node.source) for value in values]
         shapes = list(map(self.shape, values))
-        at = Site(self.ops, node, shapes, dtypes, self._now, self._microbatches)
+        seed = self._argument(node.seed)
+        at = Site(self.ops, node, shapes, dtypes, self._now, self._microbatches, seed)
         token = RECORDED_LINE.set(node.source)
         try:
             results = self._apply(at)

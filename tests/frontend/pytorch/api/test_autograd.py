@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 import shardfuse as sf
 from tests.frontend.pytorch.one_device import as_on_one_device, filled
@@ -98,13 +96,6 @@ def test_transforms_around_a_compiled_function(on):
     return torch.vmap(torch.func.grad(on.compile(torch.sin)))(X)
 
 
-def test_a_checkpoint_inside_draws_the_same_numbers_again():
-    function = sf.compile(lambda x: checkpoint(lambda y: F.dropout(y) * y, x, use_reentrant=False))
-    with pytest.warns(UserWarning, match="op by op.*random numbers inside"):
-        (y := function(x := torch.ones(64, requires_grad=True))).sum().backward()
-    assert torch.equal(x.grad, y * 2)
-
-
 def test_a_leaf_cannot_be_updated_in_place():
     with pytest.raises(RuntimeError, match="a leaf Variable that requires grad"):
         sf.compile(lambda x: x.add_(1))(X.clone().requires_grad_())
@@ -160,11 +151,3 @@ def test_state_that_only_the_backward_reads_must_stay_until_then():
     y, settings["factor"] = function(x), 4
     with pytest.raises(sf.ShardfuseError, match="changed since the forward"):
         y.sum().backward()
-
-
-@as_on_one_device(op_by_op="use_reentrant=True")
-def test_a_reentrant_checkpoint(on):
-    on.compile(lambda x: checkpoint(torch.sin, x, use_reentrant=True))(
-        x := leaf(on)
-    ).sum().backward()
-    return x.grad

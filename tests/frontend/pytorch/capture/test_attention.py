@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import shardfuse as sf
 from shardfuse import P
-from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.library.calls import LIBRARY
 from tests.frontend.pytorch.ranks import captures, drawn, on_ranks
@@ -269,15 +268,3 @@ def test_attention_inside_a_checkpoint():
     (x,) = drawn([2, 2, 5, 4])
     found = [torch.autograd.grad(f(x.requires_grad_()), x) for f in (loss, sf.compile(loss))]
     torch.testing.assert_close(*found)
-
-
-@pytest.mark.parametrize(
-    "draw", [lambda x: F.dropout(x, 0.5), lambda x: attend(x, x, x, dropout_p=0.5)]
-)
-def test_random_numbers_inside_a_checkpoint_are_not_captured(draw):
-    (x,) = drawn([2, 2, 5, 4])
-    loss = sf.compile(
-        lambda x: checkpoint(lambda y: draw(y).sin(), x, use_reentrant=False).sum(), fullgraph=True
-    )
-    with pytest.raises(CaptureError, match=r"random numbers inside torch\.utils\.checkpoint"):
-        loss(x.requires_grad_())
