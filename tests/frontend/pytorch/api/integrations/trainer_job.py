@@ -180,8 +180,9 @@ def bfloat16(folder, how):
 
 
 def checkpointing(folder, how):
+    """With LoRA, where no input of the first checkpointed layer is a trained parameter."""
     options = {"gradient_checkpointing": True, "max_steps": 2, "save_strategy": "no"}
-    models = parallelized(llama(), how), llama()
+    models = parallelized(with_lora(llama()), how), with_lora(llama())
     for model in models:
         trainer_for(model, folder, **options).train()
     assert_same_weights(*models)
