@@ -165,19 +165,24 @@ def _merge_and_unload(stock: Stock, tuner: nn.Module, *arguments: Any, **named: 
 
 
 def _save_pretrained(stock: Stock, model: Any, *arguments: Any, **named: Any) -> None:
-    """Of the base, only what peft may save is gathered: the biases and the embeddings."""
     named |= zip(inspect.signature(stock).parameters, arguments, strict=False)
-    getters = (getattr(model, f"get_{x}_embeddings", None) for x in ("input", "output"))
-    layers = [getter() for getter in getters if getter]
-    embeddings = tuple(f"{name}." for name, x in model.named_modules() if x in layers)
-    named["state_dict"] = {
-        name: tensor
-        for name, tensor in (named.get("state_dict") or model.state_dict()).items()
-        if name.startswith(embeddings) or {*model.peft_config, "bias"} & {*name.split(".")}
-    }
+    if all(x.peft_type == "LORA" or x.is_prompt_learning for x in model.peft_config.values()):
+        named["state_dict"] = _without_base(model, named.get("state_dict") or model.state_dict())
     stand_in = copy.copy(model)
     if learned := [name for name, x in model.peft_config.items() if x.is_prompt_learning]:
         # These are computed, which rank 0 cannot do alone.
         prompts = gathered({name: model.get_prompt_embedding_to_save(name) for name in learned})
         vars(stand_in)["get_prompt_embedding_to_save"] = prompts.__getitem__
     save_pretrained(stand_in, **named)
+
+
+def _without_base(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """So that it is not gathered. Of the base, peft may save only biases and embeddings."""
+    getters = (getattr(model, f"get_{x}_embeddings", None) for x in ("input", "output"))
+    layers = [getter() for getter in getters if getter]
+    embeddings = tuple(f"{name}." for name, x in model.named_modules() if x in layers)
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if name.startswith(embeddings) or {*model.peft_config, "bias"} & {*name.split(".")}
+    }

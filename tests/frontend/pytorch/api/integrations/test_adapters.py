@@ -1,5 +1,6 @@
 """peft's adapters. Simulated ranks share a generator, so each draws other initial values."""
 
+import copy
 import functools
 
 import peft
@@ -333,3 +334,21 @@ def test_transformers_own_add_adapter(tmp_path):
         assert_close(sf.full_state_dict(again), plain.state_dict())
 
     on_ranks_for("tp", run)
+
+
+@pytest.mark.exhaustive
+def test_another_kind_of_adapter_and_a_copy_of_its_model(tmp_path):
+    def config():
+        layers = {"target_modules": ["q_proj", "down_proj"], "feedforward_modules": ["down_proj"]}
+        return peft.IA3Config(init_ia3_weights=False, **layers)
+
+    def run():
+        twins = Twins("dp_tp", BEFORE, config)
+        original, twins.parallel = twins.parallel, copy.deepcopy(twins.parallel)
+        twins.train(steps=1)
+        assert not gradients(original)
+        twins.parallel.save_pretrained(tmp_path)
+        saved = load_file(tmp_path / "adapter_model.safetensors")
+        assert_close(saved, peft.get_peft_model_state_dict(twins.plain))
+
+    on_ranks_for("dp_tp", run)
