@@ -101,13 +101,19 @@ def _inject_adapter(
             f"init_lora_weights={how!r} works on the base's whole weights, and this model's are "
             "sharded; add the adapter before parallelize"
         )
-    _add_adapter(stock, tuner, model, adapter_name, *arguments, **named)
+    stock(model, adapter_name, *arguments, **named)
     _refuse_ties(config)  # only now does it say so
+    _adopt_adapters(tuner)
 
 
-def _add_adapter(stock: Stock, wrapper: nn.Module, *arguments: Any, **named: Any) -> None:
-    """Each rank has drawn initial values of its own."""
+def _add_adapter(stock: Stock, model: nn.Module, *arguments: Any, **named: Any) -> None:
+    """A prompt's parameters are outside the base, and no tuner adds them."""
     stock(*arguments, **named)
+    _adopt_adapters(model)
+
+
+def _adopt_adapters(wrapper: nn.Module) -> None:
+    """Each rank has drawn initial values of its own."""
     meshes = {where.mesh: None for x in wrapper.parameters() if (where := distribution_of(x))}
     # Those on the meta device are about to be replaced by a file's.
     new = {n: x for n, x in wrapper.named_parameters() if not distribution_of(x) and not x.is_meta}
