@@ -57,7 +57,7 @@ def test_clipping(arrangement, foreach):
     assert_as_on_one_device(arrangement, program)
 
 
-@arrangements("own batches, fsdp")
+@arrangements()
 def test_parameters_as_one_vector(arrangement):
     def program(model, loss):
         vectors = [utils.parameters_to_vector(model.parameters()).detach() / 2]
@@ -169,7 +169,7 @@ def test_the_statistics_of_an_average(arrangement):
     assert_as_on_one_device(arrangement, program, with_batch_norm)
 
 
-@arrangements("own batches, fsdp")
+@arrangements()
 def test_a_conversion_takes_gradients_along(arrangement):
     def program(model, loss):
         optimizer = optim.SGD(model.parameters(), 0.1)

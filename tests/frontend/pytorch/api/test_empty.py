@@ -15,16 +15,16 @@ from shardfuse import P
 from shardfuse.errors import InputError
 from shardfuse.multidevice.simulator import simulate
 from tests.frontend.pytorch.arrangements import ARRANGEMENTS, DP, FSDP, TP, Net, arrangements, batch
+from tests.frontend.pytorch.one_device import whole
 
 exhaustive = pytest.mark.exhaustive
 TOKENS = torch.arange(16).view(2, 8)
-# transformers patches torch.nn.init for the whole process meanwhile, in any order of threads.
-pytestmark = pytest.mark.usefixtures("restored_initializers")
 CONTEXTS = {"parameters": sf.meta_parameters, "device": lambda: torch.device("meta")}
 
 
-@pytest.fixture
-def restored_initializers(monkeypatch):
+@pytest.fixture(autouse=True)
+def unpatched_initializers(monkeypatch):
+    """transformers patches torch.nn.init for a while, and simulated ranks would leave it so."""
     monkeypatch.setattr(initialization, "TORCH_MODULES_TO_PATCH", ())
 
 
@@ -41,7 +41,7 @@ def gpt2():
     return GPT2LMHeadModel(config).eval()
 
 
-def assert_as_if_built_with_values(model, make):
+def assert_as_if_built_with_values(model, make, runs=True):
     state, plain = sf.full_state_dict(model), make()
     for name, expected in plain.state_dict().items():
         if expected.ndim == 1:
@@ -50,9 +50,11 @@ def assert_as_if_built_with_values(model, make):
             assert state[name].std().item() == pytest.approx(expected.std().item(), rel=0.25), name
             assert len(state[name].unique()) > 0.9 * expected.numel(), name
     assert model.lm_head.weight is model.get_input_embeddings().weight
-    plain.load_state_dict(state)
-    with torch.no_grad():
-        assert_close(model(TOKENS).logits, plain(TOKENS).logits)
+    assert_close(whole(list(model.buffers())), list(plain.buffers()))
+    if runs:
+        plain.load_state_dict(state)
+        with torch.no_grad():
+            assert_close(model(TOKENS).logits, plain(TOKENS).logits)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,8 @@ def assert_as_if_built_with_values(model, make):
         pytest.param(gpt2, "parameters", False, marks=exhaustive),
     ],
 )
-def test_init_weights_after_to_empty(make, context, is_fsdp):
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=exhaustive)])
+def test_init_weights_after_to_empty(make, context, is_fsdp, runs):
     def run(_):
         if is_fsdp:
             parallel = sf.parallelize(model, DP, FSDP, data_parallel="dp")
@@ -77,7 +80,7 @@ def test_init_weights_after_to_empty(make, context, is_fsdp):
             parallel(TOKENS)
         assert parallel.to_empty(device="cpu") is parallel
         parallel.init_weights()
-        assert_as_if_built_with_values(parallel, make)
+        assert_as_if_built_with_values(parallel, make, runs)
 
     with CONTEXTS[context]():
         model = make()
@@ -103,7 +106,7 @@ def test_init_weights_leaves_what_was_loaded(tmp_path):
     assert_close(sf.full_state_dict(parallel), dict(plain.state_dict()))
 
 
-@arrangements("own batches, fsdp")
+@arrangements()
 def test_reset_parameters_after_to_empty(arrangement):
     mesh, plan, axis, _ = ARRANGEMENTS[arrangement]
 

@@ -46,6 +46,7 @@ def subclasses(module, base):
 # LBFGS and SparseAdam have tests of their own.
 OPTIMIZERS = subclasses(optim, optim.Optimizer)
 del OPTIMIZERS["LBFGS"], OPTIMIZERS["SparseAdam"]
+QUICK = {"Adafactor": None, "AdamW": "own batches, fsdp", "Muon": "own batches, fsdp"}
 
 
 def variants(kind):
@@ -76,7 +77,7 @@ def steps_and_resumes(kind, model, loss):
 @pytest.mark.parametrize(
     ("name", "arrangement"),
     [
-        pytest.param(name, x, marks=() if x == "own batches, fsdp" else exhaustive)
+        pytest.param(name, x, marks=() if x == QUICK.get(name, "own batches") else exhaustive)
         for name in OPTIMIZERS
         for x in ARRANGEMENTS
     ],
@@ -91,18 +92,22 @@ def test_bfloat16_parameters(name):
     """With given gradients, so that only the step rounds."""
 
     def program(model, loss):
+        states = []
         for make in variants(OPTIMIZERS[name]):
             optimizer = make(model)
+            if name == "SGD" and optimizer.defaults["fused"]:
+                continue  # torch's CPU kernel updates only the last few elements of a plain tensor
             for step in range(2):
                 for parameter in model.parameters():
                     parameter.grad = (parameter.detach() + step).cos()
                 optimizer.step()
-        return [x for state in optimizer.state.values() for x in state.values()]
+            states.append(optimizer.state_dict()["state"])
+        return states
 
     assert_as_on_one_device("tensor", program, lambda: net().bfloat16())
 
 
-@arrangements("own batches, fsdp")
+@arrangements()
 def test_the_adafactor_of_transformers(arrangement):
     from transformers.optimization import Adafactor
 
@@ -127,7 +132,7 @@ def test_lbfgs_branches_on_the_mean_loss(arrangement, search):
     assert_as_on_one_device(arrangement, program)
 
 
-@arrangements("own batches, fsdp")
+@arrangements()
 def test_state_from_one_device_and_gradients_that_no_sync_has_left(arrangement):
     def program(model, loss):
         train(twin := net(), lambda *_: square_loss(twin, batch(9)), first := make(twin))
@@ -144,7 +149,7 @@ def test_state_from_one_device_and_gradients_that_no_sync_has_left(arrangement):
     assert_as_on_one_device(arrangement, program)
 
 
-@arrangements("tensor", "own batches, fsdp")
+@arrangements("own batches")
 def test_steps_inside_the_backward_outlast_a_conversion(arrangement):
     def program(model, loss):
         def step(parameter):
@@ -193,6 +198,7 @@ def test_every_scheduler():
     assert_as_on_one_device("own batches, fsdp", program)
 
 
+@exhaustive
 @pytest.mark.parametrize("arrangement", ["own batches", "own batches, fsdp"])
 def test_rates_that_follow_each_ranks_own_loss_are_refused(arrangement):
     mesh, plan, axis, _ = ARRANGEMENTS[arrangement]
@@ -210,7 +216,9 @@ def test_rates_that_follow_each_ranks_own_loss_are_refused(arrangement):
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, pytest.param(nn.EmbeddingBag, marks=exhaustive)])
-@pytest.mark.parametrize("arrangement", ["fsdp", "own batches, fsdp"])
+@pytest.mark.parametrize(
+    "arrangement", ["fsdp", pytest.param("own batches, fsdp", marks=exhaustive)]
+)
 @pytest.mark.filterwarnings("ignore:.* runs op by op")  # the size of a bag's result needs values
 def test_sparse_embeddings_train_with_dense_gradients(arrangement, kind):
     def program(model, loss):

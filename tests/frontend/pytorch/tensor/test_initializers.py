@@ -70,7 +70,13 @@ def test_the_values_are_one_devices_from_the_first_ranks_generator(name, place):
 
 
 @everywhere
-@pytest.mark.parametrize("name", list(filter(takes_generator, FUNCTIONS)))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "kaiming_uniform_" else exhaustive)
+        for name in filter(takes_generator, FUNCTIONS)
+    ],
+)
 def test_shards_differ_and_replicas_agree_and_the_spread_is_one_devices(name, place):
     shape = (401, 12)
     expected = initialized(name, None, shape, generator=seeded(0)).detach()
@@ -133,7 +139,7 @@ def test_slices_and_an_embeddings_padding():
 )
 def test_the_usual_modules_reset_themselves(make):
     def run(_):
-        layer = sf.parallelize(make(), sf.DeviceMesh([0, 1], ["tp"]), {"*[ts]": P("tp")})
+        layer = sf.parallelize(make(), sf.DeviceMesh([0, 1], ["tp"]), {"*weight*": P("tp")})
         for parameter in layer.parameters():
             parameter.data.fill_(7)
         for each in reversed(list(layer.modules())):
