@@ -9,14 +9,14 @@ from shardfuse.frontend.nvfuser.executor_cache import FusionExecutorCache
 from shardfuse.frontend.nvfuser.fusion import Fusion, FusionGuard, ops, translate_fusion
 from shardfuse.frontend.nvfuser.hand_scheduling import KernelExecutor, schedule
 from shardfuse.frontend.nvfuser.lru_cache import LRUCache, LruFusionCache
-from shardfuse.frontend.pytorch.api.checkpoints import (
+from shardfuse.frontend.pytorch.api.compiled import compile, constrain
+from shardfuse.frontend.pytorch.api.modules import full_state_dict, parallelize
+from shardfuse.frontend.pytorch.files.checkpoints import (
     has_checkpoint,
     load_checkpoint,
     save_checkpoint,
 )
-from shardfuse.frontend.pytorch.api.compiled import compile, constrain
-from shardfuse.frontend.pytorch.api.modules import full_state_dict, parallelize
-from shardfuse.frontend.pytorch.api.weights import load_safetensors, meta_parameters
+from shardfuse.frontend.pytorch.files.weights import load_safetensors, meta_parameters
 from shardfuse.frontend.pytorch.specs import P, Split
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, from_local, shard
 from shardfuse.ir.dtypes import DataType

@@ -118,6 +118,12 @@ def distribution_of(tensor: torch.Tensor) -> Distribution | None:
     return getattr(tensor, "_distribution", None) or placed(tensor).distribution
 
 
+def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and buffers, under every name that they have."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
 def after_update(*tensors: torch.Tensor) -> None:
     """Their local tensors have been written to. Tells autograd, and their bases and views.
 

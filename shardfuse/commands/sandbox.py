@@ -25,7 +25,7 @@ import torch
 from shardfuse.commands.draft import Draft
 from shardfuse.commands.landlock import write_only_in
 from shardfuse.files import write_whole
-from shardfuse.frontend.pytorch.api.weight_files import DTYPES
+from shardfuse.frontend.pytorch.files.weight_files import DTYPES
 
 Use = Callable[[Draft, Path], Path]
 # Given a call's arguments by name, how it uses a path. None leaves the path alone.

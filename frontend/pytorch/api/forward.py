@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from shardfuse.frontend.pytorch.api.compiled import Compiled
-from shardfuse.frontend.pytorch.api.empty import refuse_meta
 from shardfuse.frontend.pytorch.compiler.function import specs_by_leaf
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.specs import checked_spec
+from shardfuse.frontend.pytorch.tensor.empty import refuse_meta
 from shardfuse.ir.mesh import DeviceMesh
 
 

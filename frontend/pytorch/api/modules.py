@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import difflib
 import fnmatch
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,13 +14,14 @@ from torch import nn
 
 from shardfuse.errors import OptionError, ShardingError
 from shardfuse.frontend.pytorch.api.data_parallel import DataParallelForward, new_model
-from shardfuse.frontend.pytorch.api.empty import install_to_empty
 from shardfuse.frontend.pytorch.api.forward import Forward
 from shardfuse.frontend.pytorch.api.integrations import integrate
 from shardfuse.frontend.pytorch.api.optimizers import watch_optimizers
 from shardfuse.frontend.pytorch.api.recompute import recompute_submodules
 from shardfuse.frontend.pytorch.data_parallel.replica import with_data_parallel
+from shardfuse.frontend.pytorch.placed import named_state
 from shardfuse.frontend.pytorch.specs import P, checked_spec
+from shardfuse.frontend.pytorch.tensor.empty import install_to_empty
 from shardfuse.frontend.pytorch.tensor.initial import from_first
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard, user_attributes
 from shardfuse.ir.mesh import DeviceMesh
@@ -30,6 +32,11 @@ from shardfuse.multidevice.execution.sharding import check_ranks
 
 Module = TypeVar("Module", bound=nn.Module)
 ParallelPlan = Mapping[str, P | tuple[P, DeviceMesh]]
+# What peft and torch's checkpoint_wrapper put into a parameter's name.
+_WRAPPERS = re.compile(
+    r"^base_model\.model\.|\b(base_layer|original_module|modules_to_save\.[^.]+"
+    r"|_checkpoint_wrapped_module)\."
+)
 
 
 def parallelize(
@@ -104,12 +111,6 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
     return {name: wholes[id(value)] for name, value in state.items()}
 
 
-def named_state(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and buffers, under every name that they have."""
-    parameters = module.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
-
-
 def _make_gradients_dense(module: nn.Module) -> None:
     """A ShardedTensor cannot be sparse. The gradient's values are the same either way."""
     for each in module.modules():
@@ -140,9 +141,10 @@ def _chosen(
     state: Mapping[str, torch.Tensor], plan: ParallelPlan, mesh: DeviceMesh
 ) -> dict[int, tuple[P, DeviceMesh]]:
     by_name: dict[str, tuple[P, DeviceMesh]] = {}
+    spellings = [(name, x) for name in state for x in {name, _WRAPPERS.sub("", name)}]
     for pattern, entry in plan.items():
         spec, where = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, mesh)
-        if not (names := [name for name in state if fnmatch.fnmatchcase(name, pattern)]):
+        if not (names := [name for name, x in spellings if fnmatch.fnmatchcase(x, pattern)]):
             near = difflib.get_close_matches(pattern, state, n=3, cutoff=0)
             raise ShardingError(
                 f"the pattern {pattern!r} matches no parameter; the nearest names are {near}"

@@ -129,7 +129,8 @@ class _Wholes(torch.autograd.Function):
     def backward(context: Any, *arriving: torch.Tensor | None) -> Any:
         model: Model = context.model
         own: Mapping[str, torch.Tensor] = context.own
-        given = {name: x for name, x in zip(own, arriving, strict=True) if x is not None}
+        pairs = zip(own, arriving, strict=True)
+        given = {name: x.to_dense() for name, x in pairs if x is not None}
 
         def differentiate(traffic: Traffic) -> None:
             tags: Sequence[Any] = [(name, own[name].dtype) for name in reversed(given)]

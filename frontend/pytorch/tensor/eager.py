@@ -47,6 +47,8 @@ _WARNED_OF: set[str] = set()
 def run_eagerly(op: Any, arguments: Sequence[Any], named: dict[str, Any], wrap: Wrap) -> Any:
     if _name(op) in _GIVE_NUMBERS:
         return op(*mapped(_whole, arguments), **named)
+    if _name(op) == "copy_" and arguments[0].is_cuda and arguments[1].is_cpu:  # as in a load
+        arguments = [arguments[0], arguments[1].to(arguments[0].device), *arguments[2:]]
     operands, targets = (
         list(map(placed, operands_of(arguments, named))),
         written(op, arguments, named),

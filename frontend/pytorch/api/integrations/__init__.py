@@ -6,9 +6,9 @@ from functools import partial
 
 from torch import nn
 
-from shardfuse.frontend.pytorch.api.export import save_pretrained
 from shardfuse.frontend.pytorch.api.integrations import accelerator, adapters, trainer
 from shardfuse.frontend.pytorch.api.integrations.patching import patch_when_imported
+from shardfuse.frontend.pytorch.files.export import save_pretrained
 
 
 def integrate(module: nn.Module) -> None:

@@ -22,8 +22,8 @@ from shardfuse.frontend.pytorch.api.integrations.states import (
     shard_loaded_state,
 )
 from shardfuse.frontend.pytorch.api.integrations.turns import Turns
-from shardfuse.frontend.pytorch.api.weight_files import identity_of
 from shardfuse.frontend.pytorch.data_parallel.model import has_stored
+from shardfuse.frontend.pytorch.files.weight_files import identity_of
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.tensor.initial import from_first
 from shardfuse.launch.communicator import Communicator

@@ -19,10 +19,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from shardfuse.errors import OptionError
 from shardfuse.frontend.pytorch.api.adoption import adopt, become
 from shardfuse.frontend.pytorch.api.data_parallel import DataParallelForward
-from shardfuse.frontend.pytorch.api.export import save_pretrained
 from shardfuse.frontend.pytorch.api.forward import Forward
 from shardfuse.frontend.pytorch.api.integrations.patching import Methods, Stock
 from shardfuse.frontend.pytorch.api.integrations.states import gathered, is_sharded
+from shardfuse.frontend.pytorch.files.export import save_pretrained
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.specs import P, spec_for
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard

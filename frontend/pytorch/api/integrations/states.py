@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shardfuse.frontend.pytorch.api.weight_files import identity_of
+from shardfuse.frontend.pytorch.files.weight_files import identity_of
 from shardfuse.frontend.pytorch.specs import P
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, shard
 from shardfuse.runtime.torch_private import tree_map_only

@@ -164,7 +164,7 @@ def test_bad_plans(plan, message):
 
 
 def test_each_rank_reads_its_slices_from_safetensors(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfuse.frontend.pytorch.api.weight_files._CHUNK_BYTES", 50)
+    monkeypatch.setattr("shardfuse.frontend.pytorch.files.weight_files._CHUNK_BYTES", 50)
     state = {name: x for name, x in Net().state_dict().items() if name != "head.weight"}
     save_file({name: state[name] for name in list(state)[:3]}, tmp_path / "a.safetensors")
     save_file({name: state[name] for name in list(state)[3:]}, tmp_path / "b.safetensors")

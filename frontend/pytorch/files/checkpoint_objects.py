@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardfuse.frontend.pytorch.api.checkpoint_values import (
+from shardfuse.frontend.pytorch.files.checkpoint_values import (
     RESERVED,
     Saved,
     Values,
     has_state,
     leaves,
 )
-from shardfuse.frontend.pytorch.api.together import CheckpointError
-from shardfuse.frontend.pytorch.api.weight_files import identity_of
+from shardfuse.frontend.pytorch.files.together import CheckpointError
+from shardfuse.frontend.pytorch.files.weight_files import identity_of
 from shardfuse.frontend.pytorch.placed import (
     Distribution,
     Placed,
@@ -28,6 +28,7 @@ from shardfuse.frontend.pytorch.placed import (
     placed,
 )
 from shardfuse.frontend.pytorch.specs import P
+from shardfuse.frontend.pytorch.tensor.empty import reallocate_for_loading
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, wrap
 from shardfuse.frontend.pytorch.tensor.strides import strides_like
 from shardfuse.frontend.pytorch.torch_private import disable_torch_function
@@ -203,11 +204,7 @@ class Loader:
     def _fill(self) -> None:
         for target, saved in () if isinstance(self._job, DryRun) else self._targets.values():
             if self._is_unmade(target):
-                real = self._empty(saved.shape, target.dtype, target)
-                if isinstance(target, nn.Parameter):
-                    real = nn.Parameter(real, target.requires_grad)
-                vars(real).update(_marks(target))
-                torch.utils.swap_tensors(target, real)  # so that ties and optimizers hold
+                reallocate_for_loading(target, self._job.device())
             self._folder.fill(saved.key, target)
             after_update(target)  # a pending backward must not use the new values
 
@@ -283,11 +280,6 @@ class Loader:
 
     def _is_unmade(self, tensor: torch.Tensor) -> bool:
         return tensor.is_meta and not isinstance(self._job, DryRun)
-
-
-def _marks(tensor: torch.Tensor) -> dict[str, Any]:
-    """The attributes that other code has put on it."""
-    return {name: x for name, x in vars(tensor).items() if not hasattr(ShardedTensor, name)}
 
 
 def _matched_groups(name: str, optimizer: Optimizer, names: list[str], state: Any) -> bool:

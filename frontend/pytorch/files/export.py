@@ -18,9 +18,14 @@ from typing import Any
 
 import torch
 
-from shardfuse.frontend.pytorch.api.export_folder import Names, replacing, write_json
-from shardfuse.frontend.pytorch.api.together import CheckpointError, begin, on_first_rank, together
-from shardfuse.frontend.pytorch.api.weight_files import Stored, identity_of, lay_out
+from shardfuse.frontend.pytorch.files.export_folder import Names, replacing, write_json
+from shardfuse.frontend.pytorch.files.together import (
+    CheckpointError,
+    begin,
+    on_first_rank,
+    together,
+)
+from shardfuse.frontend.pytorch.files.weight_files import Stored, identity_of, lay_out
 from shardfuse.frontend.pytorch.placed import distribution_of, memory_of, placed
 from shardfuse.frontend.pytorch.tensor.moves import moved
 from shardfuse.frontend.pytorch.torch_private import TorchDispatchMode

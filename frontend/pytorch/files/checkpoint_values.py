@@ -23,9 +23,9 @@ from typing import Any
 import torch
 
 from shardfuse.errors import ShardfuseError
-from shardfuse.frontend.pytorch.api.checkpoint_folder import Entry, Folder
-from shardfuse.frontend.pytorch.api.together import CheckpointError, shared, together
-from shardfuse.frontend.pytorch.api.weight_files import raw_bytes
+from shardfuse.frontend.pytorch.files.checkpoint_folder import Entry, Folder
+from shardfuse.frontend.pytorch.files.together import CheckpointError, shared, together
+from shardfuse.frontend.pytorch.files.weight_files import raw_bytes
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.launch.communicator import Communicator
 from shardfuse.runtime.torch_private import tree_leaves

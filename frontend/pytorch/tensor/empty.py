@@ -63,6 +63,13 @@ def reallocate(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return placed(tensor).local.detach()
 
 
+def reallocate_for_loading(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A later `init_weights` leaves it alone."""
+    local = reallocate(tensor, device)
+    setattr(tensor, INITIALIZED_MARK, True)
+    return local
+
+
 def refuse_meta(module: nn.Module) -> None:
     """A dry run needs no values."""
     tensors = [*module.named_parameters(), *module.named_buffers()]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shardfuse.frontend.pytorch.api.together import CheckpointError, begin, shared, together
+from shardfuse.frontend.pytorch.files.together import CheckpointError, begin, shared, together
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.execution.dry_run import DryRun
@@ -38,8 +38,8 @@ def save_checkpoint(
     kept for each of them. Every rank calls it, with the same path on a file system that they share.
     """
     # These import torch.distributed.checkpoint, which takes most of a second.
-    from shardfuse.frontend.pytorch.api import checkpoint_folder, checkpoint_values
-    from shardfuse.frontend.pytorch.api.checkpoint_objects import Objects
+    from shardfuse.frontend.pytorch.files import checkpoint_folder, checkpoint_values
+    from shardfuse.frontend.pytorch.files.checkpoint_objects import Objects
 
     job, purpose = Communicator.instance(), f"saving a checkpoint to {path}"
     begin(job, "save_checkpoint", _facts(optimizer, extra))
@@ -64,8 +64,8 @@ def load_checkpoint(
     changes until every rank has checked its part of the files. As they hold pickles, load only
     checkpoints that you trust. If there is none, the error is also a FileNotFoundError.
     """
-    from shardfuse.frontend.pytorch.api import checkpoint_folder, checkpoint_values
-    from shardfuse.frontend.pytorch.api.checkpoint_objects import Loader, Objects
+    from shardfuse.frontend.pytorch.files import checkpoint_folder, checkpoint_values
+    from shardfuse.frontend.pytorch.files.checkpoint_objects import Loader, Objects
 
     job, purpose = Communicator.instance(), f"loading the checkpoint in {path}"
     begin(job, "load_checkpoint", _facts(optimizer, extra))

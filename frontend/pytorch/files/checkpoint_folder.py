@@ -35,9 +35,9 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shardfuse.files import create, make_folder, only_writer, sync
-from shardfuse.frontend.pytorch.api.together import CheckpointError, shared, together
-from shardfuse.frontend.pytorch.api.torch_private import StorageInfo
-from shardfuse.frontend.pytorch.api.weight_files import identity_of
+from shardfuse.frontend.pytorch.files.together import CheckpointError, shared, together
+from shardfuse.frontend.pytorch.files.torch_private import StorageInfo
+from shardfuse.frontend.pytorch.files.weight_files import identity_of
 from shardfuse.frontend.pytorch.placed import placed
 from shardfuse.frontend.pytorch.tensor.distributed_checkpoint import boxes
 from shardfuse.launch.communicator import Communicator

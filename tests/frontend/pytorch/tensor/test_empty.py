@@ -96,6 +96,15 @@ def test_init_weights_without_parallelize():
     assert_as_if_built_with_values(model, llama)
 
 
+def test_init_weights_leaves_what_a_checkpoint_gave(tmp_path):
+    sf.save_checkpoint(tmp_path, saved := llama())
+    with sf.meta_parameters():
+        model = llama()
+    sf.load_checkpoint(tmp_path, model)
+    model.init_weights()
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 def test_init_weights_leaves_what_was_loaded(tmp_path):
     save_model(plain := llama(), tmp_path / "model.safetensors")
     with sf.meta_parameters():

@@ -17,11 +17,11 @@ from transformers.core_model_loading import Chunk, WeightConverter
 
 import shardfuse as sf
 from shardfuse import P
-from shardfuse.frontend.pytorch.api import export
+from shardfuse.frontend.pytorch.files import export
 from shardfuse.multidevice.execution.dry_run import dry_run
 from shardfuse.multidevice.simulator import simulate
-from tests.frontend.pytorch.api.interruptions import after_each_failure, as_if_killed
-from tests.frontend.pytorch.api.test_checkpoints import PAIR, STAGES, exactly
+from tests.frontend.pytorch.files.interruptions import after_each_failure, as_if_killed
+from tests.frontend.pytorch.files.test_checkpoints import PAIR, STAGES, exactly
 from tests.frontend.pytorch.one_device import filled
 from tests.test_files import full_disk
 

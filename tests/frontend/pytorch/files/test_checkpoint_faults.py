@@ -11,9 +11,9 @@ from torch import nn, optim
 
 import shardfuse as sf
 from shardfuse.multidevice.simulator import simulate
-from tests.frontend.pytorch.api import saving_job
-from tests.frontend.pytorch.api.interruptions import after_each_failure, as_if_killed
-from tests.frontend.pytorch.api.test_checkpoints import SHARDINGS, adamw, blank, exactly, made
+from tests.frontend.pytorch.files import saving_job
+from tests.frontend.pytorch.files.interruptions import after_each_failure, as_if_killed
+from tests.frontend.pytorch.files.test_checkpoints import SHARDINGS, adamw, blank, exactly, made
 from tests.launchers import LAUNCHERS, launch, succeeded
 from tests.test_files import full_disk
 

@@ -21,10 +21,9 @@ from torch.nn.modules.module import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardfuse.errors import InputError, ShardfuseError
-from shardfuse.frontend.pytorch.api.empty import INITIALIZED_MARK, reallocate, unmark
-from shardfuse.frontend.pytorch.api.modules import named_state
-from shardfuse.frontend.pytorch.api.weight_files import DTYPES, Stored, stored_tensors
-from shardfuse.frontend.pytorch.placed import after_update, placed
+from shardfuse.frontend.pytorch.files.weight_files import DTYPES, Stored, stored_tensors
+from shardfuse.frontend.pytorch.placed import after_update, named_state, placed
+from shardfuse.frontend.pytorch.tensor.empty import reallocate_for_loading, unmark
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, user_attributes
 from shardfuse.launch.communicator import Communicator
 
@@ -226,8 +225,7 @@ def _own_chunks(tensor: torch.Tensor, source: Stored) -> Iterator[torch.Tensor]:
 def _fill(tensor: torch.Tensor, source: Stored) -> None:
     local = placed(tensor).local
     if local.device != (device := _device(tensor)):
-        local = reallocate(tensor, device)
-        setattr(tensor, INITIALIZED_MARK, True)  # a later init_weights must leave it alone
+        local = reallocate_for_loading(tensor, device)
     rows, done = torch.atleast_1d(local.detach()), 0
     for chunk in _own_chunks(tensor, source):
         rows[done : done + len(chunk)] = chunk

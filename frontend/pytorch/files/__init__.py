@@ -1,0 +1,1 @@
+"""Checkpoints, exports and weights on disk."""
