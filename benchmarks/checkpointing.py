@@ -2,9 +2,10 @@
 
     python benchmarks/checkpointing.py [--layers 12 --width 512 --tokens 2048 --rounds 5]
 
-`held` is what the forward saves for the backward, beside the parameters. `peak` is the rise of the
-peak resident size above the parameters and their gradients. It includes the freed blocks that the
-memory pools keep, so each contender has a process of its own. They take turns to be timed.
+Sizes are in MiB, and leave out the parameters and their gradients. `held` is what the forward saves
+for the backward, and `live` is the most that the step's tensors take at once. `resident` is the
+rise of the peak resident size. That includes the freed blocks that the memory pools keep, so each
+contender has a process of its own. They take turns to be timed.
 """
 
 import argparse
@@ -57,22 +58,44 @@ def step(model, batch):
     model(**batch).loss.backward()
 
 
-def measured(contender, sizes, tokens):
-    """Mebibytes held and at the peak, the backward's library calls, and the gradients' norm."""
-    model, saved, peaks = model_of(contender, *sizes), {}, []
+def storages(values):
+    """Their bytes, by address."""
+    found = (x.untyped_storage() for x in values if type(x) is torch.Tensor)
+    return {storage.data_ptr(): storage.nbytes() for storage in found}
+
+
+def held_and_live(model, batch):
+    """In mebibytes. What is live is counted after each line of the running host programs."""
+    saved, moments = {}, []
 
     def noted(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        saved.update(storages([tensor]))
         return tensor
 
-    step(model, batch_of(8, sizes[-1]))  # it compiles, and makes the gradients
-    batch = batch_of(tokens, sizes[-1])
-    with peak_rise(peaks), torch.autograd.graph.saved_tensors_hooks(noted, lambda x: x):
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename != "<shardfuse host program>":
+            return None
+        moments.append(saved | storages(frame.f_locals.values()))
+        return trace
+
+    sys.settrace(trace)
+    with torch.autograd.graph.saved_tensors_hooks(noted, lambda x: x):
         step(model, batch)
-    weights = {weight.local.untyped_storage().data_ptr() for weight in model.parameters()}
-    held = sum(nbytes for address, nbytes in saved.items() if address not in weights) / 2**20
+    sys.settrace(None)
+    state = storages(x.local for weight in model.parameters() for x in (weight, weight.grad))
+    sizes = [sum(size for _, size in x.items() - state.items()) for x in (saved, *moments)]
+    return sizes[0] / 2**20, max(sizes) / 2**20
+
+
+def measured(contender, sizes, tokens):
+    """The three sizes, the backward's library calls, and the gradients' norm."""
+    model, batch, peaks = model_of(contender, *sizes), batch_of(tokens, sizes[-1]), []
+    step(model, batch_of(8, sizes[-1]))  # it compiles, and makes the gradients
+    with peak_rise(peaks):
+        step(model, batch)
+    held, live = held_and_live(model, batch)
     norm = torch.nn.utils.get_total_norm([weight.grad.local for weight in model.parameters()])
-    return held, peaks[0], len(model.explain(**batch).backward.library_calls), float(norm)
+    return held, live, *peaks, len(model.explain(**batch).backward.library_calls), float(norm)
 
 
 def seconds(contender, sizes, tokens):
@@ -95,16 +118,16 @@ def main():
         def each(task):
             return [workers[x].submit(task, x, sizes, options.tokens).result() for x in CONTENDERS]
 
-        held, peaks, calls, norms = zip(*each(measured), strict=True)
+        held, live, resident, calls, norms = zip(*each(measured), strict=True)
         rounds = [each(seconds) for _ in range(options.rounds)]
     torch.testing.assert_close(norms, norms[:1] * len(norms), rtol=1e-4, atol=0)
-    columns = {"held, MiB": held, "peak, MiB": peaks, "backward calls": calls}
+    columns = {"held": held, "live": live, "resident": resident, "backward calls": calls}
     if rounds:
         columns["step, ms"] = [1e3 * statistics.median(x) for x in zip(*rounds, strict=True)]
-    print(" " * 30 + "".join(f"{title:>18}" for title in columns))
+    print(" " * 30 + "".join(f"{title:>16}" for title in columns))
     for n, contender in enumerate(CONTENDERS):
         cells = (f"{x[n]:.0f} ({x[n] / (x[0] or 1):.2f}x)" for x in columns.values())
-        print(f"{contender:30}" + "".join(f"{cell:>18}" for cell in cells))
+        print(f"{contender:30}" + "".join(f"{cell:>16}" for cell in cells))
 
 
 if __name__ == "__main__":
