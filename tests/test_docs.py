@@ -1,14 +1,16 @@
-"""architecture.md shows the real tree, and the real dumps of its program."""
+"""architecture.md shows the real tree and real dumps, and the programs in training.md run."""
 
 import re
+
+import pytest
 
 from tests.launchers import ROOT, launch, succeeded
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+def blocks(language, page=PAGE):
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
 
 
 def pattern(excerpt):
@@ -39,3 +41,26 @@ def test_the_folders_and_files_exist():
         paths.append(layer + name if indent else name)
     assert len(paths) > 40
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+TRAINING = (ROOT / "docs/training.md").read_text()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("place", "tolerance"), [(0, 2e-4), (1, 0.03)], ids=["ddp", "fsdp2"])
+def test_a_script_trains_alike_before_and_after_its_changes(tmp_path, place, tolerance):
+    lines, losses = blocks("diff", TRAINING)[place].splitlines(), []
+    for dropped in "+-":
+        (folder := tmp_path / dropped).mkdir()
+        script = "\n".join(line[1:] for line in lines if not line.startswith(dropped))
+        (folder / "train.py").write_text(script)
+        output = succeeded(launch("torchrun", 2, "train.py", cwd=folder))
+        losses.append(list(map(float, re.findall(r"^loss (\S+)", output, re.MULTILINE))))
+    assert len(losses[0]) == 4 and losses[1] == pytest.approx(losses[0], abs=tolerance)
+
+
+@pytest.mark.exhaustive
+def test_the_rest_of_the_page_on_training_runs(tmp_path):
+    (script := tmp_path / "page.py").write_text("\n".join(blocks("python", TRAINING)))
+    assert "op by op" not in (job := launch("mpirun", 4, script)).stderr
+    succeeded(job)
