@@ -4,6 +4,7 @@ Ops spelled `aten._name`, most of them in library/attention_kernels.py, stay whe
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,3 +39,12 @@ def fused_sdp_choice(*arguments: Any, **named: Any) -> int:
 def raw_stream_getter(index: int) -> Callable[[], int]:
     """A build without CUDA lacks this name."""
     return lambda: torch._C._cuda_getCurrentRawStream(index)
+
+
+@cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch has fast products of this type on this processor."""
+    if (name := {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)) is None:
+        return True
+    has_mkldnn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return bool(has_mkldnn and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())

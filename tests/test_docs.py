@@ -62,5 +62,5 @@ def test_a_script_trains_alike_before_and_after_its_changes(tmp_path, place, tol
 @pytest.mark.exhaustive
 def test_the_rest_of_the_page_on_training_runs(tmp_path):
     (script := tmp_path / "page.py").write_text("\n".join(blocks("python", TRAINING)))
-    assert "op by op" not in (job := launch("mpirun", 4, script)).stderr
-    succeeded(job)
+    succeeded(job := launch("mpirun", 4, script))
+    assert "op by op" not in job.stderr

@@ -154,3 +154,7 @@ def hook_first(tensor: Any, key: str, hook: Any) -> None:
 def is_in_custom_forward() -> bool:
     """Whether this is the forward of an autograd Function, which turns both modes off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+# accelerate's private names: what an Accelerator has prepared.
+models_of, optimizers_of = attrgetter("_models"), attrgetter("_optimizers")

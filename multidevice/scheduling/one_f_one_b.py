@@ -25,6 +25,7 @@ from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 from shardfuse.multidevice.scheduling.order import append_with_producers
+from shardfuse.segmenter.regions import is_recomputed
 
 
 class _Task(NamedTuple):
@@ -71,7 +72,8 @@ class _Scheduler:
         self._ordered: dict[Expr, None] = {}
         self._transfers = set(filter(_is_transfer, self._exprs))
         for expr in self._exprs:
-            if not expr.is_scalar and expr.op.updates is None:
+            # What a checkpoint makes again also runs when it is needed, and not in the forward.
+            if not expr.is_scalar and expr.op.updates is None and not is_recomputed(expr):
                 self._add(expr)
         # A mesh that only collects results is no stage.
         working = [stage for stage in self.stages.values() if len(stage.left) > 1]

@@ -24,6 +24,7 @@ from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, ProductAttrs
 from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, Pool, cpu_allocator
 from shardfuse.runtime.kernels.kernel import Routine, Strided
 from shardfuse.runtime.library.attention import scale_of
+from shardfuse.runtime.library.products import is_faster_widened
 
 # Multiply-adds. Less than this is torch's, which is as quick there.
 _MIN_WORK = 1 << 19
@@ -69,6 +70,8 @@ def matrix_routine(
     if attrs.widens:
         dots = load(_source("half_dots"))
         return None if operands[2:] else _half_dots(rows, weight, results[0], dots, pool)
+    if is_faster_widened(dtype, math.prod(rows.shape[:-1])):
+        return None
     own = _linear(rows, weight, results[0], load(_source("linear")), pool) if is_ours else None
     return own or _into_pool(rows, results[0], op is ops.LINEAR, pool)
 

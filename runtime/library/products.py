@@ -6,10 +6,19 @@ import numpy
 import torch
 import torch.nn.functional as F
 
+from shardfuse.runtime.torch_private import cpu_multiplies
+
 # Elements. A block that has just been converted is still in the cache when it is multiplied.
 _BLOCK = 1 << 18
 # Each block reads the whole of the other operand, so against a tall one it is up to this wide.
 _WIDE = 1 << 10
+# With fewer, converting a weight takes longer than any product.
+_FEWEST_WIDENED_ROWS = 4
+
+
+def is_faster_widened(dtype: torch.dtype, rows: int) -> bool:
+    """On a CPU with no instructions for halves, torch multiplies them 5 to 40 times slower."""
+    return rows >= _FEWEST_WIDENED_ROWS and not cpu_multiplies(dtype)
 
 
 def linear(
@@ -21,16 +30,23 @@ def linear(
         for n, part in enumerate(stack):
             part.copy_(linear(rows, weight[n], None if bias is None else bias[n], widens=widens))
         return stack
-    if not widens:
+    if not widens and not _widens_for_speed(rows):
         return F.linear(rows, weight, bias)
     product = _widened(rows, weight.t())
-    return product if bias is None else product.add_(bias)
+    product = product if bias is None else product.add_(bias)
+    return product if widens else product.to(rows.dtype)
 
 
 def matmul(left: torch.Tensor, right: torch.Tensor, *, widens: bool) -> torch.Tensor:
     if widens:
         return _widened(left, right)
+    if _widens_for_speed(left):
+        return _widened(left, right).to(left.dtype)
     return F.linear(left, right.t()) if right.ndim == 2 else torch.matmul(left, right)
+
+
+def _widens_for_speed(left: torch.Tensor) -> bool:
+    return left.is_cpu and is_faster_widened(left.dtype, math.prod(left.shape[:-1]))
 
 
 def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

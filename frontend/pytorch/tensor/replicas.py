@@ -15,6 +15,7 @@ import torch
 
 from shardfuse.frontend.pytorch.placed import Distribution, Placed, distribution_of, placed
 from shardfuse.frontend.pytorch.tensor.eager import mapped
+from shardfuse.frontend.pytorch.tensor.initial import from_first
 from shardfuse.frontend.pytorch.tensor.moves import moved
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.frontend.pytorch.torch_private import current_autograd_node
@@ -139,14 +140,16 @@ def averaged(own: torch.Tensor, where: Distribution, identity: object) -> Placed
     return Placed(errand.start([with_replica_axes(own.detach(), whole)])()[0], shape, where)
 
 
-def has_own_operand(operands: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> bool:
+def has_own_operand(
+    op: Any, operands: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
+) -> bool:
     """Whether an op's results are a replica's own.
 
-    What is written into a ShardedTensor must be the same on all ranks. So must a 0-d tensor that
-    only scales one, as an optimizer's count of steps does.
+    What is written into a ShardedTensor must be the same on all ranks, unless it is a batch norm's
+    statistics. So must a 0-d tensor that only scales one, as an optimizer's count of steps does.
     """
     plain = [x for x in operands if distribution_of(x) is None]
-    if not plain or any(map(distribution_of, targets)):
+    if not plain or (any(map(distribution_of, targets)) and "batch_norm" not in op.name()):
         return False
     if not any(where.mesh.data_parallel for x in operands if (where := distribution_of(x))):
         return False
@@ -154,11 +157,21 @@ def has_own_operand(operands: Sequence[torch.Tensor], targets: Sequence[torch.Te
     return is_data or not any(x.ndim for x in operands)
 
 
-def run_on_own(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+def run_on_own(
+    op: Any, arguments: Sequence[Any], named: dict[str, Any], targets: Sequence[torch.Tensor]
+) -> Any:
+    """The ShardedTensors that it updates get the first replica's values."""
+    copies = {id(x): moved(placed(x), None).local for x in targets if distribution_of(x)}
+
     def whole(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in copies:
+            return copies[id(tensor)]
         own = placed(tensor)
         is_here = own.distribution is None or own.distribution.is_everywhere()
         return own.local if is_here else moved(own, None).local
 
     given, options = mapped(whole, (arguments, named))
-    return op(*given, **options)
+    result, everyone = op(*given, **options), tuple(range(Communicator.instance().size()))
+    for target in (x for x in targets if id(x) in copies):
+        target.data.copy_(from_first(copies[id(target)], everyone))
+    return result

@@ -263,8 +263,8 @@ class ShardedTensor(torch.Tensor):
         if torch.Tag.inplace_view in op.tags:
             return _reshape_in_place(op, args, named)
         targets = written(op, args, named)
-        if not is_over_lists(op) and has_own_operand(operands, targets):
-            return run_on_own(op, args, named)
+        if not is_over_lists(op) and has_own_operand(op, operands, targets):
+            return run_on_own(op, args, named, targets)
         compare_op(op, args, named)
         if targets:
             return run_update(op, args, named, targets, _run)

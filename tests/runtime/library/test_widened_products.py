@@ -96,3 +96,12 @@ def test_a_few_rows_are_a_routine_of_ours(dtype):
             *given
         )
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_cpu_with_no_half_products_rounds_once_too(monkeypatch, case):
+    monkeypatch.setattr(products, "cpu_multiplies", lambda dtype: False)
+    op, *shapes = case
+    given = list(map(integers, shapes))
+    (result,) = LIBRARY[op](given, op.attrs(), 1)
+    torch.testing.assert_close(result, exact(op, given).bfloat16(), rtol=0, atol=0)

@@ -26,6 +26,7 @@ from shardfuse.frontend.pytorch.data_parallel.model import has_stored
 from shardfuse.frontend.pytorch.files.weight_files import identity_of
 from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.tensor.initial import from_first
+from shardfuse.frontend.pytorch.torch_private import models_of, optimizers_of
 from shardfuse.launch.communicator import Communicator
 
 
@@ -108,7 +109,7 @@ def _save_state(stock: Stock, accelerator: Any, *arguments: Any, **named: Any) -
     on_each_node = accelerator.project_configuration.save_on_each_node
     saves = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
     with ExitStack() as stack:
-        for optimizer in filter(is_sharded, accelerator._optimizers):
+        for optimizer in filter(is_sharded, optimizers_of(accelerator)):
             stack.enter_context(giving(optimizer, gathered(optimizer.state_dict(), saves)))
         return stock(*arguments, **named)
 
@@ -117,7 +118,7 @@ def _load_state(stock: Stock, accelerator: Any, *arguments: Any, **named: Any) -
     """safetensors finds a model's ties by their memory, which ShardedTensors do not have."""
     tokens: defaultdict[object, torch.Tensor] = defaultdict(lambda: torch.ones(1, device="cpu"))
     with ExitStack() as stack:
-        for model in filter(is_sharded, accelerator._models):
+        for model in filter(is_sharded, models_of(accelerator)):
             ties = {name: tokens[identity_of(x)] for name, x in model.state_dict().items()}
             stack.enter_context(giving(model, ties))
             named.setdefault("map_location", "cpu")  # the whole state may not fit a GPU

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardfuse as sf
 from shardfuse import P, Split
@@ -357,3 +358,24 @@ def test_packed_sequences():
         assert twins.captures() == 1
 
     simulate(2, train)
+
+
+@both_plans
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@op_by_op
+@on_ranks(2)
+def test_a_checkpointed_batch_norm(plan, is_reentrant):
+    """It is not captured, and the backward runs it again on the sharded parameters."""
+
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=is_reentrant)
+
+    inner = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh())
+    twins = Twins(filled(Checkpointed(nn.Linear(6, 6), inner).double()), plan)
+    first = copy.deepcopy(twins.plain)
+    twins.backward([rows(3, 0), rows(5, 1)])
+    twins.assert_same_gradients()
+    square_loss(first, rows(3, 0)).backward()
+    own = {name: x.local for name, x in twins.parallel.named_buffers()}
+    torch.testing.assert_close(own, dict(first.named_buffers()))
