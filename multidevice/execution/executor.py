@@ -247,15 +247,17 @@ class Executor:
         return Request(arguments, communicator.rank(), options, communicator.dumper(options))
 
     def _plan_options(self, device: torch.device | None, options: Options) -> PlanOptions:
-        overlap = AUTO if options.overlap and self._asked.overlap == 1 else self._asked.overlap
+        # A graph's inputs are its own, and must stay where they are.
+        asked = replace(self._asked, donated=()) if options.cuda_graph else self._asked
+        overlap = AUTO if options.overlap and asked.overlap == 1 else asked.overlap
         if overlap != AUTO or not self._is_shared:
-            return replace(self._asked, overlap=overlap)
+            return replace(asked, overlap=overlap)
         job = self._communicator
         if device is None or device.type == "meta":
             device = job.device()
         is_one_host = job.is_simulated or job.local_size() == job.size()
         rates = rates_of(device.type == "cuda", is_one_host, options.link_gbits)
-        return replace(self._asked, overlap=AUTO, rates=rates)
+        return replace(asked, overlap=AUTO, rates=rates)
 
     def _plan(self, request: Request) -> Planned:
         plan_options = self._plan_options(request.arguments.device, request.options)

@@ -37,6 +37,7 @@ from shardfuse.multidevice.host.host_ir import (
     HostProgram,
     Pause,
     Post,
+    Release,
     Step,
     Verdict,
     Wait,
@@ -249,6 +250,8 @@ class EmittedProgram:
                 return f"{buffer.name} = courier.fetch({self._constant('tag', tag)})"
             case Deliver(tag, view):
                 return f"courier.deliver({self._constant('tag', tag)}, {self._output(view)})"
+            case Release(buffer):
+                return f"{buffer.name}.set_()"
             case Pause():
                 return "yield"
             case Verdict():

@@ -132,6 +132,20 @@ class Deliver:
 
 
 @dataclass(frozen=True)
+class Release:
+    """Lets go of a donated input's memory. Callers further up still hold the emptied tensor."""
+
+    buffer: TensorView
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [self.buffer]
+
+    def __str__(self) -> str:
+        return f"Release({self.buffer.name})"
+
+
+@dataclass(frozen=True)
 class Pause:
     """The call returns here, with collectives in flight, and its caller goes on with it later."""
 
@@ -143,19 +157,8 @@ class Pause:
         return "Pause"
 
 
-Step = (
-    Alloc
-    | Launch
-    | LibraryCall
-    | Post
-    | Wait
-    | Free
-    | CountRows
-    | Verdict
-    | Fetch
-    | Deliver
-    | Pause
-)
+Handoff = Fetch | Deliver | Release
+Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows | Verdict | Handoff | Pause
 
 
 def allocated_by(step: Step) -> list[TensorView]:

@@ -12,9 +12,9 @@ from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.transport import Kind
 from shardfuse.multidevice.host.host_ir import (
     CountRows,
-    Deliver,
     Fetch,
     Free,
+    Handoff,
     Pause,
     Post,
     Step,
@@ -31,7 +31,7 @@ ROUNDS_IN_FLIGHT = 3
 
 
 def with_waits_and_frees(
-    steps: Sequence[Work], kept: set[TensorView], handoffs: Sequence[Fetch | Deliver], pauses: bool
+    steps: Sequence[Work], kept: set[TensorView], handoffs: Sequence[Handoff], pauses: bool
 ) -> tuple[Step, ...]:
     ordered = _with_handoffs(list(_with_waits(_posted_early(steps))), handoffs)
     if pauses:
@@ -89,16 +89,16 @@ def _is_next_chunk(post: Post, earlier: Post) -> bool:
     return is_gather and is_streamed and ours.target.streams != theirs.target.streams
 
 
-def _with_handoffs(steps: list[Step], handoffs: Sequence[Fetch | Deliver]) -> list[Step]:
-    """An input is fetched just before its first use, and an output delivered after its last."""
+def _with_handoffs(steps: list[Step], handoffs: Sequence[Handoff]) -> list[Step]:
+    """A fetch comes just before its buffer's first use, and the others after the last."""
     if not handoffs:
         return steps
     uses = [(buffer, place) for place, step in enumerate(steps) for buffer in step.buffers]
     first, last = dict(reversed(uses)), dict(uses)
     before: dict[int, list[Step]] = defaultdict(list)
-    for deliver in (x for x in handoffs if isinstance(x, Deliver)):
-        place = last.get(deliver.view.buffer) if deliver.view else None
-        before[len(steps) if place is None else place + 1].append(deliver)
+    for parting in (x for x in handoffs if not isinstance(x, Fetch)):
+        ends = (last[buffer] + 1 for buffer in parting.buffers if buffer in last)
+        before[next(ends, len(steps))].append(parting)
     for fetch in (x for x in handoffs if isinstance(x, Fetch) and x.buffer in first):
         before[first[fetch.buffer]].append(fetch)
     merged = [x for place, step in enumerate(steps) for x in (*before[place], step)]

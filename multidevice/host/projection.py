@@ -13,8 +13,10 @@ from shardfuse.multidevice.host.host_ir import (
     CountRows,
     Deliver,
     Fetch,
+    Handoff,
     HostProgram,
     Post,
+    Release,
     Verdict,
 )
 from shardfuse.multidevice.host.in_flight import Work, with_waits_and_frees
@@ -88,7 +90,9 @@ def project(
     kept = {*tensors(inputs)} - {fetch.buffer for fetch in fetches}
     kept.update(output.buffer for output in outputs if isinstance(output, View))
     updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
-    ordered = with_waits_and_frees(steps, kept, [*fetches, *deliveries], plan_options.is_errand)
+    releases = map(Release, tensors(inputs[place] for place in plan_options.donated))
+    handoffs: list[Handoff] = [*fetches, *deliveries, *releases]
+    ordered = with_waits_and_frees(steps, kept, handoffs, plan_options.is_errand)
     program = HostProgram(
         tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked)
     )

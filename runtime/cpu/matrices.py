@@ -24,7 +24,7 @@ from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, ProductAttrs
 from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, Pool, cpu_allocator
 from shardfuse.runtime.kernels.kernel import Routine, Strided
 from shardfuse.runtime.library.attention import scale_of
-from shardfuse.runtime.library.products import is_faster_widened
+from shardfuse.runtime.library.products import in_blocks, is_faster_widened
 
 # Multiply-adds. Less than this is torch's, which is as quick there.
 _MIN_WORK = 1 << 19
@@ -70,8 +70,6 @@ def matrix_routine(
     if attrs.widens:
         dots = load(_source("half_dots"))
         return None if operands[2:] else _half_dots(rows, weight, results[0], dots, pool)
-    if is_faster_widened(dtype, math.prod(rows.shape[:-1])):
-        return None
     own = _linear(rows, weight, results[0], load(_source("linear")), pool) if is_ours else None
     return own or _into_pool(rows, results[0], op is ops.LINEAR, pool)
 
@@ -81,11 +79,16 @@ def _into_pool(rows: Strided, result: Strided, is_transposed: bool, pool: Pool) 
     if math.prod(result.shape) * result.dtype.itemsize < SMALLEST_BLOCK:
         return None
     count, empty = math.prod(rows.shape[:-1]), _allocator(result, pool)
+    is_widened = is_faster_widened(result.dtype, count)
 
     def linear(left: torch.Tensor, right: torch.Tensor, *bias: torch.Tensor) -> list[torch.Tensor]:
         product, left = empty(), left.reshape(count, left.shape[-1])
-        multiply: Callable[..., object] = torch.addmm if bias else torch.mm
-        multiply(*bias, left, right.t() if is_transposed else right, out=product.view(count, -1))
+        right, flat = right.t() if is_transposed else right, product.view(count, -1)
+        if is_widened:
+            in_blocks(left, right, flat, *bias)
+        else:
+            multiply: Callable[..., object] = torch.addmm if bias else torch.mm
+            multiply(*bias, left, right, out=flat)
         return [product]
 
     return linear

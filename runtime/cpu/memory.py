@@ -1,11 +1,14 @@
-"""Memory for results on the CPU.
+"""Memory for buffers on the CPU.
 
 Faulting in a fresh buffer costs several passes over it, and the C library hands large ones back to
-the system at once. So a large buffer is a block of ours, which is used again once torch has dropped
-the last view of it. A buffer that the caller gets must be resizable, as any tensor is, so that is
-one of torch's own storages, which we keep in the same way.
+the system at once. So a large buffer is a piece of an arena, which is used again once torch has
+dropped the last view of it. A buffer that the caller gets must be resizable, as any tensor is, so
+that is one of torch's own storages, which we keep. The two pools share one budget.
 """
 
+from __future__ import annotations
+
+import bisect
 import contextlib
 import ctypes
 import math
@@ -16,7 +19,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -24,63 +27,121 @@ import torch
 from shardfuse.runtime.torch_private import empty_strided_cpu, storage_use_count
 
 SMALLEST_BLOCK = 1 << 18
+# Idle memory that may stay beyond the peak, so that small calls never give any back.
+SLACK = 16 << 20
 _HUGE_PAGE = 2 << 20
-Block = Any  # a numpy array of bytes
+_SEGMENT = 1 << 30  # of addresses, which cost nothing until they are touched
 
 
-class BlockPool:
-    """It holds at most twice the bytes that were ever in use at once."""
+class Budget:
+    """The pools hold little more than they have ever had to: each gives up what the other needs."""
 
     def __init__(self) -> None:
-        self._free: list[Block] = []  # the longest unused first
-        # A block may come back at any moment, even inside `take`, so that takes no lock.
-        self._returned: deque[Block] = deque()
-        self._lock = threading.Lock()
-        self._in_use = self._peak = 0
+        self.lock = threading.Lock()
+        self.arena, self.results = Arena(self), ResultPool(self)
+        self._peak = 0
 
     @property
     def held_bytes(self) -> int:
-        return self._in_use + sum(map(len, self._free))
+        return self.arena.held_bytes + self.results.held_bytes
+
+    def make_room(self, nbytes: int) -> None:
+        """Before a pool grows."""
+        for pool in (self.arena, self.results):
+            if (excess := self.held_bytes + nbytes - self._peak - SLACK) <= 0:
+                return
+            pool.release(excess)
+        if self.held_bytes + nbytes > self._peak + SLACK:  # all of it is needed
+            self._peak = self.held_bytes + nbytes
+
+
+class _Segment:
+    """One mapping. The lowest gap that fits is taken, so that the top stays idle."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self._memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError(f"no memory for a result of {size} bytes: {error}") from error
+        whole = numpy.frombuffer(self._memory, numpy.uint8)
+        self._skipped, self._size = -whole.ctypes.data % _HUGE_PAGE, size
+        self.bytes = whole[self._skipped : self._skipped + size]
+        with contextlib.suppress(OSError):  # only a hint
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._gaps = [(0, size)]  # from and to, in order
+        self.touched = 0  # no page from here on is resident
+
+    def take(self, size: int) -> int | None:
+        for place, (start, stop) in enumerate(self._gaps):
+            if stop - start >= size:
+                self._gaps[place : place + 1] = [(start + size, stop)] * (stop - start > size)
+                return start
+        return None
+
+    def give_back(self, start: int, stop: int) -> None:
+        gaps = self._gaps
+        first = last = bisect.bisect(gaps, (start, stop))
+        if first and gaps[first - 1][1] == start:
+            start = gaps[first := first - 1][0]
+        if last < len(gaps) and gaps[last][0] == stop:
+            stop, last = gaps[last][1], last + 1
+        gaps[first:last] = [(start, stop)]
+
+    def trim(self, nbytes: int) -> int:
+        """Frees up to so many idle bytes from the top, and returns how many."""
+        start, stop = self._gaps[-1] if self._gaps else (0, 0)
+        top = _rounded_up(start if stop == self._size else self._size, _HUGE_PAGE)
+        kept = max(top, self.touched - _rounded_up(nbytes, _HUGE_PAGE))
+        if (freed := self.touched - kept) <= 0:
+            return 0
+        self._memory.madvise(mmap.MADV_DONTNEED, self._skipped + kept, freed)
+        self.touched = kept
+        return freed
+
+
+class Arena:
+    """Buffers of any sizes take turns in the same pages."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._segments = budget, list[_Segment]()
+        # A piece may come back at any moment, even inside `take`, so that takes no lock.
+        self._returned: deque[tuple[_Segment, int, int]] = deque()
+        self.held_bytes = 0
 
     def take(self, nbytes: int) -> torch.UntypedStorage:
-        step = 1 << nbytes.bit_length() - 4  # near sizes share blocks, and waste under an eighth
-        with self._lock:
-            block = self._block(-(-nbytes // step) * step)
-        lease = block[:nbytes]
-        weakref.finalize(lease, self._returned.append, block).atexit = False
+        size = _rounded_up(nbytes, mmap.PAGESIZE)
+        with self._budget.lock:
+            segment, start = self._piece(size)
+            if (growth := _rounded_up(start + size, _HUGE_PAGE) - segment.touched) > 0:
+                self._budget.make_room(growth)
+                segment.touched += growth
+                self.held_bytes += growth
+        lease, piece = segment.bytes[start : start + nbytes], (segment, start, start + size)
+        weakref.finalize(lease, self._returned.append, piece).atexit = False
         return torch.from_numpy(lease).untyped_storage()
 
-    def _block(self, size: int) -> Block:
+    def release(self, nbytes: int) -> None:
+        self._collect()
+        for segment in reversed(self._segments):
+            freed = segment.trim(nbytes) if nbytes > 0 else 0
+            nbytes, self.held_bytes = nbytes - freed, self.held_bytes - freed
+
+    def _collect(self) -> None:
         while self._returned:
-            self._free.append(self._returned.popleft())
-            self._in_use -= len(self._free[-1])
-        # The latest one is the likeliest to be in the cache.
-        fits = (n for n in reversed(range(len(self._free))) if len(self._free[n]) == size)
-        if (place := next(fits, None)) is not None:
-            block = self._free.pop(place)
-        else:
-            excess = self.held_bytes + size - 2 * max(self._peak, self._in_use + size)
-            while excess > 0:
-                excess -= len(self._free.pop(0))
-            block = _new_block(size)
-        self._in_use += size
-        self._peak = max(self._peak, self._in_use)
-        return block
+            segment, start, stop = self._returned.popleft()
+            segment.give_back(start, stop)
+
+    def _piece(self, size: int) -> tuple[_Segment, int]:
+        self._collect()
+        for segment in self._segments:
+            if (start := segment.take(size)) is not None:
+                return segment, start
+        self._segments.append(_Segment(max(_rounded_up(size, _HUGE_PAGE), _SEGMENT)))
+        return self._piece(size)
 
 
-def _new_block(size: int) -> Block:
-    is_huge = size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
-    try:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE * is_huge, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise MemoryError(f"no memory for a result of {size} bytes: {error}") from error
-    whole = numpy.frombuffer(memory, numpy.uint8)
-    if not is_huge:
-        return whole
-    skipped = -whole.ctypes.data % _HUGE_PAGE
-    with contextlib.suppress(OSError):  # only a hint
-        memory.madvise(mmap.MADV_HUGEPAGE, skipped, size // _HUGE_PAGE * _HUGE_PAGE)
-    return whole[skipped : skipped + size]
+def _rounded_up(nbytes: int, unit: int) -> int:
+    return -(-nbytes // unit) * unit
 
 
 class _Kept(NamedTuple):
@@ -98,16 +159,17 @@ class _Kept(NamedTuple):
 
 
 class ResultPool:
-    """It holds at most twice the bytes that were ever in use at once."""
+    """A storage is used again for a result of its very size."""
 
-    def __init__(self) -> None:
-        self._kept = defaultdict[int, list[_Kept]](list)  # by size; the latest taken is last
-        self._lock = threading.Lock()
-        self.held_bytes = self._peak = 0
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        # By size. In both orders, the latest that was taken is last.
+        self._kept = defaultdict[int, list[_Kept]](list)
+        self.held_bytes = 0
 
     def take(self, nbytes: int) -> torch.UntypedStorage:
-        with self._lock:
-            alike = self._kept[nbytes]
+        with self._budget.lock:
+            alike = self._kept[nbytes] = self._kept.pop(nbytes, [])
             for place in reversed(range(len(alike))):
                 if alike[place].is_free():
                     if (kept := alike.pop(place)).is_as_made(nbytes):
@@ -115,33 +177,35 @@ class ResultPool:
                         return kept.storage
                     self.held_bytes -= nbytes
                     del kept
-            if self.held_bytes + nbytes > 2 * self._peak:
-                self._drop_free()
-                self._peak = max(self._peak, self.held_bytes + nbytes)
-            storage = _new_storage(nbytes)
+            self._budget.make_room(nbytes)
+            storage = empty_strided_cpu((nbytes,), (1,), torch.uint8).untyped_storage()
+            _advise(storage, _HUGE_PAGE, mmap.MADV_HUGEPAGE)
             self._kept[nbytes].append(_Kept(storage, storage.data_ptr()))
             self.held_bytes += nbytes
             return storage
 
-    def _drop_free(self) -> None:
-        for nbytes, alike in list(self._kept.items()):
-            alike[:] = (kept for kept in alike if not kept.is_free())
+    def release(self, nbytes: int) -> None:
+        enough = self.held_bytes - nbytes
+        for size, alike in list(self._kept.items()):
+            for place in reversed(range(len(alike))):
+                if self.held_bytes > enough and alike[place].is_free():
+                    if (kept := alike.pop(place)).is_as_made(size):
+                        _advise(kept.storage, mmap.PAGESIZE, mmap.MADV_DONTNEED)  # free may not
+                    self.held_bytes -= size
             if not alike:
-                del self._kept[nbytes]
-        self.held_bytes = sum(nbytes * len(alike) for nbytes, alike in self._kept.items())
+                del self._kept[size]
 
 
-def _new_storage(nbytes: int) -> torch.UntypedStorage:
-    storage = empty_strided_cpu((nbytes,), (1,), torch.uint8).untyped_storage()
-    skipped = -storage.data_ptr() % _HUGE_PAGE
-    if (pages := (nbytes - skipped) // _HUGE_PAGE) > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        start, length = ctypes.c_void_p(storage.data_ptr() + skipped), pages * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)  # a hint
-    return storage
+def _advise(storage: torch.UntypedStorage, page: int, advice: int) -> None:
+    """On the whole pages that it covers."""
+    start = _rounded_up(storage.data_ptr(), page)
+    if (length := (storage.data_ptr() + len(storage) - start) // page * page) > 0:
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
-Pool = BlockPool | ResultPool
-POOL, RESULTS = BlockPool(), ResultPool()
+_LIBC, _BUDGET = ctypes.CDLL(None), Budget()
+Pool = Arena | ResultPool
+POOL, RESULTS = _BUDGET.arena, _BUDGET.results
 
 
 @lru_cache(maxsize=1 << 10)

@@ -60,20 +60,24 @@ def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if not left.numel() or not right.numel():
         return left.new_zeros(shape, dtype=torch.float32)
     if left.is_cpu:
-        return _in_blocks(left, right, left.new_empty(shape, dtype=torch.float32))
+        return in_blocks(left, right, left.new_empty(shape, dtype=torch.float32))
     if right.ndim == 2:
         return torch.mm(left.flatten(0, -2), right, out_dtype=torch.float32).view(shape)
     left, right = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (left, right))
     return torch.bmm(left, right, out_dtype=torch.float32).view(shape)
 
 
-def _in_blocks(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+def in_blocks(
+    left: torch.Tensor, right: torch.Tensor, result: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     """The larger operand, which may be a weight, is never held whole in float32."""
+    bias = None if bias is None else bias.expand(result.shape)
     if left.numel() > right.numel():
-        return _in_blocks(right.mT, left.mT, result.mT).mT
-    width = max(_BLOCK // math.prod(right.shape[:-1]), min(left.shape[-2], _WIDE))
+        return in_blocks(right.mT, left.mT, result.mT, None if bias is None else bias.mT).mT
+    width = max(_BLOCK // max(math.prod(right.shape[:-1]), 1), min(left.shape[-2], _WIDE))
     left = left.float()
     for start in range(0, right.shape[-1], width):
         columns = slice(start, start + width)
-        result[..., columns] = left @ right[..., columns].float()
+        block = left @ right[..., columns].float()
+        result[..., columns] = block if bias is None else block.add_(bias[..., columns])
     return result

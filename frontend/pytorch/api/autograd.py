@@ -89,9 +89,17 @@ class _Differentiated(torch.autograd.Function):
                 f"{prepared.variant.capture.source} reads Python state that has changed since the "
                 f"forward; change it before the forward, or {_REMEDY}"
             )
-        found = context.gradients(context, context.saved_tensors, tangents)
+        found = context.gradients(context, _taken(context, len(prepared.variant.kept)), tangents)
         kinds = enumerate(context.kinds)
         return None, None, *(kind(found[n]) if n in found else None for n, kind in kinds)
+
+
+def _taken(context: Any, inputs: int) -> list[torch.Tensor]:
+    """What was saved, after so many inputs, as aliases. Unless the graph is retained, nothing else
+    then holds an activation, so the backward can free each after its last use."""
+    stashed = context.saved_tensors
+    context.maybe_clear_saved_tensors()
+    return [*stashed[:inputs], *(x.data for x in stashed[inputs:])]
 
 
 def _watch_between(variant: Variant, results: Sequence[torch.Tensor]) -> None:

@@ -95,6 +95,7 @@ def capture(
             made = error
         finally:
             guard = inputs.snapshot.restore()
+            run.recording.close()
     if changes := guard.bind([function, *arguments.opaque]):
         made = CaptureError(f"the function reads what a capture disturbs: {changes[0].text}")
     return made, guard
@@ -105,8 +106,8 @@ class _Run:
         self._inputs, self._snapshot = inputs, inputs.snapshot
         self._reach = Reach(inputs.snapshot)
         self._tracer = Tracer(self._reach, for_real)
-        self._recording = FollowedRecording(inputs.lifted, self._tracer)
-        self._stand_ins = StandIns(self._recording, self._tracer)
+        self.recording = FollowedRecording(inputs.lifted, self._tracer)
+        self._stand_ins = StandIns(self.recording, self._tracer)
         # For each input: the real tensor, its stand-in, its value, and its history at the start.
         self._real: list[torch.Tensor] = []
         self._fakes: list[torch.Tensor] = []
@@ -122,7 +123,7 @@ class _Run:
         varying: Sequence[Any],
         keeps_views: bool,
     ) -> Capture:
-        snapshot, recording, symbols = self._snapshot, self._recording, self._inputs.symbols
+        snapshot, recording, symbols = self._snapshot, self.recording, self._inputs.symbols
         source, settings = calling_line(), torch_settings()
         leaves, data = self._stand_in_for(arguments.leaves, varying)
         builder = Builder(iter(leaves), (), arguments.opaque)
@@ -173,7 +174,7 @@ class _Run:
                 continue
             if id(leaf) not in fakes:
                 fakes[id(leaf)] = fake = self._inputs.argument(leaf, varies)
-                self._add_input(leaf, fake, value := self._recording.add_input(fake), fake.grad_fn)
+                self._add_input(leaf, fake, value := self.recording.add_input(fake), fake.grad_fn)
                 data += [value] * bool(varies and not leaf.requires_grad)
             stand_ins.append(fakes[id(leaf)])
         self._argument_count = len(fakes)
@@ -188,13 +189,13 @@ class _Run:
         self._histories.append((real.requires_grad, history))
 
     def _note_lifted(self) -> None:
-        for real, value in self._recording.lifted_inputs[len(self._real) - self._argument_count :]:
-            self._add_input(real, self._recording.fake(real), value, None)
+        for real, value in self.recording.lifted_inputs[len(self._real) - self._argument_count :]:
+            self._add_input(real, self.recording.fake(real), value, None)
 
     def _note_updates(self, made: Capture, results: Results) -> None:
         for place, (fake, start) in enumerate(zip(self._fakes, self._values, strict=True)):
             requires_grad, history = self._histories[place]
-            contents = self._recording.contents(fake)
+            contents = self.recording.contents(fake)
             is_reshaped = contents.view is not None and contents.view.op != "constrain"
             if hooks_of(fake) or is_reshaped or (requires_grad and not fake.requires_grad):
                 raise CaptureError("the function hooks, detaches or reshapes an input in place")
@@ -216,7 +217,7 @@ class _Run:
         return [
             place
             for place, (fake, value) in enumerate(zip(self._fakes, self._values, strict=True))
-            if self._recording.contents(fake).root in self._stand_ins.taken_as_contiguous
+            if self.recording.contents(fake).root in self._stand_ins.taken_as_contiguous
             and (place in shared or place in made.overwritten or value in made.updates)
         ]
 
@@ -224,11 +225,11 @@ class _Run:
         outputs = {value: tensor for value, tensor in results.items() if tensor.grad_fn}
         if not outputs:
             return None
-        contents = [self._recording.contents(fake).root for fake in self._fakes]
+        contents = [self.recording.contents(fake).root for fake in self._fakes]
         values = [own.value for own in contents]
         before = [(write, list(map(id, values))) for write, values in self._snapshot.writes()]
         with self._stand_ins, self._tracer.following():
-            backward = record_backward(self._recording, self._leaves, outputs)
+            backward = record_backward(self.recording, self._leaves, outputs)
         for write, values in self._snapshot.writes():
             if (write, list(map(id, values))) not in before:
                 raise CaptureError(f"the function's backward changes {write.table.path}")
@@ -242,24 +243,24 @@ class _Run:
     def _leaves(self) -> Leaves:
         self._tracer.unfollowed(self._note_lifted)
         fakes = zip(self._values, (self._inputs.leaves[id(x)] for x in self._fakes), strict=True)
-        return Leaves(list(fakes), [(value, x) for x, value in self._recording.lifted_inputs])
+        return Leaves(list(fakes), [(value, x) for x, value in self.recording.lifted_inputs])
 
     def _lifted(self) -> list[int | torch.Tensor]:
         lifted, numbers = self._real[self._argument_count :], self._snapshot.numbers
         # Constants are made on the CPU.
         if gpu := next((x.device for x in self._real if x.is_cuda), None):
-            lifted = [uploaded(x, gpu) if id(x) in self._recording.constants else x for x in lifted]
+            lifted = [uploaded(x, gpu) if id(x) in self.recording.constants else x for x in lifted]
         return [numbers.get(id(tensor), tensor) for tensor in lifted]
 
     @contextmanager
     def _modes(self, masks: Masks) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(RECORDING.reset, RECORDING.set(self._recording))
+            stack.callback(RECORDING.reset, RECORDING.set(self.recording))
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(unrolled_recurrence())
             stack.enter_context(recorded_checkpoints())
-            modes = (self._inputs.mode, self._recording, FlatLinear(), WholeAttention(masks))
+            modes = (self._inputs.mode, self.recording, FlatLinear(), WholeAttention(masks))
             for context in (enable_python_dispatcher(), *modes):
                 stack.enter_context(context)
             stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
+from shardfuse.frontend.pytorch.capture.decompositions import DECOMPOSITIONS
 from shardfuse.frontend.pytorch.capture.domains import DOMAINS
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
 from shardfuse.frontend.pytorch.capture.reruns import Reruns
@@ -21,7 +22,6 @@ from shardfuse.frontend.pytorch.torch_private import (
     TorchDispatchMode,
     UnsupportedOperatorException,
     current_autograd_node,
-    decomposition_table,
     disable_current_modes,
     has_kernel,
     is_in_functorch_transform,
@@ -60,6 +60,11 @@ class Recording(TorchDispatchMode):
         self._forward_lines: dict[int, str] = {}
         self._is_decomposing = False
         self._row_major: set[Contents] = set()  # in eager too, whatever the arguments' strides
+
+    def close(self) -> None:
+        """Hooks in autograd's graph refer to it. Python cannot collect a cycle that passes through
+        that graph, which would keep the whole model alive."""
+        vars(self).clear()
 
     def add_input(self, tensor: torch.Tensor) -> Value:
         self.assign(tensor, value := Value.like(tensor))
@@ -213,12 +218,12 @@ class Recording(TorchDispatchMode):
         return values[: len(arguments)], dict(zip(named, values[len(arguments) :], strict=True))
 
     def _decomposed(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
-        if op not in decomposition_table or op.is_view:
+        if op not in DECOMPOSITIONS or op.is_view:
             return NotImplemented
         outer, self._is_decomposing = self._is_decomposing, True
         try:
             with self:
-                result = decomposition_table[op](*arguments, **named)
+                result = DECOMPOSITIONS[op](*arguments, **named)
                 if result is NotImplemented:
                     return result
                 # It may return an operand or a view of one, where the op makes a new tensor.

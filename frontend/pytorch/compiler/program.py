@@ -66,6 +66,8 @@ class Ports:
     # What goes through a Courier: inputs, of which a call may leave out the last, and outputs.
     fetched: Mapping[Value, Tag] = field(default_factory=dict)
     delivered: Mapping[int, Tag] = field(default_factory=dict)
+    # Inputs that a call passes as aliases of its own, so that they are freed as it goes.
+    donated: Collection[Value] = ()
 
 
 @dataclass(eq=False)
@@ -109,7 +111,8 @@ class Program:
             mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
         fetched = ((n, ports.fetched[x]) for n, x in enumerate(ports.inputs) if x in ports.fetched)
         self.handoffs = Handoffs(tuple(fetched), tuple(ports.delivered.items()))
-        options = replace(ports.plan_options, handoffs=self.handoffs)
+        donated = tuple(n for n, value in enumerate(ports.inputs) if value in ports.donated)
+        options = replace(ports.plan_options, handoffs=self.handoffs, donated=donated)
         self.executor = Executor(fusion, plan_options=options)
         self._placeholders = {n: self._without_data(n, ()) for n, _ in self.handoffs.fetched}
         # The inputs that are not simply their local tensors.

@@ -143,7 +143,10 @@ class Variant:
         tangents: Sequence[Placed | None],
         courier: Courier | None = None,
     ) -> dict[int, Placed]:
-        """By input. `stashed` has the kept inputs, then the forward's outputs after the results."""
+        """By input. `stashed` has the kept inputs, then the forward's outputs after the results.
+
+        The latter are emptied.
+        """
         backward = self.capture.backward
         assert backward is not None
         pairs = zip(self.results, tangents, strict=True)
@@ -200,7 +203,8 @@ class Variant:
             nodes.append(Node(torch.ops.aten.mul.Tensor, (own, self._loss), {}, (scaled,), source))
             outputs.append((scaled, _for_gradient(where := self._inputs[x])))
             inputs[own] = where and Distribution.of(where.layout)
-        return nodes, Ports(inputs | arriving, outputs, {}, source), list(self._early)
+        ports = Ports(inputs | arriving, outputs, {}, source, donated=inputs)
+        return nodes, ports, list(self._early)
 
     def _backward(self, call: Invocation, arriving: Arriving) -> Draft:
         capture, backward = self.capture, self.capture.backward
@@ -228,7 +232,8 @@ class Variant:
         options, tags = self._plan_options, self._tags
         ports = Ports(inputs, outputs, {}, source, zeros, options, data, activations, fetched=tags)
         steps = needed(backward.nodes, found.values(), zeros)
-        return rematerialize(steps, self._nodes, inputs), ports, list(found)
+        nodes = rematerialize(steps, self._nodes, inputs)
+        return nodes, replace(ports, donated=set(self.saved)), list(found)
 
 
 def _loss_of(backward: Backward) -> Value | None:

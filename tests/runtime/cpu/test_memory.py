@@ -1,8 +1,10 @@
+import random
+
 import pytest
 import torch
 
 from shardfuse import FusionDefinition
-from shardfuse.runtime.cpu.memory import RESULTS, SMALLEST_BLOCK, BlockPool, ResultPool
+from shardfuse.runtime.cpu.memory import RESULTS, SLACK, SMALLEST_BLOCK, Budget
 
 
 def test_a_results_memory_is_used_again_only_when_its_last_view_has_gone():
@@ -36,12 +38,24 @@ def test_a_result_owns_its_memory_whatever_became_of_an_earlier_one(change):
         del result, storage
 
 
-@pytest.mark.parametrize("kind", [BlockPool, ResultPool])
-def test_a_pool_holds_at_most_twice_its_peak(kind):
-    pool = kind()
-    for size in range(SMALLEST_BLOCK, 40 * SMALLEST_BLOCK, 100_003):
-        assert len(pool.take(size)) == size
-        assert pool.held_bytes <= 2 * 1.125 * size
+@pytest.mark.parametrize("kinds", [["arena"], ["results"], ["arena", "results"]])
+def test_the_pools_hold_little_more_than_their_peak(kinds):
+    budget = Budget()
+    for turn, size in enumerate(range(SMALLEST_BLOCK, 8 * SLACK, 3_000_017)):
+        assert len(getattr(budget, kinds[turn % len(kinds)]).take(size)) == size
+        assert budget.held_bytes <= size + SLACK + (2 << 20)
+
+
+def test_buffers_that_come_and_go_keep_their_contents(monkeypatch):
+    monkeypatch.setattr("shardfuse.runtime.cpu.memory._SEGMENT", 32 << 20)
+    budget, draw, live = Budget(), random.Random(0), {}
+    for turn in range(1, 250):
+        pool = draw.choice([budget.arena, budget.arena, budget.results])
+        storage = pool.take(draw.randrange(SMALLEST_BLOCK, 12 << 20))
+        live[turn] = torch.empty(0, dtype=torch.uint8).set_(storage).fill_(turn)
+        del storage
+        for old in draw.sample(list(live), draw.choice([0, 0, 0, 0, 1, len(live)])):
+            assert live.pop(old)[::4093].eq(old).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])

@@ -1,5 +1,8 @@
 """Autograd sees a compiled function as it sees the function itself, or says that it cannot."""
 
+import sys
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -151,3 +154,33 @@ def test_state_that_only_the_backward_reads_must_stay_until_then():
     y, settings["factor"] = function(x), 4
     with pytest.raises(sf.ShardfuseError, match="changed since the forward"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_the_backward_frees_each_activation_after_its_last_use(retains):
+    def chain(x, weight):
+        for _ in range(4):
+            x = (x @ weight).sin()
+        return x.sum()
+
+    def noted(tensor):
+        saved.append(weakref.ref(tensor.untyped_storage()))
+        return tensor
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename != "<shardfuse host program>":
+            return None
+        alive.append(sum(storage() is not None for storage in saved))
+        return trace
+
+    x, weight, saved, alive = torch.randn(8, 8), torch.randn(8, 8, requires_grad=True), [], []
+    with torch.autograd.graph.saved_tensors_hooks(noted, lambda x: x):
+        loss = sf.compile(chain)(x, weight)
+    sys.settrace(trace)
+    try:
+        loss.backward(retain_graph=retains)
+    finally:
+        sys.settrace(None)
+    assert alive[0] > 5 and alive[-1] == (alive[0] if retains else 2) and (retains or 4 in alive)
+    if retains:
+        torch.testing.assert_close(torch.autograd.grad(loss, weight)[0], weight.grad)

@@ -1,12 +1,16 @@
 """`recompute=`, and checkpointed models under each kind of parallelism."""
 
 import copy
+import functools
+import gc
 import inspect
+import weakref
 
 import peft
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardfuse as sf
@@ -217,3 +221,21 @@ def test_the_benchmark():
     sizes = ("--layers=2", "--width=32", "--vocabulary=32", "--tokens=16", "--rounds=1")
     job = launch("python", 1, "benchmarks/checkpointing.py", *sizes, timeout=300)
     assert "step, ms" in job.stdout and "recompute=" in job.stdout, job.stdout
+
+
+@pytest.mark.parametrize("form", ["none", "recompute", "reentrant", "not reentrant"])
+def test_a_model_that_has_trained_can_be_freed(form):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            inner = self[1]
+            if "reentrant" in form:
+                inner = functools.partial(checkpoint, inner, use_reentrant=form == "reentrant")
+            return (y := inner(self[0](x))), y.square().sum()
+
+    module = Model(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout()))
+    model = sf.parallelize(module, sf.DeviceMesh([0]), {}, recompute=["1"] * (form == "recompute"))
+    model(torch.ones(2, 4))[1].backward()
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None

@@ -1,0 +1,29 @@
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+import shardfuse as sf
+from tests.frontend.pytorch.one_device import as_on_one_device
+from tests.frontend.pytorch.ranks import drawn
+
+TARGET = torch.tensor([3, 0, -100, 6, 3])
+
+
+@as_on_one_device()
+def test_the_gradient_of_cross_entropy(on):
+    logits, weights, upstream = drawn((5, 7), (7,), (5,))
+    leaf = on.shard(logits, None, "x").requires_grad_()
+
+    def losses(x):
+        cases = itertools.product(["mean", "sum", "none"], [None, weights.abs()])
+        found = [F.cross_entropy(x, TARGET, w, reduction=how) * upstream for how, w in cases]
+        return [*found, F.cross_entropy(x, TARGET.clamp(min=0), ignore_index=3)]
+
+    sum(x.sum() * n for n, x in enumerate(on.compile(losses)(leaf), 1)).backward()
+    return leaf.grad
+
+
+def test_it_takes_one_kernel():
+    plan = sf.compile(F.cross_entropy).explain(torch.empty(5, 7, requires_grad=True), TARGET)
+    assert len(plan.backward.kernels) == 1
