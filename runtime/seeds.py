@@ -7,14 +7,15 @@ from contextlib import contextmanager
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-_GENERATOR = threading.RLock()
+_GENERATOR = threading.RLock()  # simulated ranks share it
 # By storage, as autograd hands a saved tensor back as another object.
 _KNOWN = WeakIdKeyDictionary()
 
 
 def draw_seed() -> int:
     """From torch's CPU generator, which `torch.manual_seed` sets and no GPU is waited for."""
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
+    with _GENERATOR:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def derived(seed: int, *numbers: int) -> int:

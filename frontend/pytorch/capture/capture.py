@@ -226,14 +226,14 @@ class _Run:
         if not outputs:
             return None
         contents = [self.recording.contents(fake).root for fake in self._fakes]
-        values = [own.value for own in contents]
+        held = [own.value for own in contents]
         before = [(write, list(map(id, values))) for write, values in self._snapshot.writes()]
         with self._stand_ins, self._tracer.following():
             backward = record_backward(self.recording, self._leaves, outputs)
         for write, values in self._snapshot.writes():
             if (write, list(map(id, values))) not in before:
                 raise CaptureError(f"the function's backward changes {write.table.path}")
-        if any(own.value is not value for own, value in zip(contents, values, strict=True)):
+        if any(own.value is not value for own, value in zip(contents, held, strict=True)):
             raise CaptureError(
                 "the function's backward updates a tensor, as a checkpoint does when it runs a "
                 "batch norm again; parallelize's recompute= updates it only once"
