@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property, partial
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from shardfuse.errors import CommunicationError
 from shardfuse.launch.job import Job
 from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure, messages
 from shardfuse.launch.transports.mpi_halves import HALVES, as_integers, half_sums
-from shardfuse.launch.transports.progress_thread import ProgressThread
+from shardfuse.launch.transports.progress_thread import ProgressThread, progress_thread
 
 # Kills its parent, unless its input is closed in time.
 _TIMER = """
@@ -97,6 +97,7 @@ class MpiTransport:
     def __init__(self, job: Job, timeout: float) -> None:
         self._mpi = mpi = start_mpi(job, timeout)
         self._rank = job.rank
+        self._progress = progress_thread(mpi)
         self._reductions = {"sum": mpi.SUM, "prod": mpi.PROD, "max": mpi.MAX, "min": mpi.MIN}
         self._reductions |= half_sums(mpi)
         self._teams: dict[tuple[int, ...], Any] = {}
@@ -111,12 +112,6 @@ class MpiTransport:
         if progress := self._progress if is_large else None:
             progress.hand_over(requests)
         return partial(self._wait, collective, requests, progress)
-
-    @cached_property
-    def _progress(self) -> ProgressThread | None:
-        """None if the user started MPI for one thread. Data then moves during the waits."""
-        has_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
-        return ProgressThread(self._mpi) if has_threads else None
 
     def _wait(
         self, collective: Collective, requests: list[Any], progress: ProgressThread | None
@@ -191,7 +186,8 @@ class MpiTransport:
     def _new_team(self, ranks: tuple[int, ...]) -> Any:
         """A communicator of our own, apart from the user's messages. Only members make it."""
         world = self._mpi.COMM_WORLD
-        self._teams[ranks] = world.Create_group(world.group.Incl(list(ranks)))
+        with self._progress.paused() if self._progress else nullcontext():
+            self._teams[ranks] = world.Create_group(world.group.Incl(list(ranks)))
         return self._teams[ranks]
 
 

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 import torch
 
@@ -57,3 +59,16 @@ def test_the_private_transport_has_teams_of_its_own(communicator):
     for wait in reversed(waits):
         wait()
     assert (seed.item(), ones.item()) == (2**62, len(everyone))
+
+
+def test_a_rank_that_is_done_still_delivers_its_messages(communicator):
+    """MPICH queues what its 64 cells of shared memory have no room for, and calls it done."""
+    transport, rank = communicator.transport(CPU), communicator.rank()
+    broadcast = Collective(Kind.broadcast, tuple(range(communicator.size())), root=0)
+    for count in range(60, 100, 2) if transport.name == "mpi" else [4]:
+        buffers = [torch.full([2048], float(rank or n)) for n in range(count)]
+        time.sleep(0.01 * bool(rank))
+        for wait in [transport.post(broadcast, buffer[:0], buffer) for buffer in buffers]:
+            wait()
+        communicator.barrier()  # which makes no MPI call
+        assert [buffer[-1] for buffer in buffers] == list(range(count))
