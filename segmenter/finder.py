@@ -58,6 +58,7 @@ def _merge(search: Search) -> None:
     merging.keep_casts_close(search)
     if options.run_combine_reductions:
         merging.combine_reductions(search)
+        merging.complete_normalizations(search)
     if options.run_herrmann_merge:
         merging.merge_by_levels(search)
     has_merged = True

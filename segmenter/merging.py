@@ -6,7 +6,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Expr
 from shardfuse.segmenter.graph import Node, by_position
-from shardfuse.segmenter.rules import HORIZONTAL
+from shardfuse.segmenter.rules import HORIZONTAL, Pattern
 from shardfuse.segmenter.search import Search
 
 # Keeps the search linear for a tensor with very many readers.
@@ -55,6 +55,23 @@ def combine_reductions(search: Search) -> None:
                 search.merge([first, *between, last], "combining reductions", is_acyclic=True)
         elif earlier.inputs[0] is expr.inputs[0]:
             search.merge([first, last], "combining reductions", is_acyclic=True)
+
+
+def complete_normalizations(search: Search) -> None:
+    """An op that applies a group's statistics to one of its rows joins it, so no row is stored.
+
+    Otherwise the log of a softmax's sum may go to the loss first, and keep the two apart.
+    """
+    graph = search.graph
+    for expr in search.exprs:
+        for row in operands(expr) if expr.op.kind is ops.OpKind.POINTWISE else ():
+            if row.producer not in graph.node_of or row.producer.op.kind is ops.OpKind.REDUCTION:
+                continue
+            first, last = graph.node_of[row.producer], graph.node_of[expr]
+            if first.pattern is not Pattern.REDUCE or first is last:
+                continue
+            if between := graph.on_paths(first, last, limit=search.options.max_ops_per_group):
+                search.merge([first, *between, last], "stitch", is_acyclic=True)
 
 
 def merge_by_levels(search: Search) -> None:

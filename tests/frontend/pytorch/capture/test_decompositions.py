@@ -27,3 +27,12 @@ def test_the_gradient_of_cross_entropy(on):
 def test_it_takes_one_kernel():
     plan = sf.compile(F.cross_entropy).explain(torch.empty(5, 7, requires_grad=True), TARGET)
     assert len(plan.backward.kernels) == 1
+
+
+def test_the_forward_reads_half_logits_once_and_writes_their_log_softmax_once():
+    def loss(x):
+        return F.cross_entropy(x.float().view(5, -1), TARGET)
+
+    logits = torch.empty(1, 5, 4096, dtype=torch.bfloat16, requires_grad=True)
+    kernels = sf.compile(loss).explain(logits).kernels
+    assert sum(x.bytes_moved for x in kernels) < (2 + 4 + 2.5) * logits.numel()
