@@ -27,7 +27,7 @@ from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTran
 from shardfuse.launch.transport import Kind, Transport
 from shardfuse.multidevice.decomposition.experts import row_counts
 from shardfuse.multidevice.host.call_seed import CallSeed
-from shardfuse.multidevice.host.exchange import Exchange
+from shardfuse.multidevice.host.exchange import IN_PLACE, Exchange
 from shardfuse.multidevice.host.failures import Failures
 from shardfuse.multidevice.host.host_ir import (
     CountRows,
@@ -331,7 +331,8 @@ def _returned_buffers(program: HostProgram) -> set[str]:
     """Those of the outputs, and those whose memory an output may take over."""
     names = {output.buffer.name for output in program.outputs if isinstance(output, View)}
     for step in reversed(program.steps):
-        if isinstance(step, Alloc | Post) and any(x.name in names for x in step.written):
+        is_in_place = isinstance(step, Post) and step.communication.kind in IN_PLACE
+        if (is_in_place or isinstance(step, Alloc)) and any(x.name in names for x in step.written):
             names.update(buffer.name for buffer in step.buffers)
     return names
 

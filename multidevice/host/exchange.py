@@ -10,7 +10,7 @@ from shardfuse.multidevice.host.staging import Staging
 from shardfuse.multidevice.resharding.communication import Transfer
 from shardfuse.runtime.kernels.kernel import Backend
 
-_IN_PLACE = (Kind.all_reduce, Kind.reduce, Kind.broadcast)
+IN_PLACE = (Kind.all_reduce, Kind.reduce, Kind.broadcast)
 
 
 class Exchange:
@@ -63,7 +63,7 @@ class Exchange:
                 send.zero_()
             if source is not None:
                 self._sent.pack(source, send)
-        if collective.kind in _IN_PLACE:
+        if collective.kind in IN_PLACE:
             is_ours = source is None or self._may_overwrite or send.data_ptr() != source.data_ptr()
             send, receive = self._nothing, send if is_ours else self._new_send().copy_(send)
         else:

@@ -3,7 +3,9 @@ import random
 import pytest
 import torch
 
+import shardfuse as sf
 from shardfuse import FusionDefinition
+from shardfuse.multidevice.simulator import simulate
 from shardfuse.runtime.cpu.memory import RESULTS, SLACK, SMALLEST_BLOCK, Budget
 
 
@@ -73,3 +75,15 @@ def test_torchs_large_products_come_from_the_pool_too(dtype):
         for found, expected in zip(fd.execute(inputs), (product + bias, product), strict=True):
             pooled = [kept.address for kept in RESULTS._kept[found.nbytes]]
             assert torch.equal(found, expected) and found.data_ptr() in pooled
+
+
+def test_what_a_reduce_scatter_sends_is_not_kept_as_a_result():
+    """Whole gradients in that pool would each stay, and fragment the C library's heap."""
+    mesh, x = sf.DeviceMesh([0, 1], ["x"]), torch.ones(2, 2 * SMALLEST_BLOCK + 6)
+
+    def summed(_):
+        total = sf.compile(lambda x: x.exp().sum(0), out_specs=sf.P("x"))
+        return total(sf.shard(x, mesh, sf.P("x"))).local
+
+    shard, _ = simulate(2, summed)
+    assert RESULTS._kept.get(shard.nbytes) and not RESULTS._kept.get(2 * shard.nbytes)
