@@ -86,6 +86,7 @@ def training_peak(make_parallel, width, rows):
             with sf.meta_parameters():
                 model = Regressor(LAYERS, own_width)
             parallel = make_parallel(model).to_empty(device="cpu")
+            torch.manual_seed(0)  # copies of a weight must be the same
             for weight in parallel.parameters():
                 weight.local.normal_(std=0.01)
             optimizer, batch = (

@@ -17,6 +17,7 @@ import statistics
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -45,7 +46,10 @@ def parsed_options():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--scale", type=float, default=1.0, help="times the tokens or the rows")
     parser.add_argument("--rounds", type=int, default=15)
-    return parser.parse_args()
+    options = parser.parse_args()
+    if not all(map(find_spec, ["matplotlib", *["jax"] * ("JAX" in options.peers)])):
+        parser.error("this needs matplotlib and JAX; install the 'benchmarks' extra")
+    return options
 
 
 def best_seconds(function):

@@ -11,7 +11,7 @@ from benchmarks import cpu_kernels, gpu_check, planning
 from benchmarks.checks import attention
 from benchmarks.device_checks import all_checks
 from benchmarks.programs import PROGRAMS
-from tests.launchers import ROOT, launch
+from tests.launchers import ROOT, launch, succeeded
 
 
 def dry_run(*patterns, **environment):
@@ -140,3 +140,16 @@ def test_a_checkout_against_itself():
     sizes = ("--width", 16, "--layers", 1, "--rounds", 2)
     job = launch("python", 1, "benchmarks/against.py", ROOT, *sizes, timeout=300)
     assert re.findall(r"^(\w+) +\d", job.stdout, re.M) == ["tiny", "token", "step"], job.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("ranks", "command", "report"),
+    [
+        (2, "memory.py dp", "MiB of parameters"),
+        (1, "fsdp_memory.py --layers 1 --width 64 --tokens 8 --checkpoint", "of FSDP2's memory"),
+    ],
+)
+def test_a_benchmark_of_memory_runs(ranks, command, report):
+    job = launch("mpirun" if ranks > 1 else "python", ranks, *f"benchmarks/{command}".split())
+    assert report in succeeded(job)
