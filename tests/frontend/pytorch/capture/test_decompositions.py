@@ -29,10 +29,12 @@ def test_it_takes_one_kernel():
     assert len(plan.backward.kernels) == 1
 
 
-def test_the_forward_reads_half_logits_once_and_writes_their_log_softmax_once():
-    def loss(x):
-        return F.cross_entropy(x.float().view(5, -1), TARGET)
+def test_the_forward_reads_the_logits_once_and_writes_their_log_softmax_once():
+    def loss(hidden, head):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = F.linear(hidden, head)
+            return F.cross_entropy(logits.float().view(-1, 96), TARGET.repeat(20)), logits
 
-    logits = torch.empty(1, 5, 4096, dtype=torch.bfloat16, requires_grad=True)
-    kernels = sf.compile(loss).explain(logits).kernels
-    assert sum(x.bytes_moved for x in kernels) < (2 + 4 + 2.5) * logits.numel()
+    hidden, head = (torch.empty(x, requires_grad=True) for x in ([1, 100, 2], [96, 2]))
+    kernels = sf.compile(loss).explain(hidden, head).kernels
+    assert sum(x.bytes_moved for x in kernels) < (2 + 4 + 1) * 100 * 96
