@@ -13,9 +13,8 @@ from shardfuse.ir.ops.attrs import IndexAttrs
 
 class IndexOps(ReductionOps):
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
-        """The axes of `index` take the place of axis `dim`."""
-        attrs = IndexAttrs(self._axis(dim, self._tensor(arg).ndim))
-        return self._record_tensor(ops.INDEX_SELECT, self._indices(index), arg, attrs=attrs)
+        """The axes of `index` take the place of axis `dim`. As in torch, a 0-d one leaves a 1."""
+        return self._picked(arg, self._with_rank(self._tensor(index), 1), dim)
 
     def embedding_fwd(
         self,
@@ -31,7 +30,7 @@ class IndexOps(ReductionOps):
         indices, table = self._tensor(input), self._tensor(weight)
         if indices.data_type.kind is not Kind.INTEGER or table.ndim != 2:
             raise self._error(f"{indices} must hold integers, and {table} be 2-D")
-        rows = self.index_select(table, indices, 0)
+        rows = self._picked(table, indices, 0)
         if max_norm is None:
             return rows
         power = 2.0 if norm_type is None else norm_type
@@ -50,7 +49,7 @@ class IndexOps(ReductionOps):
             raise TypeError(f"select takes an integer scalar as its index, not {scalar}")
         if not isinstance(scalar.value, int):  # as data, a new value needs no new plan
             place = self.where(self.lt(scalar, 0), self.add(scalar, tensor.size(axis)), scalar)
-            return self.index_select(tensor, self.full([], place, DataType.Int), axis)
+            return self._picked(tensor, self.full([], place, DataType.Int), axis)
         starts: list[Size] = [0] * tensor.ndim
         ends: list[Size] = list(tensor.shape())
         starts[axis] = scalar if scalar.value >= 0 else self.add(scalar, tensor.size(axis))
@@ -161,6 +160,10 @@ class IndexOps(ReductionOps):
     def csr_row_sum(self, indptr: TensorView, values: TensorView) -> TensorView:
         rows = self._csr_rows(indptr, values)
         return self.segment_sum(values, rows, self.sub(indptr.size(0), 1))
+
+    def _picked(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
+        attrs = IndexAttrs(self._axis(dim, self._tensor(arg).ndim))
+        return self._record_tensor(ops.INDEX_SELECT, self._indices(index), arg, attrs=attrs)
 
     def _scattered(
         self, op: ops.Op, start: TensorView, index: TensorView, src: TensorView, axis: int

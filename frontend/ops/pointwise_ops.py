@@ -10,6 +10,7 @@ from shardfuse.frontend.ops.promotion import promoted
 from shardfuse.frontend.ops.recorder import Operand, Recorder, check_dtype
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
+from shardfuse.ir.graph.tensor_view import tensors
 from shardfuse.ir.graph.values import Scalar, Val
 
 # The results are typed Any: a tensor if any operand is one, else a scalar.
@@ -187,8 +188,10 @@ class PointwiseOps(Recorder):
         test, branches = self._value(condition), [self._value(a), self._value(b)]
         if test.data_type is not DataType.Bool:
             raise self._error(f"the condition {test} must be Bool; compare or cast it")
-        # Beside a tensor, Python floats are Float.
-        dtype = promoted([test, *branches])
+        # Beside a tensor, Python floats are Float. Scalars that were defined have their own say.
+        dtype, defined = promoted([test, *branches]), [x for x in (a, b) if isinstance(x, Scalar)]
+        if defined and not tensors(branches) and promoted(defined).kind is dtype.kind:
+            dtype = promoted(defined)
         return self._pointwise(ops.WHERE, dtype, test, *(self._cast(v, dtype) for v in branches))
 
     def clamp(

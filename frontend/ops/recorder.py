@@ -218,6 +218,9 @@ class Recorder:
         is_exact = value.data_type in PYTHON_TYPES
         if is_exact and isinstance(value, Scalar) and isinstance(value.value, Number):
             return constant(self._fusion, value.value, dtype)
+        is_real = dtype.kind in (Kind.INTEGER, Kind.FLOATING)
+        if isinstance(value, Scalar) and value.data_type.is_complex and is_real:
+            self._refuse(value, "use real, imag or abs first")
         return self._record(ops.CAST, [value], dtype)
 
     def _with_rank(self, tensor: TensorView, ndim: int) -> TensorView:
