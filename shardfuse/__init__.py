@@ -17,6 +17,7 @@ from shardfuse.frontend.pytorch.files.checkpoints import (
     save_checkpoint,
 )
 from shardfuse.frontend.pytorch.files.weights import load_safetensors, meta_parameters
+from shardfuse.frontend.pytorch.lowering.factor_rules import register_factors
 from shardfuse.frontend.pytorch.specs import P, Split
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, from_local, shard
 from shardfuse.ir.dtypes import DataType
@@ -73,6 +74,7 @@ __all__ = [
     "parallelize",
     "plans",
     "pytorch_utils",
+    "register_factors",
     "save_checkpoint",
     "schedule",
     "segmenter",

@@ -214,7 +214,7 @@ SCANS = {
 # The first `count` values in sorted order, and their indices. Equal values keep their order.
 TOPK = Op("topk", LIBRARY, shapes.topk, factors.topk, TopKAttrs)
 # An op of torch's that has no row here. Only the PyTorch front end records it.
-TORCH = Op("torch", LIBRARY, None, factors.foreign, ForeignAttrs)
+TORCH = Op("torch", LIBRARY, None, factors.foreign, ForeignAttrs, combine="sum")
 # A number from torch's generator: new for each call, and the same on every rank. With a `number` it
 # is one op's own, and the host knows it, as torch's random ops need.
 SEED = Op("seed", LIBRARY, None, factors.whole, SeedAttrs)

@@ -102,7 +102,7 @@ class TopKAttrs(AxisAttrs):
 @dataclass(frozen=True)
 class ProductAttrs(PartialAttrs):
     # Whether a product of halves stays in the type that it is summed in.
-    widens: bool = False
+    widens: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class ForeignCall(Protocol):
 
 
 @dataclass(frozen=True)
-class ForeignAttrs(Attrs):
+class ForeignAttrs(ProductAttrs):
     call: ForeignCall
     sizes: Shape
     can_fail: bool = False  # on its operands' values

@@ -229,7 +229,9 @@ def restack(shapes: Sequence[Shape], attrs: AxisAttrs) -> list[Factor]:
 
 
 def foreign(shapes: Sequence[Shape], attrs: ForeignAttrs) -> list[Factor]:
-    return _by_label(attrs.call.labels)
+    """A factor that the results lack is summed over."""
+    labels = attrs.call.labels
+    return _by_label(labels, [label for row in labels for label in row if label not in labels[-1]])
 
 
 def _other_axes(shape: Shape, attrs: AxisAttrs, own: Hashable = None) -> list[Hashable]:

@@ -75,7 +75,11 @@ def _pack(inputs: Tensors, attrs: PackAttrs, wanted: int) -> Tensors:
 
 
 def _foreign(inputs: Tensors, attrs: ForeignAttrs, wanted: int) -> Tensors:
-    return attrs.call(inputs, evaluate_all(attrs.sizes, {}))[:wanted]
+    sizes = evaluate_all(attrs.sizes, {})
+    if not attrs.widens:
+        return attrs.call(inputs, sizes)[:wanted]
+    wide = [x.float() if x.dtype in (torch.bfloat16, torch.float16) else x for x in inputs]
+    return [attrs.call(wide, sizes)[0].float()]
 
 
 LIBRARY: dict[ops.Op, LibraryFunction] = {

@@ -32,6 +32,30 @@ def _nll_loss_backward(
     return torch.where(is_target, -by_row if weight is None else -by_row * weight, 0)
 
 
-DECOMPOSITIONS: ChainMap[Any, Any] = ChainMap(
-    {torch.ops.aten.nll_loss_backward.default: _nll_loss_backward}, decomposition_table
-)
+def _group_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    batch: int,
+    channels: int,
+    points: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    """torch's goes through `as_strided` on a CPU."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    grouped = x.to(wide).reshape(batch, groups, channels // groups, points)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    scale = torch.rsqrt(variance + eps)
+    result = (grouped - mean) * scale
+    result = result if weight is None else result * weight.view(groups, -1, 1)
+    result = result if bias is None else result + bias.view(groups, -1, 1)
+    statistics = (each.view(batch, groups).to(x.dtype) for each in (mean, scale))
+    return result.view(x.shape).to(x.dtype), *statistics
+
+
+_OWN = {
+    torch.ops.aten.nll_loss_backward.default: _nll_loss_backward,
+    torch.ops.aten.native_group_norm.default: _group_norm,
+}
+DECOMPOSITIONS: ChainMap[Any, Any] = ChainMap(_OWN, decomposition_table)

@@ -86,6 +86,18 @@ def _pow(at: Site, base: Any, exponent: Any) -> Any:
     return at.ops.pow(at.computed(base), at.computed(exponent))
 
 
+@RULES.add("hypot prims.hypot")
+def _hypot(at: Site, a: Any, b: Any) -> Any:
+    return at.ops.abs(at.ops.complex(at.computed(a), at.computed(b)))
+
+
+@RULES.add("fmax fmin prims.fmax prims.fmin")
+def _extreme_number(at: Site, a: Any, b: Any) -> Any:
+    a, b, fd = at.computed(a), at.computed(b), at.ops
+    extreme = fd.maximum(a, b) if at.node.name.endswith("max") else fd.minimum(a, b)
+    return fd.where(fd.isnan(a), b, fd.where(fd.isnan(b), a, extreme))
+
+
 @RULES.add("round")
 def _round(at: Site, x: TensorView, decimals: int = 0) -> Any:
     decline_if(decimals)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardfuse.frontend.pytorch.lowering.site import Rules, Site, decline_if, fitting
@@ -129,6 +129,48 @@ def _select_scatter(at: Site, base: TensorView, new: TensorView, dim: int, index
     return _slice_scatter(at, base, at.reshape(new, with_size(at.shape, axis, 1)), axis, index)
 
 
+class _Diagonal:
+    """A diagonal, as places along its two axes, which are moved last and flattened."""
+
+    def __init__(
+        self, at: Site, x: TensorView, length: Extent, offset: Any, dim1: int, dim2: int
+    ) -> None:
+        decline_if(not isinstance(offset, int))
+        both = [dim1 % x.ndim, dim2 % x.ndim]
+        self.order = [*(axis for axis in range(x.ndim) if axis not in both), *both]
+        self.moved = at.permute(x, self.order)
+        *batch, rows, columns = self.moved.extents
+        self.flat = at.reshape(self.moved, (*batch, rows * columns))
+        start = offset if offset >= 0 else -offset * columns
+        self.places = at.ops.iota(*at.sizes((length, start, columns + 1)))
+
+
+@RULES.add("diagonal")
+def _diagonal(at: Site, x: TensorView, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    own = _Diagonal(at, x, at.shape[-1], offset, dim1, dim2)
+    return _at_places(at, ops.INDEX_SELECT, x.ndim - 2, own.places, own.flat)
+
+
+@RULES.add("diagonal_scatter")
+def _diagonal_scatter(
+    at: Site, base: TensorView, new: TensorView, offset: Any = 0, dim1: int = 0, dim2: int = 1
+) -> Any:
+    own, axis = _Diagonal(at, base, new.extents[-1], offset, dim1, dim2), new.ndim - 1
+    spread = at.ops.broadcast_in_dim(own.places, new.shape(), [axis])
+    flat = _at_places(at, ops.SCATTER, axis, spread, at.cast(new, at.dtype), own.flat)
+    back = [own.order.index(axis) for axis in range(base.ndim)]
+    return at.permute(at.reshape(flat, own.moved.extents), back)
+
+
+@RULES.add("unfold")
+def _unfold(at: Site, x: TensorView, dim: int, size: Any, step: Any) -> TensorView:
+    decline_if(not x.ndim)
+    axis, fd = dim % x.ndim, at.ops
+    starts = fd.broadcast(fd.iota(at.scalar(at.shape[axis]), None, step), [False, True])
+    windows = _at_places(at, ops.INDEX_SELECT, axis, fd.add(starts, fd.iota(size)), x)
+    return at.permute(windows, [*range(axis + 1), *range(axis + 2, x.ndim + 1), axis + 1])
+
+
 @RULES.add("constant_pad_nd")
 def _pad(at: Site, x: TensorView, widths: Sequence[Any], value: Any = 0) -> TensorView:
     return at.ops.pad(x, widths, fitting(value, at.dtype))
@@ -194,7 +236,25 @@ def _gather(at: Site, x: TensorView, dim: int, index: TensorView, **options: Any
 def _scatter(at: Site, x: TensorView, dim: int, index: TensorView, source: Any, **how: Any) -> Any:
     decline_if(how or (at.node.name == "scatter_add" and at.dtype is DataType.Bool))
     _check_index(index, x, dim, *[source] * isinstance(source, TensorView))
-    return getattr(at.ops, at.node.name)(x, index, fitting(source, at.dtype), dim)
+    axis, fd = dim % x.ndim, at.ops
+    covered = with_size(index.extents, axis, x.extents[axis])
+    return _on_corner(
+        at,
+        x,
+        covered,
+        lambda part: getattr(fd, at.node.name)(part, index, fitting(source, at.dtype), dim),
+    )
+
+
+def _on_corner(
+    at: Site, x: TensorView, shape: Shape, update: Callable[[TensorView], TensorView]
+) -> TensorView:
+    """Updates the leading entries of each axis. The capture holds while the same are short."""
+    for axis, (used, size) in enumerate(zip(shape, x.extents, strict=True)):
+        if at.now(at.scalar(used)) < at.now(at.scalar(size)):
+            part = _on_corner(at, at.narrow(x, axis, 0, used), shape, update)
+            return at.ops.cat([part, at.narrow(x, axis, used, size - used)], axis)
+    return update(x)
 
 
 class _Indexed:

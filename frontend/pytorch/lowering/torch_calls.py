@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from shardfuse.frontend.pytorch.graph.nodes import CaptureError
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node
+from shardfuse.frontend.pytorch.lowering.factor_rules import Labels, labels_of
 from shardfuse.frontend.pytorch.lowering.site import Site
+from shardfuse.frontend.pytorch.torch_private import schema_of
 from shardfuse.ir import ops
+from shardfuse.ir.extent import Extent, Shape
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar
 from shardfuse.ir.ops.attrs import ForeignAttrs
+from shardfuse.ir.ops.shapes import Reduced
 from shardfuse.runtime.seeds import on_host, seeded
 from shardfuse.runtime.torch_private import tree_leaves, tree_map, tree_map_only
+from shardfuse.runtime.torch_types import TORCH_DTYPES
 
-# These treat each entry of a batch by itself. With each: the rank of a batch (None: it always has
-# one), and which of its tensor operands have the batch axis.
-BATCHED: dict[str, tuple[int | None, tuple[int, ...]]] = {
-    "convolution": (None, (0,)),
-    **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"), (4, (0,))),
-    **dict.fromkeys(("avg_pool2d_backward", "_adaptive_avg_pool2d_backward"), (4, (0, 1))),
-    "max_pool2d_with_indices_backward": (4, (0, 1, 2)),
-    "convolution_backward": (0, ()),  # it sums over the batch
-}
+# These are recorded as they are, and never fail on their operands' values.
+KEPT_WHOLE = (
+    *("convolution", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"),
+    *("avg_pool2d_backward", "_adaptive_avg_pool2d_backward", "max_pool2d_with_indices_backward"),
+    "convolution_backward",
+)
+_WARNED_OF: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,11 +40,21 @@ class TorchCall:
     labels: Sequence[Sequence[Hashable]]
     is_random: bool  # then the last operand is a seed
     is_effect: bool
+    # The results'. With any factor, their global sizes follow those of the template.
+    dtypes: Sequence[torch.dtype]
 
     def __repr__(self) -> str:
         return str(self.op.overloadpacket)
 
     def __call__(self, operands: Sequence[Any], sizes: Sequence[int]) -> Sequence[Any]:
+        own = {
+            label: size
+            for x, labels in zip(operands, self.labels, strict=False)
+            for label, size in zip(labels, x.shape, strict=True)
+            if label is not None
+        }
+        if 0 in own.values():  # which many of torch's kernels refuse
+            return self._for_empty_shard(operands[0], own, sizes)
         # as_strided and its like count from the start of a dense buffer.
         dense = (
             x.clone() if x.storage_offset() else x for x in map(torch.Tensor.contiguous, operands)
@@ -59,6 +73,14 @@ class TorchCall:
         results = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         return [x.resolve_conj().resolve_neg().clone() if self.op.is_view else x for x in results]
 
+    def _for_empty_shard(
+        self, like: torch.Tensor, own: Mapping[Hashable, int], sizes: Sequence[int]
+    ) -> list[torch.Tensor]:
+        made = self.labels[-len(self.dtypes) :]
+        whole = iter(sizes[len(sizes) - sum(map(len, made)) :])
+        shapes = ([own.get(label, next(whole)) for label in labels] for labels in made)
+        return [like.new_zeros(x, dtype=y) for x, y in zip(shapes, self.dtypes, strict=True)]
+
 
 def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
     node, leaves = at.node, tree_leaves((arguments, named))
@@ -73,19 +95,72 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
             f"{node.op} at {node.source} runs through torch, and takes a float that changes "
             "between calls; pass a constant, or a tensor"
         )
-    inputs = tensors(leaves)
+    inputs, sizes = tensors(leaves), tuple(map(at.ops._extent, scalars))
     if is_random := node.is_random or bool(node.seed):
         inputs.append(at.host_seed())
     shapes = [*(x.extents for x in inputs), *at.shapes]
-    labels: list[list[Hashable]] = [[None] * len(shape) for shape in shapes]
-    rank, batched = BATCHED.get(node.name, (0, ()))
-    if batched and rank in (None, inputs[0].ndim):
-        for slot in (*batched, *range(len(inputs), len(shapes))):
-            labels[slot][0] = "batch"
+    names = (argument.name for argument in schema_of(node.op).arguments)
+    labels = labels_of(node, dict(zip(names, arguments, strict=False)) | named, at.shapes)
+    if labels is None:
+        _warn_once(node)
+        labels = [[None] * len(shape) for shape in shapes]
+    else:
+        sizes += tuple(size for shape in at.shapes for size in shape)
+    labels, extents = _matched(at, labels, shapes)
     template = tree_map_only((TensorView, Scalar), type, (arguments, named))
-    call = TorchCall(node.op, template, labels, is_random, node.is_effect)
+    dtypes = [TORCH_DTYPES[dtype] for dtype in at.dtypes]
+    call = TorchCall(node.op, template, labels, is_random, node.is_effect, dtypes)
+    summed = [Reduced(size) for label, size in extents.items() if label not in labels[-1]]
     fusion = at.ops._fusion
-    results = list(map(fusion.new_tensor, at.dtypes, at.shapes))
-    attrs = ForeignAttrs(call, tuple(map(at.ops._extent, scalars)), node.name not in BATCHED)
+    results = [
+        fusion.new_tensor(dtype, (*shape, *summed))
+        for dtype, shape in zip(at.dtypes, at.shapes, strict=True)
+    ]
+    attrs = ForeignAttrs(call, sizes, node.name not in KEPT_WHOLE)
     fusion.append(ops.TORCH, inputs, results, attrs, node.source)
     return results
+
+
+def convolution_backward(at: Site, gradient: TensorView, *rest: Any) -> list[Any]:
+    """One call for each gradient, as the input's keeps the batch and the others sum over it."""
+    found = []
+    for place, value in enumerate(at.node.results):
+        if value is None or not rest[-1][place]:
+            found += [] if value is None else [at.full(at.shapes[len(found)], 0, at.dtype)]
+        elif place == 2:
+            found.append(at.ops.sum(gradient, [0, *range(2, gradient.ndim)]))
+        else:
+            wanted = [n == place for n in range(3)]
+            node = replace(at.node, results=tuple(value if x else None for x in wanted))
+            own = slice(len(found), len(found) + 1)
+            alone = replace(at, node=node, shapes=at.shapes[own], dtypes=at.dtypes[own])
+            found += through_torch(alone, gradient, *rest[:-1], wanted)
+    return found
+
+
+def _matched(
+    at: Site, labels: Labels, shapes: Sequence[Shape]
+) -> tuple[Labels, dict[Hashable, Extent]]:
+    """The labels, less those of axes that broadcast, and each one's extent."""
+    extents: dict[Hashable, Extent] = {}
+    kept = [
+        [None if size == 1 else label for label, size in zip(row, shape, strict=True)]
+        for row, shape in zip(labels, shapes, strict=True)
+    ]
+    with at.ops._recording(at.node.name):
+        for row, shape in zip(kept, shapes, strict=True):
+            for label, size in zip(row, shape, strict=True):
+                if label is not None and extents.setdefault(label, size) != size:
+                    what = "the axes that its factor rule pairs"
+                    at.ops._require_equal(what, extents[label], size)
+    return kept, extents
+
+
+def _warn_once(node: Node) -> None:
+    if node.name not in _WARNED_OF and not node.is_effect:
+        _WARNED_OF.add(node.name)
+        warnings.warn(
+            f"{node.op} at {node.source} has no generated kernel, so it runs through torch on "
+            "whole operands",
+            stacklevel=2,
+        )

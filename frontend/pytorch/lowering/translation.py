@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +24,6 @@ from shardfuse.runtime.torch_types import DATA_TYPES
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
-
-_WARNED_OF: set[str] = set()
 
 
 class Translation:
@@ -80,15 +77,7 @@ class Translation:
         if node.name in RULES:
             with suppress(Declined):
                 return RULES[node.name](at, *arguments, **named)
-        result = through_torch(at, *arguments, **named)
-        if node.name not in _WARNED_OF and not node.is_effect:
-            _WARNED_OF.add(node.name)
-            warnings.warn(
-                f"{node.op} at {node.source} has no generated kernel, so it runs through torch on "
-                "whole operands",
-                stacklevel=2,
-            )
-        return result
+        return through_torch(at, *arguments, **named)
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Value):

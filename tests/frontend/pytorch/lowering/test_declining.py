@@ -5,7 +5,7 @@ import torch
 
 import shardfuse as sf
 from shardfuse.errors import DefinitionError
-from shardfuse.frontend.pytorch.lowering import translation
+from shardfuse.frontend.pytorch.lowering import torch_calls
 from shardfuse.frontend.pytorch.lowering.rules import RULES
 
 BYTES, FLAGS = torch.tensor([0, 7, 255], dtype=torch.uint8), torch.tensor([True, False, False])
@@ -29,12 +29,17 @@ DECLINED = {
 
 
 @pytest.mark.parametrize("name", DECLINED)
-def test_what_our_op_does_not_take_runs_through_torch(name, monkeypatch):
-    monkeypatch.setattr(translation, "_WARNED_OF", set())
+def test_what_our_op_does_not_take_runs_through_torch(name):
     function, *given = DECLINED[name]
+    compiled = sf.compile(function)
+    torch.testing.assert_close(compiled(*given), function(*given))
+    assert any(call.op.startswith("aten.") for call in compiled.explain(*given).library_calls)
+
+
+def test_an_op_with_no_factor_rule_warns(monkeypatch):
+    monkeypatch.setattr(torch_calls, "_WARNED_OF", set())
     with pytest.warns(UserWarning, match="has no generated kernel"):
-        found = sf.compile(function)(*given)
-    torch.testing.assert_close(found, function(*given))
+        sf.compile(torch.var)(BYTES * 1j)
 
 
 @pytest.mark.parametrize(
