@@ -11,6 +11,7 @@ from shardfuse.frontend.nvfuser.hand_scheduling import KernelExecutor, schedule
 from shardfuse.frontend.nvfuser.lru_cache import LRUCache, LruFusionCache
 from shardfuse.frontend.pytorch.api.compiled import compile, constrain
 from shardfuse.frontend.pytorch.api.modules import full_state_dict, parallelize
+from shardfuse.frontend.pytorch.api.pretrained import from_pretrained
 from shardfuse.frontend.pytorch.files.checkpoints import (
     has_checkpoint,
     load_checkpoint,
@@ -63,6 +64,7 @@ __all__ = [
     "constrain",
     "execute_with_dtensors",
     "from_local",
+    "from_pretrained",
     "full_state_dict",
     "has_checkpoint",
     "ir",

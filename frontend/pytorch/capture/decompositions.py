@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from shardfuse.frontend.pytorch.graph.nodes import name_of
 from shardfuse.frontend.pytorch.torch_private import decomposition_table
 
 _MEAN = 1  # as torch numbers reductions
@@ -51,11 +52,27 @@ def _group_norm(
     result = result if weight is None else result * weight.view(groups, -1, 1)
     result = result if bias is None else result + bias.view(groups, -1, 1)
     statistics = (each.view(batch, groups).to(x.dtype) for each in (mean, scale))
-    return result.view(x.shape).to(x.dtype), *statistics
+    return result.reshape(x.shape).to(x.dtype), *statistics
 
 
-_OWN = {
-    torch.ops.aten.nll_loss_backward.default: _nll_loss_backward,
-    torch.ops.aten.native_group_norm.default: _group_norm,
+def _grouped_mm(rows: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) -> Any:
+    return torch.ops.aten._grouped_mm(rows, weight, offs)
+
+
+def _grouped_mm_backward(
+    rows: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor, gradient: torch.Tensor
+) -> Any:
+    return _grouped_mm(gradient, weight.mT, offs), _grouped_mm(rows.mT, gradient, offs)
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "nll_loss_backward": _nll_loss_backward,
+    "native_group_norm": _group_norm,
+    # transformers' experts call these under any capture, unless they are bfloat16.
+    "transformers.grouped_mm_fallback": _grouped_mm,
+    "transformers.grouped_mm_fallback_backward": _grouped_mm_backward,
 }
-DECOMPOSITIONS: ChainMap[Any, Any] = ChainMap(_OWN, decomposition_table)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    return _OWN.get(name_of(op)) or decomposition_table.get(op)

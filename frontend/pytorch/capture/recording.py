@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
-from shardfuse.frontend.pytorch.capture.decompositions import DECOMPOSITIONS
+from shardfuse.frontend.pytorch.capture.decompositions import decomposition_of
 from shardfuse.frontend.pytorch.capture.domains import DOMAINS
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
 from shardfuse.frontend.pytorch.capture.reruns import Reruns
@@ -218,12 +218,12 @@ class Recording(TorchDispatchMode):
         return values[: len(arguments)], dict(zip(named, values[len(arguments) :], strict=True))
 
     def _decomposed(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
-        if op not in DECOMPOSITIONS or op.is_view:
+        if (decomposition := decomposition_of(op)) is None or op.is_view:
             return NotImplemented
         outer, self._is_decomposing = self._is_decomposing, True
         try:
             with self:
-                result = DECOMPOSITIONS[op](*arguments, **named)
+                result = decomposition(*arguments, **named)
                 if result is NotImplemented:
                     return result
                 # It may return an operand or a view of one, where the op makes a new tensor.

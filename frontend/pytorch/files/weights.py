@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import warnings
@@ -21,14 +22,16 @@ from torch.nn.modules.module import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardfuse.errors import InputError, ShardfuseError
-from shardfuse.frontend.pytorch.files.weight_files import DTYPES, Stored, stored_tensors
+from shardfuse.frontend.pytorch.files.conversions import Source, as_the_model_has_them
+from shardfuse.frontend.pytorch.files.weight_files import DTYPES, raw_bytes, stored_tensors
 from shardfuse.frontend.pytorch.placed import after_update, named_state, placed
 from shardfuse.frontend.pytorch.tensor.empty import reallocate_for_loading, unmark
 from shardfuse.frontend.pytorch.tensor.sharded_tensor import ShardedTensor, user_attributes
 from shardfuse.launch.communicator import Communicator
+from shardfuse.progress import progress
 
 # A tensor of the module, and what the files hold under its names.
-_Match = tuple[torch.Tensor, list[Stored]]
+_Match = tuple[torch.Tensor, list[Source]]
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _MOST_NAMED = 8
@@ -64,21 +67,39 @@ def load_safetensors(module: nn.Module, path: str | os.PathLike[str]) -> None:
     """Fills a parallelized module from a .safetensors file, an index of them, or a folder.
 
     A name in the file may lack the module's leading part, as "wte.weight" for
-    "transformer.wte.weight". If any rank cannot load all its tensors, all raise and change nothing.
+    "transformer.wte.weight". A model of transformers also gets the weights that transformers would
+    rename or stack. If any rank cannot load all its tensors, all raise and change nothing.
     """
     is_shared = any(isinstance(x, ShardedTensor) for x in named_state(module).values())
     with _failing_together() if is_shared else nullcontext():
-        stored = stored_tensors(Path(path))
+        stored = as_the_model_has_them(module, stored_tensors(Path(path)))
         matches = _matches(module, stored, path)
-        unused = stored.keys() - {source.name for _, sources in matches for source in sources}
+        used = {source.name for _, sources in matches for source in sources}
+        unused = {source.name for source in stored.values()} - used
         for tensor, sources in matches:
             for source in sources:
                 _check_kind(tensor, source, unused)
             if _device(tensor).type != "meta":
                 _check_values(tensor, sources)
     _warn_of_losses(module, matches, unused, path)
-    for tensor, sources in matches:
-        _fill(tensor, sources[0])
+    with progress("loading weights") as show:
+        for number, (tensor, sources) in enumerate(matches, 1):
+            show(f"loading weight {number} of {len(matches)}")
+            _fill(tensor, sources[0])
+
+
+def untie(module: nn.Module, path: Path) -> list[str]:
+    """Gives a parameter of its own to each tied name whose saved values differ. Returns those."""
+    stored = as_the_model_has_them(module, stored_tensors(path))
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    first, apart = dict[int, Source](), []
+    for name, parameter in parameters.items():
+        if name in stored and _differ(first.setdefault(id(parameter), stored[name]), stored[name]):
+            owner, _, attribute = name.rpartition(".")
+            own = nn.Parameter(torch.empty_like(parameter), parameter.requires_grad)
+            setattr(module.get_submodule(owner), attribute, own)
+            apart.append(name)
+    return apart
 
 
 @contextmanager
@@ -97,12 +118,12 @@ def _failing_together() -> Iterator[None]:
             raise InputError(f"rank {rank} {what}")
 
 
-def _matches(module: nn.Module, stored: Mapping[str, Stored], path: object) -> list[_Match]:
+def _matches(module: nn.Module, stored: Mapping[str, Source], path: object) -> list[_Match]:
     state = named_state(module)
     held = {id(tensor) for tensor in state.values()}
     saved = {name: x for name, x in module.state_dict(keep_vars=True).items() if id(x) in held}
     owners: dict[str, str] = {}
-    found = defaultdict[int, list[Stored]](list)
+    found = defaultdict[int, list[Source]](list)
     for name, tensor in saved.items():
         short = name.partition(".")[2]
         if (key := name if name in stored or short in state else short) in stored:
@@ -131,7 +152,7 @@ def _matches(module: nn.Module, stored: Mapping[str, Stored], path: object) -> l
     return [(tensors[key], sources) for key, sources in found.items()]
 
 
-def _check_kind(tensor: torch.Tensor, source: Stored, unused: Collection[str]) -> None:
+def _check_kind(tensor: torch.Tensor, source: Source, unused: Collection[str]) -> None:
     if source.shape != tuple(tensor.shape):
         raise InputError(
             f"{source} is {list(source.shape)}, but the model's is {list(tensor.shape)}; build "
@@ -152,12 +173,11 @@ def _check_kind(tensor: torch.Tensor, source: Stored, unused: Collection[str]) -
             )
 
 
-def _check_values(tensor: torch.Tensor, sources: Sequence[Stored]) -> None:
+def _check_values(tensor: torch.Tensor, sources: Sequence[Source]) -> None:
     """Reads the file only where names and types leave a doubt."""
     first, *others = sources
-    for other in dict.fromkeys(other for other in others if other != first):
-        pairs = zip(first.chunks(), other.chunks(), strict=True)
-        if first.type_name != other.type_name or not all(_same_bits(*pair) for pair in pairs):
+    for other in dict.fromkeys(others):
+        if _differ(first, other):
             raise InputError(
                 f"{first} and {other} differ, but are one tensor in the model; untie them, or "
                 "keep one of them in the file"
@@ -184,8 +204,17 @@ def _may_overflow(dtype: torch.dtype, wanted: torch.dtype) -> bool:
     return torch.finfo(dtype).max / 2 > torch.finfo(wanted).max
 
 
-def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+def _differ(first: Source, second: Source) -> bool:
+    if first == second or (first.type_name, first.shape) != (second.type_name, second.shape):
+        return first != second
+    return _digest(first) != _digest(second)
+
+
+def _digest(source: Source) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in source.chunks():
+        digest.update(raw_bytes(chunk))
+    return digest.digest()
 
 
 def _warn_of_losses(
@@ -216,13 +245,13 @@ def _device(tensor: torch.Tensor) -> torch.device:
     return Communicator.instance().device() if local.is_meta else local.device
 
 
-def _own_chunks(tensor: torch.Tensor, source: Stored) -> Iterator[torch.Tensor]:
+def _own_chunks(tensor: torch.Tensor, source: Source) -> Iterator[torch.Tensor]:
     local, shape, where = placed(tensor)
     if local.numel() and _device(tensor).type != "meta":
         yield from source.chunks(where.region(shape) if where else None)
 
 
-def _fill(tensor: torch.Tensor, source: Stored) -> None:
+def _fill(tensor: torch.Tensor, source: Source) -> None:
     local = placed(tensor).local
     if local.device != (device := _device(tensor)):
         local = reallocate_for_loading(tensor, device)
