@@ -331,8 +331,9 @@ def _returned_buffers(program: HostProgram) -> set[str]:
     """Those of the outputs, and those whose memory an output may take over."""
     names = {output.buffer.name for output in program.outputs if isinstance(output, View)}
     for step in reversed(program.steps):
-        is_in_place = isinstance(step, Post) and step.communication.kind in IN_PLACE
-        if (is_in_place or isinstance(step, Alloc)) and any(x.name in names for x in step.written):
+        if isinstance(step, Post) and step.communication.kind not in IN_PLACE:
+            continue
+        if isinstance(step, Alloc | Post) and any(x.name in names for x in step.written):
             names.update(buffer.name for buffer in step.buffers)
     return names
 

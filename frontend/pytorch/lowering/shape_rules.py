@@ -142,7 +142,7 @@ class _Diagonal:
         *batch, rows, columns = self.moved.extents
         self.flat = at.reshape(self.moved, (*batch, rows * columns))
         start = offset if offset >= 0 else -offset * columns
-        self.places = at.ops.iota(*at.sizes((length, start, columns + 1)))
+        self.places = at.ops.iota(at.scalar(length), at.scalar(start), at.scalar(columns + 1))
 
 
 @RULES.add("diagonal")

@@ -123,7 +123,7 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
 
 def convolution_backward(at: Site, gradient: TensorView, *rest: Any) -> list[Any]:
     """One call for each gradient, as the input's keeps the batch and the others sum over it."""
-    found = []
+    found: list[Any] = []
     for place, value in enumerate(at.node.results):
         if value is None or not rest[-1][place]:
             found += [] if value is None else [at.full(at.shapes[len(found)], 0, at.dtype)]
