@@ -158,3 +158,5 @@ def is_in_custom_forward() -> bool:
 
 # accelerate's private names: what an Accelerator has prepared.
 models_of, optimizers_of = attrgetter("_models"), attrgetter("_optimizers")
+# transformers' own: how a model's class builds it, and which weights keep a wider type.
+builder_of, dtype_planner_of = attrgetter("_from_config"), attrgetter("_get_dtype_plan")

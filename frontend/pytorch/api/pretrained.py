@@ -15,6 +15,7 @@ from shardfuse.errors import InputError
 from shardfuse.frontend.pytorch.api.modules import ParallelPlan, parallelize
 from shardfuse.frontend.pytorch.files.weights import load_safetensors, meta_parameters, untie
 from shardfuse.frontend.pytorch.placed import named_state
+from shardfuse.frontend.pytorch.torch_private import builder_of, dtype_planner_of
 from shardfuse.ir.mesh import DeviceMesh
 
 _BUILDING = threading.Lock()  # simulated ranks share torch's hooks and its default dtype
@@ -70,10 +71,10 @@ def _without_weights(model_class: Any, folder: Path, dtype: torch.dtype | None) 
         raise InputError(f"the model in {folder} is quantized; load one that is not")
     dtype = dtype or config.dtype or torch.float32
     with meta_parameters():
-        build = getattr(model_class, "from_config", None) or model_class._from_config
+        build = getattr(model_class, "from_config", None) or builder_of(model_class)
         model = build(config, dtype=dtype)
     # A model names the weights that a half type would spoil.
-    for pattern, wide in model._get_dtype_plan(dtype).items():
+    for pattern, wide in dtype_planner_of(model)(dtype).items():
         for name, tensor in named_state(model).items():
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(wide)

@@ -56,7 +56,7 @@ def _group_norm(
 
 
 def _grouped_mm(rows: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) -> Any:
-    return torch.ops.aten._grouped_mm(rows, weight, offs)
+    return torch.nn.functional.grouped_mm(rows, weight, offs=offs)
 
 
 def _grouped_mm_backward(
