@@ -1,6 +1,6 @@
 """torch's private and experimental names for symbolic sizes. They take seconds to import."""
 
-from torch._dynamo.source import ConstantSource
+from torch._dynamo.source import ConstantSource, EphemeralSource
 from torch.fx.experimental.symbolic_shapes import (
     SYMPY_INTERP,
     DimDynamic,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -67,7 +67,19 @@ class LibraryCallReport:
         return Entry("library", self.op, "", f"at {self.source}")
 
 
-Report = CollectiveReport | KernelReport | LibraryCallReport
+@dataclass(frozen=True)
+class BreakReport:
+    """The host waits here, and reads a tensor. `assumed` is what the later steps take it to be."""
+
+    source: str
+    assumed: tuple[Any, ...]
+
+    def _entry(self) -> Entry:
+        assumed = f"; what follows is for {', '.join(map(str, self.assumed))}" * bool(self.assumed)
+        return Entry("break", "reads a tensor", "", f"at {self.source}{assumed}")
+
+
+Report = CollectiveReport | KernelReport | LibraryCallReport | BreakReport
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,14 @@ class Plan:
         return [step for step in self.steps if isinstance(step, LibraryCallReport)]
 
     @property
+    def breaks(self) -> list[BreakReport]:
+        return [step for step in self.steps if isinstance(step, BreakReport)]
+
+    def _after(self, earlier: Sequence[Report]) -> Plan:
+        own = {len(earlier) + place: step for place, step in self._host_steps.items()}
+        return replace(self, steps=(*earlier, *self.steps), _host_steps=own)
+
+    @property
     def cuda_source(self) -> str:
         return "\n".join(dict.fromkeys(kernel.cuda_source for kernel in self.kernels))
 
@@ -115,7 +135,7 @@ class Plan:
             f"Plan for rank {self.rank}: {len(self.kernels)} kernels, "
             f"{len(self.library_calls)} library calls, "
             f"{len(self.collectives)} collectives ({moved})"
-        )
+        ) + f", {len(self.breaks)} graph breaks" * bool(self.breaks)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

@@ -43,7 +43,7 @@ summary {{ cursor: pointer }} :target {{ background: #fc03 }}
 
 @dataclass(frozen=True)
 class Entry:
-    """A kernel, a library call or a collective."""
+    """A kernel, a library call, a collective or a graph break."""
 
     kind: str
     name: str

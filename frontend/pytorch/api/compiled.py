@@ -24,6 +24,7 @@ from shardfuse.frontend.pytorch.api.repeat import repeater
 from shardfuse.frontend.pytorch.compiler.call import PreparedCall
 from shardfuse.frontend.pytorch.compiler.captured import Uncaptured
 from shardfuse.frontend.pytorch.compiler.function import Function
+from shardfuse.frontend.pytorch.compiler.subgraphs import RUNNER, Checker, Explainer, Runner
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError
 from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.specs import P, checked_spec
@@ -59,7 +60,9 @@ class Compiled:
         self._plan_options = plan_options = replace(plan_options, cuda_graph=bool(cuda_graph))
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
-        self._functions = PerRank(functools.partial(Function, function, out_specs, plan_options))
+        self._functions = PerRank(
+            functools.partial(Function, function, out_specs, plan_options, may_break=not fullgraph)
+        )
         self._out_specs, self._is_fullgraph = out_specs, fullgraph
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
@@ -69,7 +72,7 @@ class Compiled:
         repeat = function.repeat
         if repeat is not None and not named and (result := repeat(arguments)) is not None:
             return result
-        call, kind = self._prepare(arguments, named)
+        call, kind = self._prepare(arguments, named, RUNNER)
         if isinstance(call, Uncaptured):
             return self._run_op_by_op(call, kind, arguments, named)
         result = run(call, kind)
@@ -85,17 +88,17 @@ class Compiled:
 
     def explain(self, /, *arguments: Any, **named: Any) -> Plan:
         """What this call would do on this rank. It runs nothing, so meta tensors will do."""
-        call, _ = self._prepare(arguments, named)
+        call, _ = self._prepare(arguments, named, explainer := Explainer())
         if isinstance(call, Uncaptured):
             if self._is_fullgraph or not isinstance(call.error, CaptureError):
                 raise call.error
             return plan_of_op_by_op(call.error)
-        return call.explain()
+        return call.explain()._after(explainer.steps)
 
     def check(self, /, *arguments: Any, **named: Any) -> None:
         """Runs sharded and on one device, and raises at the first value that differs."""
         with torch.no_grad():
-            call, _ = self._prepare(arguments, named)
+            call, _ = self._prepare(arguments, named, Checker())
             if isinstance(call, Uncaptured):
                 raise call.error
             call.check()
@@ -116,13 +119,13 @@ class Compiled:
         tell_other_ranks(error, [*tree_leaves(given), *uncaptured.guard.objects])
 
     def _prepare(
-        self, arguments: Sequence[Any], named: Any
+        self, arguments: Sequence[Any], named: Any, runner: Runner
     ) -> tuple[PreparedCall | Uncaptured, Kind]:
         flattener = Flattener()
         structure = flattener.flatten((arguments, named))
         kind, call = self._kind_for(flattener), None
         if (hazard := hazard_in_context()) is None:
-            call = self._function().prepare(flattener, structure, whole=kind is as_plain)
+            call = self._function().prepare(flattener, structure, kind is as_plain, runner)
             if isinstance(call, PreparedCall):
                 hazard = (call := self._as_call(call)).hazard()
         if hazard is not None or call is None:
@@ -193,7 +196,8 @@ def compile(
     """Also a decorator, with or without arguments.
 
     `out_specs` is one P for every result, or a pytree like the result's, where None leaves one as
-    it was propagated. With `fullgraph`, a function that would run op by op is refused.
+    it was propagated. With `fullgraph`, a function whose graph would break, or that
+    would run op by op, is refused.
     """
     options = {
         "out_specs": out_specs,

@@ -20,6 +20,7 @@ from shardfuse.frontend.pytorch.api.kinds import Kind, as_plain
 from shardfuse.frontend.pytorch.compiler.call import PreparedCall
 from shardfuse.frontend.pytorch.compiler.captured import Uncaptured
 from shardfuse.frontend.pytorch.compiler.function import Function
+from shardfuse.frontend.pytorch.compiler.subgraphs import Runner
 from shardfuse.frontend.pytorch.data_parallel.calls import ReplicaCall, ReplicaFunction
 from shardfuse.frontend.pytorch.data_parallel.model import Model, State, has_stored
 from shardfuse.frontend.pytorch.data_parallel.uncaptured import run_uncaptured
@@ -99,10 +100,10 @@ class DataParallelForward(Forward):
             _RUNNING.reset(token)
 
     def _prepare(
-        self, arguments: Sequence[Any], named: Any
+        self, arguments: Sequence[Any], named: Any, runner: Runner
     ) -> tuple[PreparedCall | Uncaptured, Kind]:
         with self._running():
-            return super()._prepare(arguments, named)
+            return super()._prepare(arguments, named, runner)
 
     def _kind_for(self, arguments: Flattener) -> Kind:
         if any(isinstance(x, torch.Tensor) and distribution_of(x) for x in arguments.leaves):

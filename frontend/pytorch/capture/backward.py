@@ -80,8 +80,8 @@ def record_backward(
             totals.differentiate(reach, [*outputs.values()], tangents)
     except RuntimeError as error:
         backward.failure = error.with_traceback(None)
-        return backward
-    backward.gradients = {x: recording.value(total.detach()) for x, total in totals.found.items()}
+    else:
+        backward.gradients = {x: recording.value(y.detach()) for x, y in totals.found.items()}
     backward.nodes = recording.nodes[first:]
     return backward
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -18,12 +19,15 @@ from shardfuse.frontend.pytorch.capture.following import FollowedRecording, Stan
 from shardfuse.frontend.pytorch.capture.inputs import HeldNumber, Inputs
 from shardfuse.frontend.pytorch.capture.masks import Masks
 from shardfuse.frontend.pytorch.capture.outcome import Results, outcome_of
+from shardfuse.frontend.pytorch.capture.readings import Readings
 from shardfuse.frontend.pytorch.capture.recurrent import unrolled_recurrence
 from shardfuse.frontend.pytorch.graph.assumptions import Assumption
+from shardfuse.frontend.pytorch.graph.breaks import Break, Breaking, Reading
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Node, Value
 from shardfuse.frontend.pytorch.graph.results import Outcome, View
-from shardfuse.frontend.pytorch.graph.symbols import Symbols
+from shardfuse.frontend.pytorch.graph.symbols import Broken, Numbers, Symbols
 from shardfuse.frontend.pytorch.graph.trees import Builder, Flattener, Structure
+from shardfuse.frontend.pytorch.state.access import can_be_symbol, is_same_atom
 from shardfuse.frontend.pytorch.state.guard import Guard
 from shardfuse.frontend.pytorch.state.messages import Message
 from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
@@ -69,6 +73,26 @@ class Capture:
     # The arguments that are neither parameters nor have gradients.
     data: list[Value] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
+    breaks: Sequence[Break] = ()
+    # The last inputs, if the programs before the breaks have been cut off.
+    carried: Sequence[Value] = ()
+    # What stopped it after it had guessed at a break. It then only serves to read the true values.
+    failure: Exception | None = None
+
+    @property
+    def argument_count(self) -> int:
+        return len(self.inputs) - len(self.lifted) - len(self.carried)
+
+    def misfit(self, numbers: Numbers, readings: Sequence[Reading]) -> Broken | None:
+        """Why it does not serve a call with these numbers, and these values at the first breaks."""
+        numbers = list(numbers)
+        for at, reading in zip(self.breaks, readings, strict=False):
+            for was, now, is_symbol in zip_longest(at.reading, reading, at.is_symbol):
+                is_alike = is_symbol and type(now) is type(was) and can_be_symbol(now)
+                if not is_alike and not is_same_atom(was, now):
+                    return Broken(f"{at.source} read {was}, and now reads {now}")
+                numbers += [now] * is_symbol
+        return self.symbols.broken(numbers)
 
 
 def capture(
@@ -78,21 +102,22 @@ def capture(
     varying: Sequence[Any],
     varying_state: Collection[str],
     keeps_views: bool,
+    breaking: Breaking | None,
 ) -> tuple[Capture | Exception, Guard]:
     """Returns the capture, or why there is none, and the guard of the state that it read.
 
     Either way, that state is left as it was. `structure` is that of (args, kwargs). `varying` says,
-    for each leaf, what may change: a bool for a float, and for a tensor one for each axis.
+    for each leaf, what may change: a bool for a number, and for a tensor one for each axis.
     """
     made: Capture | Exception
     with _ONE_AT_A_TIME, progress("capturing"), _as_compiling():
-        run = _Run(inputs := Inputs(varying_state))
+        run = _Run(inputs := Inputs(varying_state), breaking)
         try:
             made = run.capture(function, arguments, structure, varying, keeps_views)
         except Unrepeatable as error:
-            made = CaptureError(str(error))
+            made = run.failed(CaptureError(str(error)))
         except Exception as error:
-            made = error
+            made = run.failed(error)
         finally:
             guard = inputs.snapshot.restore()
             run.recording.close()
@@ -102,11 +127,14 @@ def capture(
 
 
 class _Run:
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, breaking: Breaking | None) -> None:
         self._inputs, self._snapshot = inputs, inputs.snapshot
         self._reach = Reach(inputs.snapshot)
-        self._tracer = Tracer(self._reach, for_real)
-        self.recording = FollowedRecording(inputs.lifted, self._tracer)
+        self._tracer = Tracer(self._reach, for_real, inputs.symbols.is_of_sizes)
+        self._readings = breaking and Readings(
+            breaking.readings, inputs.symbols if breaking.reads_symbols else None
+        )
+        self.recording = FollowedRecording(inputs.lifted, self._readings, self._tracer)
         self._stand_ins = StandIns(self.recording, self._tracer)
         # For each input: the real tensor, its stand-in, its value, and its history at the start.
         self._real: list[torch.Tensor] = []
@@ -132,7 +160,7 @@ class _Run:
         for holder in builder.holders:
             self._reach.use_constant(type(holder), type(holder).__name__)
         by_input = dict(zip(self._values, enumerate(self._real), strict=True))
-        masks = Masks(recording.nodes, by_input, symbols.is_true)
+        self._masks = masks = Masks(recording.nodes, by_input, symbols.is_true)
 
         def call() -> Any:
             with self._stand_ins, self._tracer.following():
@@ -154,13 +182,30 @@ class _Run:
             made.first_check_of_backward = snapshot.count_checks()
             made.backward = self._backward(results.computed)
             self._note_lifted()
-        values = (value for node in recording.nodes for value in node.results if value)
-        symbols.settle(size for value in values for size in value.shape)
-        made.lifted, made.held_numbers = self._lifted(), self._inputs.held_numbers
         if self._tracer.messages[len(made.messages) :]:
             raise CaptureError("the function's backward prints or logs")
-        made.assumptions = list(masks.assumptions)
+        return self._finished(made)
+
+    def failed(self, error: Exception) -> Capture | Exception:
+        """A wrong guess may be to blame, and then the programs up to the breaks will show it."""
+        if self._readings is None or not self._readings.has_guessed:
+            return error
+        self._note_lifted()
+        nothing = Outcome(Flattener().flatten(None), {}, [], [], set())
+        nodes, symbols = list(self.recording.nodes), self._inputs.symbols
+        made = Capture(symbols, calling_line(), nothing, nodes, self._values, failure=error)
+        try:
+            return self._finished(made)
+        except CaptureError as other:
+            return other
+
+    def _finished(self, made: Capture) -> Capture:
+        values = (value for node in self.recording.nodes for value in node.results if value)
+        made.symbols.settle(size for value in values for size in value.shape)
+        made.lifted, made.held_numbers = self._lifted(), self._inputs.held_numbers
+        made.assumptions = list(self._masks.assumptions)
         made.absent_attributes = sorted(self._tracer.missed_attributes)
+        made.breaks = self._readings.breaks if self._readings else ()
         return made
 
     def _stand_in_for(
@@ -170,7 +215,7 @@ class _Run:
         stand_ins, data, fakes = [], [], {}
         for leaf, varies in zip(leaves, varying, strict=True):
             if not isinstance(leaf, torch.Tensor):
-                stand_ins.append(self._inputs.symbols.number(float(leaf)) if varies else leaf)
+                stand_ins.append(self._inputs.symbols.number(leaf) if varies else leaf)
                 continue
             if id(leaf) not in fakes:
                 fakes[id(leaf)] = fake = self._inputs.argument(leaf, varies)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.attention import unannounced
+from shardfuse.frontend.pytorch.capture.readings import Readings
 from shardfuse.frontend.pytorch.capture.recording import Recording
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.state.reach import Unrepeatable
@@ -48,9 +49,32 @@ _VIEW_IF_THEY_CAN = (
 )
 
 
+def _truth(x: Tensor) -> bool:
+    return bool(x if x.dtype is torch.bool else x != 0)
+
+
+def _with_numbers(index: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(map(_with_numbers, index))
+    if type(index) is slice:
+        return slice(*map(_with_numbers, (index.start, index.stop, index.step)))
+    is_number = isinstance(index, FakeTensor) and not index.ndim
+    return index.item() if is_number and index.dtype in (torch.int32, torch.int64) else index
+
+
+# torch's own would fix a number that they read, and each new one would need a capture.
+_WITH_SYMBOLS: dict[Any, Callable[..., Any]] = {
+    Tensor.__bool__: _truth,
+    Tensor.__getitem__: lambda x, index: x[_with_numbers(index)],
+    Tensor.__setitem__: lambda x, index, new: x.__setitem__(_with_numbers(index), new),
+}
+
+
 class FollowedRecording(Recording):
-    def __init__(self, stand_in: Callable[[Tensor], Tensor], tracer: Tracer) -> None:
-        super().__init__(stand_in)
+    def __init__(
+        self, stand_in: Callable[[Tensor], Tensor], readings: Readings | None, tracer: Tracer
+    ) -> None:
+        super().__init__(stand_in, readings)
         self._tracer = tracer
 
     def __torch_dispatch__(
@@ -84,6 +108,8 @@ class StandIns(TorchFunctionMode):
     ) -> Any:
         if not self._tracer.is_following:
             return function(*args, **kwargs or {})
+        if (readings := self._recording.readings) and function is Tensor.tolist:
+            return _unfollowed(self._tracer, readings.nested, self._recording.fake(args[0]))
         if cause := _NEED_REAL_TENSORS.get(function):
             refuse(cause, sys._getframe())
         arguments, named = _unfollowed(self._tracer, self._replaced, (args, kwargs or {}))
@@ -92,7 +118,9 @@ class StandIns(TorchFunctionMode):
                 return unannounced(function)(*arguments, **named)
         if any(type(x) in (FunctionType, MethodType) for x in (*arguments, *named.values())):
             return function(*arguments, **named)
-        result = _unfollowed(self._tracer, function, *arguments, **named)
+        result = _unfollowed(
+            self._tracer, _WITH_SYMBOLS.get(function, function), *arguments, **named
+        )
         if function in _VIEW_IF_THEY_CAN and args and isinstance(arguments[0], FakeTensor):
             self.taken_as_contiguous.add(self._recording.contents(arguments[0]).root)
         # An update in place returns its very operand.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -22,19 +21,19 @@ from shardfuse.ir.tiling import ways
 
 
 class HeldNumber(NamedTuple):
-    """A float among the state's objects, or the size of a tensor's axis there."""
+    """A number among the state's objects, or the size of a tensor's axis there."""
 
     number: int
     axis: int | None
 
 
 class Inputs:
-    """`varying` has the paths of the state's floats and tensors that have been seen to change."""
+    """`varying` has the paths of the state's numbers and tensors that have been seen to change."""
 
     def __init__(self, varying: Collection[str]) -> None:
         self.symbols = Symbols()
         self.mode = FakeTensorMode(shape_env=self.symbols.environment, allow_non_fake_inputs=True)
-        self.snapshot = Snapshot(self._held_float)
+        self.snapshot = Snapshot(self._held_number)
         # In the order of their symbols, which follow those of the arguments.
         self.held_numbers: list[HeldNumber] = []
         # By a stand-in's id, the leaf at which its gradient arrives.
@@ -79,8 +78,8 @@ class Inputs:
                 sizes, dtype=tensor.dtype, device=device, requires_grad=tensor.requires_grad
             )
 
-    def _held_float(self, path: str, value: float, number: int) -> Any:
-        if path not in self._varying or not math.isfinite(value):
+    def _held_number(self, path: str, value: float, number: int) -> Any:
+        if path not in self._varying:
             return value
         self.held_numbers.append(HeldNumber(number, None))
-        return self.symbols.number(float(value))
+        return self.symbols.number(value)

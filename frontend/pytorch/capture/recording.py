@@ -13,6 +13,7 @@ from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.decompositions import decomposition_of
 from shardfuse.frontend.pytorch.capture.domains import DOMAINS
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
+from shardfuse.frontend.pytorch.capture.readings import Readings
 from shardfuse.frontend.pytorch.capture.reruns import Reruns
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.lowering.rules import RULES
@@ -44,10 +45,16 @@ class _NoRule(Exception):
 
 
 class Recording(TorchDispatchMode):
-    """`stand_in` makes a fake tensor for a real one that the function finds by itself."""
+    """`stand_in` makes a fake tensor for a real one that the function finds by itself.
 
-    def __init__(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    With no `readings`, the graph may not break.
+    """
+
+    def __init__(
+        self, stand_in: Callable[[torch.Tensor], torch.Tensor], readings: Readings | None
+    ) -> None:
         super().__init__()
+        self.readings = readings
         self.nodes: list[Node] = []
         self.reruns = Reruns(self.nodes)
         # Real tensors in the order that they were met, each with its value at the start.
@@ -79,7 +86,7 @@ class Recording(TorchDispatchMode):
             return tensor
         if isinstance(tensor, FakeTensor):
             raise CaptureError(
-                f"{self._line()} reads a tensor that an earlier capture left behind; return what "
+                f"{self.line()} reads a tensor that an earlier capture left behind; return what "
                 "a compiled function makes, and keep it in no attribute or global"
             )
         if id(tensor) not in self._fakes:
@@ -112,7 +119,7 @@ class Recording(TorchDispatchMode):
         given = tuple(_each_tensor(x, self.value) for x in arguments)
         options = {key: _each_tensor(x, self.value) for key, x in named.items()}
         values = tuple(Value.like(x) if isinstance(x, torch.Tensor) else None for x in results)
-        node = self.reruns.add(Node(op, given, options, values, self._line()), is_kept)
+        node = self.reruns.add(Node(op, given, options, values, self.line()), is_kept)
         base = self.contents(arguments[0]) if node.is_view else None
         is_row_major = named.get("memory_format") is torch.contiguous_format or not node.operands
         for tensor, value in zip(results, node.results, strict=True):
@@ -135,7 +142,7 @@ class Recording(TorchDispatchMode):
 
     def _unknown_memory(self, op: object) -> CaptureError:
         return CaptureError(
-            f"{op} at {self._line()} reads the memory behind a tensor, and a compiled function "
+            f"{op} at {self.line()} reads the memory behind a tensor, and a compiled function "
             "lays memory out by itself; call it on x.clone(memory_format=torch.contiguous_format)"
         )
 
@@ -150,17 +157,25 @@ class Recording(TorchDispatchMode):
         named = {key: _each_tensor(x, self.fake) for key, x in (kwargs or {}).items()}
         try:
             return self._run(op, arguments, named)
-        except _NEEDS_DATA as error:
-            raise CaptureError(
-                f"{self._line()} needs a tensor's values ({error.func}) to choose a branch or a "
-                "size, and a compiled function is captured without them; use torch.where, or do "
-                "this outside it"
-            ) from None
+        except _NEEDS_DATA:
+            return self._with_values(op, arguments, named)
         except UnsupportedOperatorException as error:
             raise CaptureError(
-                f"{error.func} at {self._line()} cannot tell its result's shape without running; "
+                f"{error.func} at {self.line()} cannot tell its result's shape without running; "
                 "give it torch.library.register_fake, or call it outside the compiled function"
             ) from None
+
+    def _with_values(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+        if self._is_decomposing:
+            raise _NoRule from None
+        with self:
+            made = self.readings.spelled(op, arguments, named) if self.readings else NotImplemented
+        if made is NotImplemented:
+            raise CaptureError(
+                f"{self.line()} needs a tensor's values ({op}) to choose a branch or a size, and "
+                "the graph cannot break there; use torch.where, or do this outside the function"
+            ) from None
+        return made
 
     def _run(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         if is_foreach(op):
@@ -180,6 +195,10 @@ class Recording(TorchDispatchMode):
                 return composed
         if _is_effect(op, [*arguments, *named.values()]):
             return self._effect(op, arguments, named)
+        if name == "index_put" and self.readings and self.readings.knows_masks(arguments[1]):
+            with self:
+                indices = self.readings.without_masks(*arguments[:2])
+            arguments = [arguments[0], indices, *arguments[2:]]
         if name in DOMAINS and not self._is_decomposing:
             arguments, named = self._checked(op, arguments, named)
         if name not in RULES:
@@ -187,7 +206,7 @@ class Recording(TorchDispatchMode):
                 return composed
             if is_mutable:
                 raise CaptureError(
-                    f"{op} at {self._line()} updates its arguments in a way that cannot be "
+                    f"{op} at {self.line()} updates its arguments in a way that cannot be "
                     "captured; use a form that returns its results"
                 )
         result = (_grouped_result if name == "_grouped_mm" else op)(*arguments, **named)
@@ -238,13 +257,12 @@ class Recording(TorchDispatchMode):
             self._is_decomposing = outer
 
     def _in_place(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
-        target, name = arguments[0], op.overloadpacket.__name__[:-1]
+        target, name = arguments[0], op.overloadpacket.__name__
+        name = name.replace("__i", "__", 1) if name.startswith("__i") else name[:-1]
         namespace = getattr(torch.ops, op.namespace)
         plain = getattr(namespace, f"{name}_functional", None) or getattr(namespace, name, None)
         if plain is None or name in ("set", "resize"):
-            raise CaptureError(
-                f"{op} at {self._line()} cannot be captured; use a form that returns"
-            )
+            raise CaptureError(f"{op} at {self.line()} cannot be captured; use a form that returns")
         # torch leaves out an argument that has its default, and the plain op's may be another.
         for declared in schema_of(op).arguments[len(arguments) :]:
             if not declared.kwarg_only and declared.name not in named:
@@ -269,12 +287,12 @@ class Recording(TorchDispatchMode):
     def _written(self, target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
         if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
             raise CaptureError(
-                f"{self._line()} writes {result.dtype} {list(result.shape)} into {target.dtype} "
+                f"{self.line()} writes {result.dtype} {list(result.shape)} into {target.dtype} "
                 f"{list(target.shape)}; compute it out of place"
             )
         with self:
             value = self.value(result if result.dtype is target.dtype else result.to(target.dtype))
-        self.contents(target).write(value, self.nodes, self._line())
+        self.contents(target).write(value, self.nodes, self.line())
         if isinstance(target, FakeTensor):
             target.constant = None
         return target
@@ -294,7 +312,7 @@ class Recording(TorchDispatchMode):
             self.define(aten.full.default, [real.shape, number], {}, [made])
         return made
 
-    def _line(self) -> str:
+    def line(self) -> str:
         """The user's line. A backward op has that of the op that it differentiates."""
         is_again = self.reruns.is_running_again
         if not is_again and (differentiating := current_autograd_node()) is not None:

@@ -40,8 +40,8 @@ class Key(NamedTuple):
     structure: Structure
     is_whole: bool  # whether results go to every rank
     settings: Settings
-    # For each leaf: a Description, the place of a tensor that came before, a float in hexadecimal,
-    # or None for a float that is an input.
+    # For each leaf: a Description, the place of a tensor that came before, a number's text, or the
+    # class of a number that is an input.
     leaves: tuple[Hashable, ...]
 
 
@@ -115,6 +115,4 @@ def _parts(structure: Structure, leaves: Iterator[Any], path: str) -> Iterator[t
 def _leaf_text(leaf: Any) -> str:
     if isinstance(leaf, int):
         return "the same tensor as an earlier one"
-    if isinstance(leaf, str):
-        return str(float.fromhex(leaf))
-    return "a float that changes" if leaf is None else str(leaf)
+    return f"any {leaf.__name__}" if isinstance(leaf, type) else str(leaf)

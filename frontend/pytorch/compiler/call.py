@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.pytorch.compiler.captured import Captured
 from shardfuse.frontend.pytorch.compiler.program import Invocation
 from shardfuse.frontend.pytorch.compiler.variant import Variant
@@ -29,7 +28,7 @@ Backward = Callable[[Any, Tensors, Sequence[Placed | None]], dict[int, Placed]]
 
 
 class Prepared:
-    """What serves all calls with these sizes and floats."""
+    """What serves all calls with these sizes and numbers."""
 
     def __init__(self, captured: Captured, variant: Variant, numbers: list[float]) -> None:
         self.captured, self.variant, self.numbers = captured, variant, numbers
@@ -89,7 +88,7 @@ class PreparedCall:
         if not all(tensors[place].is_contiguous() for place in capture.contiguous):
             return "reshapes a tensor that is not contiguous, and then updates or returns it"
         for name in capture.absent_attributes:
-            if any(hasattr(x, name) for x in tensors[: len(tensors) - len(capture.lifted)]):
+            if any(hasattr(x, name) for x in tensors[: capture.argument_count]):
                 return f"reads the attribute {name} of a tensor argument"
         if written := [*variant.updated, *capture.overwritten]:
             memory = list(map(memory_of, tensors))
@@ -102,11 +101,7 @@ class PreparedCall:
         return None
 
     def locals(self) -> list[torch.Tensor]:
-        held = [placed(tensor).local for tensor in self.tensors]
-        given = len(held) - len(self.prepared.variant.capture.lifted)
-        if given < len(held) and (gpu := next((x.device for x in held if x.is_cuda), None)):
-            held[given:] = (x if x.is_cuda else uploaded(x, gpu) for x in held[given:])
-        return held
+        return locals_of(self.tensors, self.prepared.variant.capture.argument_count)
 
     def run(self) -> list[Placed]:
         variant, held = self.prepared.variant, self.locals()
@@ -129,16 +124,15 @@ class PreparedCall:
 
     def explain(self) -> Plan:
         variant, invocation = self.prepared.variant, replace(self.prepared.invocation)
-        plan = variant.forward.explain(self.locals(), invocation)
+        given = None if variant.capture.breaks else self.locals()
+        plan = variant.forward.explain(given, invocation)
         # As this rank, whichever thread asks for it.
         as_now, numbers = contextvars.copy_context().run, self.prepared.numbers
         backward = partial(as_now, variant.explain_backward, invocation, numbers)
         return replace(plan, _plan_backward=backward if variant.capture.backward else None)
 
     def check(self) -> None:
-        program, invocation = self.prepared.variant.forward, self.prepared.invocation
-        inputs = program.inputs(self.locals(), invocation)
-        check_every_value(program.fusion, inputs, invocation.known)
+        self.prepared.variant.forward.check(self.locals(), self.prepared.invocation)
 
     def result(self, results: Tensors) -> Any:
         """Puts the function's result together, and changes what it would have changed."""
@@ -156,6 +150,14 @@ class PreparedCall:
         for say, values in self.prepared.messages:
             say(*values)
         return result
+
+
+def locals_of(inputs: Tensors, argument_count: int) -> list[torch.Tensor]:
+    """What the function finds by itself goes to the GPU, if any input is there."""
+    held, given = [placed(tensor).local for tensor in inputs], argument_count
+    if given < len(held) and (gpu := next((x.device for x in held if x.is_cuda), None)):
+        held[given:] = (x if x.is_cuda else uploaded(x, gpu) for x in held[given:])
+    return held
 
 
 def _view(steps: Sequence[Any], grad_mode: bool | None, tensor: torch.Tensor) -> torch.Tensor:

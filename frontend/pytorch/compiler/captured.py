@@ -11,6 +11,7 @@ import torch
 
 from shardfuse.cache import Cache
 from shardfuse.frontend.pytorch.capture.signature import Description, describe, with_open_sizes
+from shardfuse.frontend.pytorch.compiler.subgraphs import Subgraphs
 from shardfuse.frontend.pytorch.compiler.variant import Variant
 from shardfuse.frontend.pytorch.graph.assumptions import passes
 from shardfuse.frontend.pytorch.state.guard import Change, Guard
@@ -18,6 +19,7 @@ from shardfuse.runtime.guards import guard_for
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.capture import Capture
+    from shardfuse.frontend.pytorch.graph.symbols import Extents
 
 MAX_VARIANTS = 64
 
@@ -29,6 +31,8 @@ class Captured:
         """`generation` counts the captures in a row before it that their own writes outdated."""
         self.key, self.capture, self.guard, self.generation = key, capture, guard, generation
         self.variants: Cache[Hashable, Variant] = Cache(MAX_VARIANTS)
+        self.extents: Cache[Hashable, Extents] = Cache(MAX_VARIANTS)
+        self.subgraphs: Subgraphs | None = None
         self.written = tuple(path for write, _ in capture.outcome.writes for path in write.paths)
         self._open = {number for number, axis in capture.held_numbers if axis is not None}
         self._expected = self._descriptions()
@@ -100,8 +104,8 @@ class Captured:
         ):
             if was != now:
                 path = self.guard.nodes[x].path if isinstance(x, int) else "a tensor that it holds"
-                is_size = was._replace(shape=now.shape) == now
-                changes.append(Change(path, f"{path} was {was}, and is now {now}", is_size))
+                number = torch.Size if was._replace(shape=now.shape) == now else None
+                changes.append(Change(path, f"{path} was {was}, and is now {now}", number))
         return changes
 
 
@@ -114,6 +118,8 @@ class Uncaptured:
     guard: Guard = field(default_factory=lambda: Guard((), (), ()))
     # The paths whose changes are no reason to try again.
     restless: frozenset[str] = frozenset()
+    has_breaks: bool = False
+    is_final: bool = False  # fewer symbols would not help
 
     def changes(self, roots: Sequence[Any]) -> list[Change]:
         changes = [] if self.guard.follows(roots) else self.guard.bind(roots)

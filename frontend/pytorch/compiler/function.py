@@ -15,11 +15,20 @@ import torch
 from shardfuse.cache import Cache
 from shardfuse.errors import ShardingError
 from shardfuse.frontend.pytorch.capture.signature import Key, difference
-from shardfuse.frontend.pytorch.compiler.call import Prepared, PreparedCall
+from shardfuse.frontend.pytorch.compiler.call import Prepared, PreparedCall, locals_of
 from shardfuse.frontend.pytorch.compiler.captured import Captured, Uncaptured
 from shardfuse.frontend.pytorch.compiler.program import Want
 from shardfuse.frontend.pytorch.compiler.request import History, Request, Symbolic, described
+from shardfuse.frontend.pytorch.compiler.subgraphs import (
+    RUNNER,
+    Draws,
+    Held,
+    Runner,
+    Subgraphs,
+    Walk,
+)
 from shardfuse.frontend.pytorch.compiler.variant import Variant
+from shardfuse.frontend.pytorch.graph.breaks import Breaking
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Value
 from shardfuse.frontend.pytorch.graph.results import View
 from shardfuse.frontend.pytorch.graph.trees import Flattener, Structure
@@ -41,6 +50,8 @@ MAX_CAPTURES, MAX_WARM_CALLS = 64, 256
 RECAPTURES_BEFORE_A_WARNING = 7  # for one cause
 # A function whose own writes outdate this many captures in a row runs op by op.
 MAX_GENERATIONS = 3
+# After so many captures for what its breaks read, a call that needs another runs op by op.
+MAX_PATHS = 12
 
 
 class Function:
@@ -56,9 +67,12 @@ class Function:
         out_specs: Any,
         plan_options: PlanOptions,
         is_one_op: bool = False,
+        may_break: bool = False,
     ) -> None:
         self._function = function if out_specs is None else _with_new_results(function)
         self._out_specs, self._plan_options, self._is_one_op = out_specs, plan_options, is_one_op
+        self._may_break = may_break and plan_options.microbatches == 1
+        self._paths: Cache[Hashable, int] = Cache(MAX_CAPTURES)
         self.capture_count = 0
         self.latest: Prepared | None = None
         self.repeat: Callable[[Sequence[Any]], Any] | None = None
@@ -68,19 +82,20 @@ class Function:
         self._warm: Cache[Hashable, Prepared] = Cache(MAX_WARM_CALLS)
         self._causes: Counter[str] = Counter()  # of new captures
         self._has_warned = False
-        self._history, self._symbolic = History(), Symbolic.ALL_THAT_CHANGES
+        self._history, self._symbolic = History(), Symbolic.FLOATS if is_one_op else Symbolic.INTS
 
     def prepare(
-        self, arguments: Flattener, structure: Structure, whole: bool
+        self, arguments: Flattener, structure: Structure, whole: bool, runner: Runner = RUNNER
     ) -> PreparedCall | Uncaptured:
-        """With `whole`, results go to every rank."""
+        """With `whole`, results go to every rank. What comes before a break goes to `runner`."""
         tensors, descriptions = described(arguments.leaves)
         context, roots = (structure, whole, torch_settings()), [self._function, *arguments.opaque]
         prepared = self._warm.get(signature := (context, *descriptions))
         if prepared is None or not prepared.serves(roots, tensors):
-            if isinstance(found := self._prepare(arguments, roots, context), Uncaptured):
-                return found
-            self._warm.put(signature, prepared := found)
+            call = self._prepare(arguments, roots, context, runner)
+            if isinstance(call, PreparedCall) and not call.prepared.captured.subgraphs:
+                self._warm.put(signature, call.prepared)
+            return call
         captured = prepared.captured
         return PreparedCall(prepared, arguments, tensors + captured.lifted, captured.objects)
 
@@ -89,32 +104,50 @@ class Function:
         self._uncaptured.put(uncaptured.key, uncaptured)
 
     def _prepare(
-        self, arguments: Flattener, roots: list[Any], context: Any
-    ) -> Prepared | Uncaptured:
+        self, arguments: Flattener, roots: list[Any], context: Any, runner: Runner
+    ) -> PreparedCall | Uncaptured:
         """A failure that symbols may have caused is tried again with fewer of them."""
         failures: list[Uncaptured] = []
+        tried, draws = None, Draws()
         for symbolic in sorted((x for x in Symbolic if x <= self._symbolic), reverse=True):
             request = self._history.request(arguments, roots, context, symbolic)
-            if failures and failures[-1].key == request.key and not self._history.varying_state:
+            asked = request.key, self._history.varying_state(symbolic)
+            if asked == tried and not (failures[-1].has_breaks and symbolic is Symbolic.SIZES):
                 continue
-            found = (known := self._find(request)) or self._capture(request, bool(failures))
-            if isinstance(found, Uncaptured):
-                failures.append(found)
-                if known or isinstance(found.error, CaptureError):
-                    break
-                continue
-            try:
-                prepared = self._prepared(found, request)
-            except CaptureError as error:
-                del self._captures[found]
-                failures.append(Uncaptured(request.key, error, found.guard))
-                continue
-            self._symbolic = symbolic
-            return prepared
+            found = self._follow(request, bool(failures), runner, draws)
+            if isinstance(found, PreparedCall):
+                self._symbolic = symbolic
+                return found
+            failures.append(found)
+            tried = request.key, self._history.varying_state(symbolic)
+            if found.is_final:
+                break
+        draws.rewind()
         return replace(failures[0], error=failures[-1].error) if failures[1:] else failures[0]
 
+    def _follow(
+        self, request: Request, is_retry: bool, runner: Runner, draws: Draws
+    ) -> PreparedCall | Uncaptured:
+        """Where a break reads what its capture did not expect, the call starts over on another."""
+        for _ in range(2 * MAX_PATHS):
+            found = self._find(request) or self._capture(request, is_retry)
+            if isinstance(found, Uncaptured):
+                return found
+            try:
+                walk = self._walk(found, request, runner, draws)
+                if walk.carried is not None and found.capture.failure is None:
+                    return self._call(found, request, walk)
+            except CaptureError as error:
+                self._captures.pop(found, None)
+                return Uncaptured(request.key, error, found.guard, has_breaks=bool(found.subgraphs))
+            readings = walk.readings
+            if not runner.has_values and not isinstance(found.capture.failure, CaptureError):
+                readings[-1] = tuple(not x if type(x) is bool else x for x in readings[-1])
+            request = request._replace(readings=readings)
+        return Uncaptured(None, CaptureError("the function reads other values each time it starts"))
+
     def _find(self, request: Request) -> Captured | Uncaptured | None:
-        alike = [captured for captured in self._captures if captured.key == request.key]
+        alike = [captured for captured in reversed(self._captures) if captured.key == request.key]
         doubtful = []
         for captured in alike:
             if not captured.is_current(request.roots):
@@ -124,7 +157,9 @@ class Function:
         if found := next((x for x in doubtful if not _objections(x, request)), None):
             return found
         uncaptured = self._uncaptured.get(request.key)
-        return uncaptured if uncaptured and not uncaptured.changes(request.roots) else None
+        if uncaptured is None or uncaptured.changes(request.roots):
+            return None
+        return replace(uncaptured, is_final=True)
 
     def _capture(self, request: Request, is_retry: bool) -> Captured | Uncaptured:
         key, generation = request.key, 0
@@ -137,49 +172,80 @@ class Function:
                 generation = last.generation + 1
             if generation == MAX_GENERATIONS:
                 error = CaptureError(f"the function changes {own[0].path} at every call")
-                return Uncaptured(key, error, last.guard, frozenset(x.path for x in changes))
-        self._history.varying_state.update(change.path for change in changes if change.is_number)
+                restless = frozenset(x.path for x in changes)
+                return Uncaptured(key, error, last.guard, restless, is_final=True)
+        if request.readings:
+            self._paths.put(key, self._paths.get(key, 0) + 1)
+            if self._paths[key] > MAX_PATHS:
+                why = f"the values that the function reads have needed {MAX_PATHS} captures"
+                return Uncaptured(key, CaptureError(why), is_final=True)
+        self._history.note(changes)
         self.capture_count += not is_retry
         if not is_retry and (changes or self._captures):
-            self._report(changes[0].text if changes else self._difference(key))
+            self._report(changes[0].text if changes else self._difference(key), request)
         # A DTensor has views of its own, and a result with a spec has been moved there.
         copies_views = self._is_one_op or self._out_specs or any(map(is_dtensor, request.tensors))
+        breaking = Breaking(request.readings, request.symbolic > Symbolic.SIZES)
         made, guard = _lazily("capture.capture").capture(
             self._function, request.arguments, key.structure, request.varying,
-            request.varying_state, not copies_views,
+            self._history.varying_state(request.symbolic), not copies_views,
+            breaking if self._may_break else None,
         )  # fmt: skip
         if isinstance(made, Exception):
             restless = failed.restless.union(x.path for x in changes) if failed else frozenset()
-            return Uncaptured(key, made, guard, restless)
-        self._captures.put(captured := Captured(key, made, guard, generation), None)
+            is_final = isinstance(made, CaptureError)
+            return Uncaptured(key, made, guard, restless, bool(request.readings), is_final)
+        captured = Captured(key, made, guard, generation)
+        if made.failure is None:
+            self._captures.put(captured, None)
         return captured
 
     def _difference(self, key: Key) -> str:
         last: Any = self.latest.captured if self.latest else next(reversed(self._captures))
         return difference(last.key, key)
 
-    def _report(self, reason: str) -> None:
+    def _report(self, reason: str, request: Request) -> None:
         if self._is_one_op:
             return
         text = f"the function called at {calling_line()} is captured again, because {reason}"
         Communicator.of_one().dumper(read_options())("recapture", lambda: text)
+        if request.readings:  # MAX_PATHS ends those
+            return
         self._causes[cause := re.sub(r"\d+", "", reason.partition(" was ")[0])] += 1
         if self._causes[cause] == RECAPTURES_BEFORE_A_WARNING and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{text}. That has happened {RECAPTURES_BEFORE_A_WARNING} times; keep a number "
-                "that changes in a float or a tensor, and see NVFUSER_DUMP=recapture",
+                f"{text}. That has happened {RECAPTURES_BEFORE_A_WARNING} times; keep what "
+                "changes in a number or a tensor, and see NVFUSER_DUMP=recapture",
                 stacklevel=2,
             )
 
-    def _prepared(self, captured: Captured, request: Request) -> Prepared:
+    def _walk(self, captured: Captured, request: Request, runner: Runner, draws: Draws) -> Walk:
         capture, numbers = captured.capture, [*request.numbers, *captured.numbers]
-        if (even := capture.symbols.even_shares(numbers)) not in captured.variants:
-            distributions = [placed(x).distribution for x in (*request.tensors, *captured.lifted)]
-            extents = _lazily("graph.symbols").Extents(capture.symbols, dict(even))
-            made = self._variant(capture, distributions, request.key.is_whole, extents, numbers)
-            captured.variants.put(even, made)
-        return Prepared(captured, captured.variants[even], numbers)
+        if not capture.breaks:
+            return Walk([], numbers, [])
+        captured.subgraphs = captured.subgraphs or Subgraphs(capture, self._plan_options)
+        if captured.subgraphs.is_random:
+            draws.repeat()
+        tensors = [*request.tensors, *captured.lifted]
+        distributions = (placed(x).distribution for x in tensors)
+        inputs = list(map(Held, locals_of(tensors, capture.argument_count), distributions))
+        return captured.subgraphs.walk(inputs, numbers, _extents(captured, numbers), runner)
+
+    def _call(self, captured: Captured, request: Request, walk: Walk) -> PreparedCall:
+        capture, tensors, carried = captured.capture, [*request.tensors, *captured.lifted], []
+        if captured.subgraphs is not None:
+            capture, carried = captured.subgraphs.rest, walk.carried or []
+            self._captures.refresh(captured, lambda: None)  # the next call tries it first
+        extents, later = _extents(captured, walk.numbers), [x.distribution for x in carried]
+        if (key := (extents, *later)) not in captured.variants:
+            distributions = [*(placed(x).distribution for x in tensors), *later]
+            whole = request.key.is_whole
+            made = self._variant(capture, distributions, whole, extents, walk.numbers)
+            captured.variants.put(key, made)
+        prepared = Prepared(captured, captured.variants[key], walk.numbers)
+        tensors += (x.local for x in carried)
+        return PreparedCall(prepared, request.arguments, tensors, captured.objects)
 
     def _variant(
         self,
@@ -223,8 +289,23 @@ def _objections(captured: Captured, request: Request) -> list[Change]:
 def _broken_assumptions(captured: Captured, request: Request) -> list[Change]:
     if (place := captured.broken_assumption(request.tensors)) is not None:
         return [Change("", f"tensor {place} of the arguments makes another kind of attention mask")]
-    broken = captured.capture.symbols.broken([*request.numbers, *captured.numbers])
-    return [Change("", broken)] if broken else []
+    capture = captured.capture
+    if not (broken := capture.misfit([*request.numbers, *captured.numbers], request.readings)):
+        return []
+    place = -1 if broken.place is None else broken.place - len(request.numbers)
+    if 0 <= place < len(captured.numbers) and capture.held_numbers[place].axis is None:
+        path = captured.guard.nodes[capture.held_numbers[place].number].path
+        return [Change(path, f"{path} was {broken.fixed}, and is now {captured.numbers[place]}")]
+    return [Change("", broken.text)]
+
+
+def _extents(captured: Captured, numbers: Numbers) -> Extents:
+    symbols = captured.capture.symbols
+    even = symbols.even_shares(numbers)
+    made: Extents = captured.extents.refresh(
+        even, lambda: _lazily("graph.symbols").Extents(symbols, dict(even))
+    )
+    return made
 
 
 def _with_new_results(function: Callable[..., Any]) -> Callable[..., Any]:

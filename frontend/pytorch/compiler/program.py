@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from shardfuse.errors import InputError, ShardingError
+from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.ops.recorder import RECORDED_LINE
 from shardfuse.frontend.pytorch.compiler.microbatches import mark_batch
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value, needed
@@ -186,6 +187,15 @@ class Program:
         plan, made = self.executor.rehearse(inputs, call.known, courier)
         self._note_plan(call, made)
         return plan
+
+    def check(self, given: Sequence[torch.Tensor], call: Invocation) -> None:
+        check_every_value(self.fusion, self.inputs(given, call), call.known)
+
+    def distributions(self, call: Invocation) -> list[Distribution | None]:
+        """The outputs', in symbols, so that a program that takes them serves every size too."""
+        assert call.plan is not None
+        pairs = zip(self._returned(call.plan), call.outputs, strict=True)
+        return [where and Distribution.of(layout) for (_, layout), (_, where, _) in pairs]
 
     def _without_data(self, place: int, known: KnownSizes) -> torch.Tensor:
         """This rank's shard of an input; outside its mesh, that of the first rank."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -16,7 +15,10 @@ from shardfuse.frontend.pytorch.capture.signature import (
     dynamic_axes,
     with_open_sizes,
 )
+from shardfuse.frontend.pytorch.graph.breaks import Reading
 from shardfuse.frontend.pytorch.graph.trees import Flattener
+from shardfuse.frontend.pytorch.state.access import can_be_symbol
+from shardfuse.frontend.pytorch.state.guard import Change
 
 
 class Symbolic(IntEnum):
@@ -24,7 +26,8 @@ class Symbolic(IntEnum):
 
     NOTHING = 0
     SIZES = 1  # of the arguments
-    ALL_THAT_CHANGES = 2
+    FLOATS = 2  # that change, and the sizes in Python's state
+    INTS = 3  # that change
 
 
 class Request(NamedTuple):
@@ -32,46 +35,57 @@ class Request(NamedTuple):
     tensors: list[torch.Tensor]  # the distinct ones
     roots: list[Any]  # of Python's state
     key: Key
-    # For each leaf, what may change: a bool for a float, and for a tensor one for each axis.
+    # For each leaf, what may change: a bool for a number, and for a tensor one for each axis.
     varying: list[Any]
     numbers: list[float]  # the present values of those
-    varying_state: Collection[str]
+    symbolic: Symbolic
+    readings: Sequence[Reading] = ()  # at the breaks that the call is known to meet
 
 
 class History:
-    """Which floats, and which sizes in Python's state, one function has seen change."""
+    """Which numbers, and which sizes in Python's state, one function has seen change."""
 
     def __init__(self) -> None:
-        # By leaf: the first value of each float, or None once it has changed.
-        self._floats: dict[tuple[int, int], str | None] = {}
-        self.varying_state: set[str] = set()  # by path
+        # By leaf: the first value of each number, or None once it has changed.
+        self._numbers: dict[tuple[int, int], str | None] = {}
+        self._state: dict[str, Symbolic] = {}  # by path, what it takes to follow its changes
+
+    def note(self, changes: Sequence[Change]) -> None:
+        self._state |= {x.path: _level(x.number) for x in changes if x.number is not None}
+
+    def varying_state(self, symbolic: Symbolic) -> set[str]:
+        return {path for path, level in self._state.items() if level <= symbolic}
 
     def request(
         self, arguments: Flattener, roots: list[Any], context: Any, symbolic: Symbolic
     ) -> Request:
         leaves, (tensors, descriptions) = arguments.leaves, described(arguments.leaves)
-        takes_all = symbolic is Symbolic.ALL_THAT_CHANGES
         kinds, varying, numbers = [], [], []
         for place, (leaf, description) in enumerate(zip(leaves, descriptions, strict=True)):
             varies: Any = False
             if isinstance(description, str):
                 has_changed = self._has_changed((len(leaves), place), description)
-                varies = has_changed and math.isfinite(leaf) and takes_all
-                numbers += [float(leaf)] * varies
-                description = None if varies else description
+                kind = int if type(leaf) is int else float
+                varies = has_changed and can_be_symbol(leaf) and symbolic >= _level(kind)
+                numbers += [kind(leaf)] * varies
+                description = kind if varies else description
             elif isinstance(description, Description) and not description.is_parameter:
                 varies = [is_open and symbolic > 0 for is_open in dynamic_axes(leaf)]
                 numbers += [leaf.shape[axis] for axis, is_open in enumerate(varies) if is_open]
                 description = with_open_sizes(leaf) if symbolic else description
             varying.append(varies)
             kinds.append(description)
-        key, state = Key._make((*context, tuple(kinds))), self.varying_state if takes_all else ()
-        return Request(arguments, tensors, roots, key, varying, numbers, state)
+        key = Key._make((*context, tuple(kinds)))
+        return Request(arguments, tensors, roots, key, varying, numbers, symbolic)
 
     def _has_changed(self, leaf: tuple[int, int], value: str) -> bool:
-        if self._floats.setdefault(leaf, value) != value:
-            self._floats[leaf] = None
-        return self._floats[leaf] is None
+        if self._numbers.setdefault(leaf, value) != value:
+            self._numbers[leaf] = None
+        return self._numbers[leaf] is None
+
+
+def _level(kind: type) -> Symbolic:
+    return Symbolic.INTS if kind is int else Symbolic.FLOATS
 
 
 def described(leaves: Sequence[Any]) -> tuple[list[torch.Tensor], list[Hashable]]:
@@ -81,7 +95,7 @@ def described(leaves: Sequence[Any]) -> tuple[list[torch.Tensor], list[Hashable]
     descriptions: list[Hashable] = []
     for leaf in leaves:
         if not isinstance(leaf, torch.Tensor):
-            descriptions.append(leaf.hex())
+            descriptions.append(repr(leaf) if type(leaf) is int else float.__repr__(leaf))
         elif (first := places.setdefault(id(leaf), len(tensors))) < len(tensors):
             descriptions.append(first)
         else:

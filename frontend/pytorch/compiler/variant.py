@@ -18,12 +18,12 @@ from shardfuse.frontend.pytorch.graph.nodes import (
     Node,
     Value,
     needed,
+    operands_of,
     rematerialize,
-    saved_for_backward,
+    worth_saving,
 )
 from shardfuse.frontend.pytorch.placed import Distribution, Placed
 from shardfuse.frontend.pytorch.specs import P
-from shardfuse.ir.graph.layout import layout_of
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.handoffs import Courier, Rehearsal, Tag
 from shardfuse.multidevice.plan_options import PlanOptions
@@ -111,6 +111,7 @@ class Variant:
             filled,
             plan_options,
             capture.data,
+            capture.carried,
             casts={cast: x for cast, x in self._casts.items() if cast not in casts},
             fetched=self._tags,
         )
@@ -123,12 +124,12 @@ class Variant:
         unchanged = {*capture.inputs, *self._fetched_casts}.difference(changed)
         steps = needed(backward.nodes, backward.gradients.values(), ())
         if self._loss is None:
-            saved = saved_for_backward(self._nodes, steps, unchanged, self._casts)
+            saved = worth_saving(self._nodes, operands_of(steps), unchanged, self._casts)
         else:  # another result seldom has a gradient, and then the forward runs again
             saved = [x for node in capture.nodes if node.is_random for x in node.results if x]
         given = {*saved, *backward.tangents.values()}
         steps = needed([*self._nodes, *steps], backward.gradients.values(), given)
-        read = {value for node in steps for value in node.operands}
+        read = set(operands_of(steps))
         # A weight whose cast is fetched again must not have changed either.
         read.update(self._casts[cast] for cast in read.intersection(self._fetched_casts))
         self.saved = [value for value in (*saved, *changed) if value in read]
@@ -208,17 +209,15 @@ class Variant:
 
     def _backward(self, call: Invocation, arriving: Arriving) -> Draft:
         capture, backward = self.capture, self.capture.backward
-        assert backward is not None and call.plan is not None
+        assert backward is not None
         if backward.failure is not None:
             raise CaptureError(
                 f"the function called at {capture.source} has no backward: {backward.failure}"
             ) from backward.failure
         inputs = {capture.inputs[n]: self._inputs[capture.inputs[n]] for n in self.kept}
-        first = len(self.results)
-        made = zip(call.plan.propagated.returned()[first:], call.outputs[first:], strict=True)
-        for value, (tensor, (_, where, _)) in zip(self.saved, made, strict=False):
-            # In symbols, so that one program serves every size that the forward's plan does.
-            inputs[value] = where and Distribution.of(layout_of(tensor))
+        made = self.forward.distributions(call)[len(self.results) :]
+        for value, where in zip(self.saved, made, strict=False):
+            inputs[value] = where
             stored = self._inputs[self._casts[value]] if value in self._casts else None
             if stored is not None and stored.in_use != stored.layout:
                 inputs[value] = stored
@@ -227,7 +226,7 @@ class Variant:
         zeros = dict.fromkeys(absent, 0)
         data = [*arriving, *(value for value in capture.data if value in inputs)]
         source = f"{capture.source} (backward)"
-        activations = {*self.saved, *arriving}.difference(self._casts)
+        activations = {*self.saved, *arriving, *capture.carried}.difference(self._casts)
         inputs |= arriving | self._fetched_casts
         options, tags = self._plan_options, self._tags
         ports = Ports(inputs, outputs, {}, source, zeros, options, data, activations, fetched=tags)

@@ -124,14 +124,18 @@ def rematerialize(
     return [*ordered, *(node for node in left.values() if not node.is_effect)]
 
 
-def saved_for_backward(
+def operands_of(nodes: Iterable[Node]) -> list[Value]:
+    return [value for node in nodes for value in node.operands]
+
+
+def worth_saving(
     forward: Sequence[Node],
-    backward: Sequence[Node],
+    read_later: Iterable[Value],
     unchanged: Iterable[Value],
     made_once: Collection[Value],
 ) -> list[Value]:
-    """What the backward needs and cannot cheaply make again from the inputs that last."""
-    wanted = {value for node in backward for value in node.operands}
+    """What a later program, such as the backward, needs and cannot cheaply make again."""
+    wanted = set(read_later)
     expanded = {node.results[0] for node in forward if node.name == "expand"}
     for node in reversed(forward):
         # What is repeated, as grouped heads are, is smaller than its copy.

@@ -1,18 +1,21 @@
-"""The sizes and floats that may change between calls, and what a capture assumed about them."""
+"""The sizes and numbers that may change between calls, and what a capture assumed about them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.torch_symbolic import (
     SYMPY_INTERP,
     ConstantSource,
     DimDynamic,
+    EphemeralSource,
     FloorDiv,
     Mod,
     PythonMod,
@@ -23,9 +26,16 @@ from shardfuse.ir import extent
 from shardfuse.ir.extent import Extent
 from shardfuse.multidevice.execution.arguments import KnownSizes
 
-# A value for each symbol, in the order that they were made.
+# A value for each symbol, in the order that they were made. Those read at breaks come last.
 Numbers = Sequence[float]
 _DIVISIONS = (FloorDiv, Mod, PythonMod)
+
+
+class Broken(NamedTuple):
+    text: str
+    # If the capture serves one value of a symbol: that symbol's place, and the value.
+    place: int | None = None
+    fixed: Any = None
 
 
 class Symbols:
@@ -36,20 +46,40 @@ class Symbols:
         self._made: list[sympy.Symbol] = []
         self._sizes: dict[sympy.Symbol, Any] = {}
         self._sharded: list[tuple[Any, int]] = []
+        # Each with its value in the capture, and the line that reads it.
+        self._read: dict[sympy.Symbol, tuple[float, str]] = {}
+        self._functions: dict[tuple[Any, ...], Callable[..., list[Any]]] = {}
 
     def size(self, now: int, ranks: int) -> Any:
         """A SymInt for an axis that this many ranks share."""
-        source = ConstantSource(f"size{len(self._made)}")
-        self._made.append(self.environment.create_symbol(now, source, DimDynamic.DYNAMIC))
-        size = self.environment.create_symintnode(self._made[-1], hint=now, source=source)
+        size = self.number(now)
         self._sizes[self._made[-1]] = size
         self._sharded += [(size, ranks)] * (ranks > 1)
         return size
 
     def number(self, now: float) -> Any:
-        source, environment = ConstantSource(f"number{len(self._made)}"), self.environment
-        self._made.append(environment.create_unspecified_symbol(now, source, DimDynamic.DYNAMIC))
-        return environment.create_symfloatnode(self._made[-1], hint=now, source=source)
+        symbol, number = self._new(now, ConstantSource(f"number{len(self._made)}"))
+        self._made.append(symbol)
+        return number
+
+    def read(self, now: float, line: str) -> Any:
+        """For a number that the host reads at a break."""
+        # Of two equal symbols, torch replaces the ephemeral one.
+        symbol, number = self._new(now, EphemeralSource(f"read{len(self._read)}"))
+        self._read[symbol] = now, line
+        return number
+
+    def _new(self, now: float, source: Any) -> tuple[sympy.Symbol, Any]:
+        environment = self.environment
+        if isinstance(now, int):
+            symbol = environment.create_symbol(now, source, DimDynamic.DYNAMIC)
+            return symbol, environment.create_symintnode(symbol, hint=now, source=source)
+        symbol = environment.create_unspecified_symbol(float(now), source, DimDynamic.DYNAMIC)
+        return symbol, environment.create_symfloatnode(symbol, hint=float(now), source=source)
+
+    def is_of_sizes(self, number: Any) -> bool:
+        """Whether it follows from the sizes of the inputs alone."""
+        return bool(number.node.expr.free_symbols <= self._sizes.keys())
 
     def is_true(self, relation: Any) -> bool:
         """In the call being captured. The capture serves only calls with the same answer."""
@@ -67,9 +97,10 @@ class Symbols:
         guards += [
             sympy.Eq(*pair, evaluate=False) for pair in self.environment.replacements.items()
         ]
-        made = set(self._made)
-        self._assumed = [guard for guard in guards if guard.free_symbols <= made]
-        self._guards = self.compiled(self._assumed)
+        made, self._all = set(self._made), [*self._made, *self._read]
+        self._assumed = [guard for guard in guards if guard.free_symbols <= set(self._all)]
+        self._assumed_of_first = cache(self._assumed_of)
+        self._predictors = self._settle_reads()
         self._divisors: dict[sympy.Symbol, int] = {}
         for size, ranks in self._sharded:
             if (formula := size.node.expr) in made:
@@ -88,35 +119,72 @@ class Symbols:
                 for later, earlier in sizes:
                     bool(later == earlier)  # torch notes what is tested
 
-    def broken(self, numbers: Numbers) -> str | None:
-        """Says what the capture assumed that these numbers do not satisfy."""
+    def _settle_reads(self) -> dict[sympy.Symbol, int]:
+        """Where torch wrote a symbol as one that is read later, returns the former's place."""
+        predictors: dict[sympy.Symbol, int] = {}
+        for place, symbol in enumerate(self._all):
+            formula = self.environment.replace(symbol)
+            for later in formula.free_symbols.intersection(self._read) - {*self._all[: place + 1]}:
+                if formula != later:
+                    raise CaptureError(f"{self._read[later][1]} reads a number that ties sizes")
+                predictors.setdefault(later, place)
+        for symbol, (now, line) in self._read.items():
+            # The next call would hardly read the same fraction.
+            if now % 1 and any(_fixed_by(guard) == symbol for guard in self._assumed):
+                raise CaptureError(
+                    f"{line} reads a float, which later code cannot take as a symbol"
+                )
+        return predictors
+
+    def padded(self, numbers: Numbers) -> list[float]:
+        """With a likely value for each that has yet to be read."""
+        padded = list(numbers)
+        for symbol in self._all[len(numbers) :]:
+            place = self._predictors.get(symbol)
+            padded.append(self._read[symbol][0] if place is None else padded[place])
+        return padded
+
+    def _assumed_of(self, count: int) -> tuple[list[Any], Callable[..., list[Any]]]:
+        known = set(self._all[:count])
+        guards = [guard for guard in self._assumed if guard.free_symbols <= known]
+        return guards, self.compiled(guards)
+
+    def broken(self, numbers: Numbers) -> Broken | None:
+        """What the capture assumed that these numbers do not satisfy. The last may be missing."""
+        guards, test = self._assumed_of_first(len(numbers))
         try:
-            answers = self._guards(*numbers)
+            answers = test(*self.padded(numbers))
         except (ArithmeticError, ValueError) as error:
-            return f"its sizes and floats now give {error!r}"
+            return Broken(f"its sizes and numbers now give {error!r}")
         if all(answers):
             return None
-        guard = self._assumed[list(map(bool, answers)).index(False)]
-        pairs = zip(self._made, numbers, strict=True)
+        failed = [guard for guard, answer in zip(guards, answers, strict=True) if not answer]
+        fixed = next((x for x in failed if _fixed_by(x) is not None and x.lhs.is_Symbol), None)
+        guard, pairs = failed[0] if fixed is None else fixed, zip(self._all, numbers, strict=False)
         now = ", ".join(f"{name} is {n}" for name, n in pairs if name in guard.free_symbols)
-        return (
-            f"it assumed that {PythonPrinter().doprint(guard)} of its sizes and floats, and {now}"
-        )
+        text = f"it assumed that {PythonPrinter().doprint(guard)} of its sizes and numbers"
+        place = () if fixed is None else (self._all.index(fixed.lhs), fixed.rhs)
+        return Broken(f"{text}, and {now}", *place)
 
     def even_shares(self, numbers: Numbers) -> tuple[tuple[sympy.Symbol, int], ...]:
         """The sizes that their ranks divide, each with that divisor."""
-        now = dict(zip(self._made, numbers, strict=True))
+        now = dict(zip(self._made, numbers, strict=False))
         return tuple(
             (size, count) for size, count in self._divisors.items() if not now[size] % count
         )
 
     def compiled(self, formulas: Sequence[Any]) -> Callable[..., list[Any]]:
         """A function from the numbers to the formulas' values. The text is all torch's own."""
-        printed = ", ".join(map(PythonPrinter().doprint, formulas))
-        function: Callable[..., list[Any]] = eval(
-            f"lambda {', '.join(map(str, self._made))}: [{printed}]", dict(SYMPY_INTERP)
-        )
-        return function
+        if (key := tuple(formulas)) not in self._functions:
+            printed = ", ".join(map(PythonPrinter().doprint, formulas))
+            text = f"lambda {', '.join(map(str, self._all))}: [{printed}]"
+            self._functions[key] = eval(text, dict(SYMPY_INTERP))
+        return self._functions[key]
+
+
+def _fixed_by(guard: Any) -> sympy.Symbol | None:
+    is_equation = isinstance(guard, sympy.Eq) and len(guard.free_symbols) == 1
+    return next(iter(guard.free_symbols)) if is_equation else None
 
 
 class Extents:

@@ -1,4 +1,4 @@
-"""Takes arguments and results apart into leaves (tensors and floats) and a hashable structure.
+"""Takes arguments and results apart into leaves (tensors and numbers) and a hashable structure.
 
 Beside torch's pytrees it opens plain objects, such as a KV cache, by their attributes.
 """
@@ -16,7 +16,7 @@ from shardfuse.frontend.pytorch.state.access import ATOMS
 from shardfuse.frontend.pytorch.torch_private import SUPPORTED_NODES, get_node_type
 
 _LEAVES = (torch.Tensor, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_COMMON_ATOMS = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
+_COMMON_ATOMS = frozenset((bool, str, type(None), torch.dtype, torch.device))
 _DICTS, _LISTS = (dict, OrderedDict, defaultdict), (list, deque)
 
 
@@ -71,7 +71,7 @@ class Flattener:
             return Structure("constant", kind, tree)
         if id(tree) in self._held:
             return Structure("held", None, self._held[id(tree)])
-        if isinstance(tree, _LEAVES):
+        if kind is int or isinstance(tree, _LEAVES):
             self.leaves.append(tree)
             return _LEAF
         if kind is tuple or kind is torch.Size:

@@ -90,9 +90,9 @@ def through_torch(at: Site, *arguments: Any, **named: Any) -> Any:
             f"{node.op} at {node.source} has a generator of its own; drop it, and use "
             "torch.manual_seed"
         )
-    if any(scalar.data_type.is_floating for scalar in scalars):
+    if any(scalar.value is None for scalar in scalars):
         raise CaptureError(
-            f"{node.op} at {node.source} runs through torch, and takes a float that changes "
+            f"{node.op} at {node.source} runs through torch, and takes a number that changes "
             "between calls; pass a constant, or a tensor"
         )
     inputs, sizes = tensors(leaves), tuple(map(at.ops._extent, scalars))

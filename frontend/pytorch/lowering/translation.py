@@ -25,6 +25,13 @@ from shardfuse.runtime.torch_types import DATA_TYPES
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.graph.symbols import Extents, Numbers
 
+_SCALAR_TYPES = {
+    torch.SymInt: DataType.Int,
+    torch.SymFloat: DataType.Double,
+    torch.SymBool: DataType.Bool,
+}
+_FILLS = ("full", "full_like", "new_full", "scalar_tensor", "fill")
+
 
 class Translation:
     """`numbers` are those of a call that it must serve. With no `extents`, sizes are fixed."""
@@ -33,7 +40,7 @@ class Translation:
         self.fusion = Fusion()
         self.ops = Operators(self.fusion)
         self.tensors: dict[Value, TensorView] = {}
-        # By formula, the floats that the host works out for each call.
+        # By formula, the numbers that the host works out for each call.
         self.floats: dict[Any, Scalar] = {}
         self.constraints: dict[TensorView, tuple[P, DeviceMesh | None]] = {}
         self._extents = extents
@@ -69,7 +76,9 @@ class Translation:
 
     def _apply(self, at: Site) -> Any:
         node = at.node
-        arguments = list(map(self._argument, node.arguments))
+        is_elementwise = torch.Tag.pointwise in getattr(node.op, "tags", ()) and node.name in RULES
+        takes_elements = is_elementwise or node.name in _FILLS
+        arguments = [self._argument(argument, takes_elements) for argument in node.arguments]
         if node.op == "constrain":
             self.constraints[placed := self.ops.set(arguments[0])] = node.arguments[1:]
             return placed
@@ -79,22 +88,25 @@ class Translation:
                 return RULES[node.name](at, *arguments, **named)
         return through_torch(at, *arguments, **named)
 
-    def _argument(self, argument: Any) -> Any:
+    def _argument(self, argument: Any, is_element: bool = False) -> Any:
+        """An int that `is_element` is passed as a number, as a size costs more to change."""
         if isinstance(argument, Value):
             return self.tensors[argument]
         if isinstance(argument, list | tuple):
             return list(map(self._argument, argument))
-        if isinstance(argument, torch.SymInt):
+        if isinstance(argument, torch.SymInt) and not (is_element and self._is_number(argument)):
             size = self._extent(argument)
             return size if isinstance(size, int) else Scalar.of_extent(self.fusion.container, size)
-        if not isinstance(argument, torch.SymFloat | torch.SymBool):
+        if (dtype := _SCALAR_TYPES.get(type(argument))) is None:
             return argument
         if (formula := argument.node.expr).is_number:
             return float(formula)
         if formula not in self.floats:
-            dtype = DataType.Double if isinstance(argument, torch.SymFloat) else DataType.Bool
             self.floats[formula] = self.fusion.adopt(Scalar(self.fusion.container, dtype))
         return self.floats[formula]
+
+    def _is_number(self, symbol: torch.SymInt) -> bool:
+        return self._extents is not None and not self._extents.symbols.is_of_sizes(symbol)
 
     def _extent(self, size: Any) -> Extent:
         return int(size) if self._extents is None else self._extents.of(size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from enum import Enum
 from functools import cache
 from numbers import Number
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -32,6 +33,13 @@ ATOMS = (
 def is_same_atom(a: Any, b: Any) -> bool:
     """Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
     return a is b or (type(a) is type(b) and (a.hex() == b.hex() if type(a) is float else a == b))
+
+
+def can_be_symbol(number: Any) -> TypeGuard[float]:
+    """torch takes a symbolic int to be a size above 1. Kernels may index with 32 bits."""
+    if isinstance(number, float):
+        return math.isfinite(number)
+    return type(number) is int and 1 < number < 2**31
 
 
 class Access(NamedTuple):

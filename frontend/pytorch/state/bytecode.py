@@ -35,6 +35,7 @@ class Lookup(NamedTuple):
     name: str
     # What is at once taken from the value, as in `name.a["b"]`. None where the name is assigned.
     chain: Chain | None
+    is_called: bool = False  # of a global
 
 
 @lru_cache(maxsize=4096)
@@ -69,7 +70,9 @@ def _lookup(instructions: Sequence[dis.Instruction], place: int, imports: bool) 
         scope, name = Scope.LOCAL, name if isinstance(name, str) else name[-1]
     else:
         return None
-    return Lookup(scope, name, _chain(instructions[place + 1 :]) if "LOAD" in opname else None)
+    chain = _chain(instructions[place + 1 :]) if "LOAD" in opname else None
+    is_called = opname == "LOAD_GLOBAL" and not chain and bool((instructions[place].arg or 0) & 1)
+    return Lookup(scope, name, chain, is_called)
 
 
 def _chain(following: Sequence[dis.Instruction]) -> Chain:

@@ -8,14 +8,20 @@ The few entries that are replaced from call to call are *restless*, and only the
 
 from __future__ import annotations
 
-import math
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any, NamedTuple
 
-from shardfuse.frontend.pytorch.state.access import ATOMS, DICT, MISSING, Access, is_same_atom
+from shardfuse.frontend.pytorch.state.access import (
+    ATOMS,
+    DICT,
+    MISSING,
+    Access,
+    can_be_symbol,
+    is_same_atom,
+)
 from shardfuse.frontend.pytorch.state.probes import Probe, all_pass, probes_for, size_and_last_key
 
 
@@ -66,7 +72,7 @@ class Entry(NamedTuple):
 class Change(NamedTuple):
     path: str
     text: str
-    is_number: bool = False  # a float or a size, which can become an input
+    number: type | None = None  # float, int or torch.Size, if it can become an input
     is_atom: bool = False
 
 
@@ -187,13 +193,14 @@ class Guard:
         if entry.number is None:
             if is_same_atom(entry.atom, value):
                 return None
-            path, is_float = entry.table.path_to(entry.key), isinstance(entry.atom, float)
+            path, kind = entry.table.path_to(entry.key), type(value)
             text = f"{path} was {reprlib.repr(entry.atom)}, and is now {_shown(value)}"
-            return Change(path, text, is_float and isinstance(value, float), is_atom=True)
+            is_number = type(entry.atom) is kind and (kind is int or issubclass(kind, float))
+            return Change(path, text, kind if is_number else None, is_atom=True)
         if (known := objects[entry.number]) is not MISSING:
             if known is value:
                 return None
-        elif type(value) is self.nodes[entry.number].kind and _is_finite(value):
+        elif type(value) is self.nodes[entry.number].kind and _can_be_node(value):
             objects[entry.number] = value
             return None
         path = entry.table.path_to(entry.key)
@@ -206,7 +213,7 @@ class Guard:
             return []
         for node, held in zip(self.nodes, objects, strict=True):
             other = first.setdefault(id(held), node)
-            if other is not node and not isinstance(held, float | tuple):
+            if other is not node and not isinstance(held, int | float | tuple):
                 return [Change(node.path, f"{node.path} is now the same object as {other.path}")]
         return []
 
@@ -226,9 +233,9 @@ def _read(access: Access, holder: Any, key: Any) -> Any:
         return MISSING
 
 
-def _is_finite(value: Any) -> bool:
-    """A float is a node only if it is an input, and a symbol cannot be infinite."""
-    return not isinstance(value, float) or math.isfinite(value)
+def _can_be_node(value: Any) -> bool:
+    """A number is a node only if it is an input."""
+    return not isinstance(value, ATOMS) or can_be_symbol(value)
 
 
 def _shown(value: Any) -> str:

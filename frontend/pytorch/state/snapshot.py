@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from shardfuse.frontend.pytorch.state.access import ATOMS, MISSING, Access
+from shardfuse.frontend.pytorch.state.access import ATOMS, MISSING, Access, can_be_symbol
 from shardfuse.frontend.pytorch.state.guard import Entry, Guard, Node, Table
 
-# Takes a float's path, its value and its number. Returns what the function is to read instead.
+# Takes a number's path, its value and its place. Returns what the function is to read instead.
 Substitute = Callable[[str, float, int], Any]
 
 
@@ -76,7 +76,7 @@ class Snapshot:
         if not isinstance(value, ATOMS):
             self.note(value, path)
             number = self.numbers[id(value)]
-        elif isinstance(value, float) and put is not None:
+        elif can_be_symbol(value) and put is not None:
             symbol = self._substitute(path, value, len(self._nodes))
             if symbol is not value:
                 number, self._substitutes[table, key] = self._add(value, path), symbol

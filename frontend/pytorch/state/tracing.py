@@ -55,8 +55,16 @@ _ROLES = {
 class Tracer:
     """What fills a cache or imports a module runs inside `for_real`, as it will not run again."""
 
-    def __init__(self, reach: Reach, for_real: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self,
+        reach: Reach,
+        for_real: Callable[[], AbstractContextManager[Any]],
+        is_of_sizes: Callable[[Any], bool],
+    ) -> None:
         self._reach, self._for_real = reach, for_real
+        # These are classes too, so only the instruction that loads one to call it sees ours.
+        self._conversions = {"type": _type, "float": _float, "int": partial(_int, is_of_sizes)}
+        self._lent: tuple[dict[str, Any], str] | None = None
         # By id, which is quicker than a code object's hash. Holding the code keeps its id.
         self._roles: dict[int, tuple[CodeType, _Role]] = {}
         self._unseen: dict[int, dict[int, Lookup]] = {}
@@ -147,6 +155,9 @@ class Tracer:
 
     def _on_instruction(self, frame: FrameType, event: str, argument: Any) -> Any:
         unseen = self._unseen[id(frame.f_code)]
+        if self._lent is not None:
+            del self._lent[0][self._lent[1]]
+            self._lent = None
         if (lookup := unseen.get(frame.f_lasti)) and not self._use(frame, lookup):
             del unseen[frame.f_lasti]
         return self._on_instruction
@@ -159,7 +170,10 @@ class Tracer:
             refuse(str(error), frame)
 
     def _show(self, frame: FrameType, lookup: Lookup) -> bool:
-        reach, (scope, name, chain) = self._reach, lookup
+        reach, (scope, name, chain, is_called) = self._reach, lookup
+        if is_called and name in self._conversions and name not in frame.f_globals:
+            frame.f_globals[name], self._lent = self._conversions[name], (frame.f_globals, name)
+            return True
         if scope is Scope.GLOBAL:
             self._show_global(frame, lookup)
         elif scope is Scope.IMPORT:
@@ -184,7 +198,7 @@ class Tracer:
         return False
 
     def _show_global(self, frame: FrameType, lookup: Lookup) -> None:
-        namespace, (_, name, chain) = frame.f_globals, lookup
+        namespace, (_, name, chain, _) = frame.f_globals, lookup
         if any(held is namespace and name == other for held, other in self._shadowed):
             return
         if name in namespace or name not in frame.f_builtins or chain is None:
@@ -254,3 +268,29 @@ def _fix_for_printing(symbol: Any) -> None:
 def _isinstance(value: Any, kinds: Any) -> bool:
     """A symbol passes for the number that it stands for."""
     return isinstance(value, kinds) or isinstance(_NUMBERS.get(type(value), value), kinds)
+
+
+def _type(*given: Any, **named: Any) -> Any:
+    kind = type(*given, **named)
+    return type(_NUMBERS[kind]) if kind in _NUMBERS else kind
+
+
+def _float(*given: Any) -> Any:
+    """`float`, but what a tensor or a symbol gives stays a symbol."""
+    if _is_one_tensor(given):
+        given = (given[0].item(),)
+    is_symbol = len(given) == 1 and type(given[0]) in _NUMBERS
+    return torch.sym_float(given[0]) if is_symbol else float(*given)
+
+
+def _int(is_of_sizes: Callable[[Any], bool], /, *given: Any, **named: Any) -> Any:
+    """`int`, which fixes a size, and keeps any other symbol."""
+    if _is_one_tensor(given):
+        given = (given[0].item(),)
+    if len(given) == 1 and type(given[0]) is torch.SymInt and not is_of_sizes(given[0]):
+        return given[0]
+    return int(*given, **named)
+
+
+def _is_one_tensor(given: tuple[Any, ...]) -> bool:
+    return len(given) == 1 and isinstance(given[0], torch.Tensor)

@@ -47,10 +47,11 @@ def whole(value):
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
-def as_on_one_device(*, ranks=2, captures=None, op_by_op=None):
+def as_on_one_device(*, ranks=2, captures=None, op_by_op=None, breaks=False):
     """Makes a test of a program, which takes a `Plain` or a `Sharded`.
 
-    It must be captured whole, at most `captures` times, unless `op_by_op` is in the warning's text.
+    It must be captured whole, at most `captures` times, unless `op_by_op` is in the warning's text,
+    or its graph `breaks`.
     A program that changes globals takes one rank, as simulated ranks share them.
     """
 
@@ -59,7 +60,8 @@ def as_on_one_device(*, ranks=2, captures=None, op_by_op=None):
             expected = whole(program(Plain))
 
             def run(_):
-                on = Sharded(sf.DeviceMesh(range(ranks), ["x"]), fullgraph=op_by_op is None)
+                mesh = sf.DeviceMesh(range(ranks), ["x"])
+                on = Sharded(mesh, fullgraph=op_by_op is None and not breaks)
                 torch.testing.assert_close(whole(program(on)), expected)
                 counts = [x._functions.own().capture_count for x in on.compiled]
                 assert captures is None or sum(counts) == captures

@@ -112,8 +112,8 @@ def test_a_returned_view_takes_a_value_that_has_a_gradient(on):
     return x.grad
 
 
-@as_on_one_device(op_by_op="needs a tensor's values")
+@as_on_one_device(op_by_op="reads a tensor's memory")
 def test_a_gathered_result_can_be_updated(on):
     weight = on.shard(X.clone().requires_grad_(), "x")
-    (y := on.compile(lambda x: x * weight * x.sum().item())(X)).mul_(2).sum().backward()
+    (y := on.compile(lambda x: x * weight * x.numpy().sum())(X)).mul_(2).sum().backward()
     return y, weight.grad

@@ -118,10 +118,19 @@ def test_it_changes_no_random_number(microbatches):
 
 
 @pytest.mark.exhaustive
-@as_on_one_device(ranks=1, op_by_op="needs a tensor's values")
-def test_a_forward_that_runs_op_by_op(on):
+@as_on_one_device(ranks=1, breaks=True)
+def test_a_graph_that_breaks_in_a_recomputed_layer(on):
     model = Stack(count=1)
     model.layers[0].register_forward_hook(lambda module, x, y: y / y.max().detach().item())
+    model = on.parallelize(model, {}, recompute="layers.*")
+    return gradients(model, model(X))
+
+
+@pytest.mark.exhaustive
+@as_on_one_device(ranks=1, op_by_op="reads a tensor's memory")
+def test_a_forward_that_runs_op_by_op(on):
+    model = Stack(count=1)
+    model.layers[0].register_forward_hook(lambda module, x, y: y / y.detach().numpy().max())
     model = on.parallelize(model, {}, recompute="layers.*")
     return gradients(model, model(X))
 

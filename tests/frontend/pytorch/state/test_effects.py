@@ -106,11 +106,11 @@ def test_a_hook_that_appends(on):
     return [model(X + n) for n in range(6)], seen
 
 
-@as_on_one_device(op_by_op="needs a tensor's values")
+@as_on_one_device(op_by_op="reads a tensor's memory")
 def test_a_hook_that_reads_values_until_it_is_removed(on):
     model, seen, calls = linear(on), [], []
     model[0].register_forward_pre_hook(lambda *_: calls.append(1) if len(calls) < 3 else None)
-    with model[0].register_forward_hook(lambda module, _, y: seen.append(int(y.sum().item()))):
+    with model[0].register_forward_hook(lambda module, _, y: seen.append(y.data.numpy().ndim)):
         results = [model(X + n) for n in range(4)]
     if hasattr(model, "explain"):
         assert [call.op for call in model.explain(X).library_calls] == ["linear"]
@@ -126,7 +126,7 @@ def test_a_backward_hook_that_records(on):
     return seen, model[0].weight.grad
 
 
-@as_on_one_device(ranks=1, op_by_op="at every call")
+@as_on_one_device(ranks=1, captures=3)
 def test_counters_in_globals_cells_and_attributes(on):
     global LATEST
     LATEST, count, holder = 0, 0, types.SimpleNamespace(count=0)
@@ -139,6 +139,18 @@ def test_counters_in_globals_cells_and_attributes(on):
 
     function = on.compile(counted)
     return [(function(X), LATEST, count, holder.count) for _ in range(6)]
+
+
+@as_on_one_device(ranks=1, op_by_op="changes holder.count at every call")
+def test_a_counter_that_cannot_be_an_input(on):
+    holder = types.SimpleNamespace(count=0)
+
+    def counted(x):
+        holder.count += 1
+        return x * len(range(holder.count))
+
+    function = on.compile(counted)
+    return [function(X) for _ in range(6)]
 
 
 @as_on_one_device(captures=2)
@@ -182,11 +194,11 @@ def test_a_whole_step_with_an_optimizer(on):
     return [function(X) for _ in range(3)], model[0].weight
 
 
-@as_on_one_device(op_by_op="needs a tensor's values")
+@as_on_one_device(op_by_op="reads a tensor's memory")
 def test_a_function_cannot_catch_what_stops_its_capture(on):
     def careful(x):
         try:
-            return x * x.sum().item()
+            return x * x.numpy().sum()
         except Exception:
             return x
 

@@ -398,7 +398,7 @@ def test_the_dump_and_one_warning_say_why_a_function_is_captured_again(monkeypat
         assert reason in capsys.readouterr().out
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        compiled = sf.compile(lambda x: x if model[0].step < 0 else x * 2)
+        compiled = sf.compile(lambda x: x * len(range(model[0].step)))
         for model[0].step in range(20):
             compiled(X)
     assert "model.0.step was 0, and is now 1" in capsys.readouterr().out
