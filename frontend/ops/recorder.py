@@ -14,6 +14,7 @@ from shardfuse.errors import DefinitionError
 from shardfuse.ir import extent, ops
 from shardfuse.ir.dtypes import DataType, Kind, Number
 from shardfuse.ir.extent import Extent, Requirement, Shape, Symbolic
+from shardfuse.ir.graph import computed_sizes
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.statement_guard import StatementGuard
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
@@ -160,9 +161,13 @@ class Recorder:
         if (expr := scalar.producer) is None:
             return extent.symbol(scalar.name)
         with self._recording(expr.op.name):
-            if expr.op not in _SIZE_ARITHMETIC:
-                names = ", ".join(op.name for op in _SIZE_ARITHMETIC)
-                raise self._error(f"a size cannot be computed so; use only {names}")
+            is_whole = all(value.data_type.kind is Kind.INTEGER for value in expr.inputs)
+            if expr.op not in _SIZE_ARITHMETIC or not is_whole:
+                if not computed_sizes.can_compute(scalar):
+                    names = ", ".join(computed_sizes.FUNCTIONS)
+                    raise self._error(f"a size cannot be computed so; use only {names}")
+                self._fusion.add_computed_size(scalar)
+                return extent.symbol(scalar.name)
             arguments = [self._extent(value) for value in expr.inputs if isinstance(value, Scalar)]
             if expr.op in (ops.DIV, ops.FMOD):  # they round towards zero, and floor_div downwards
                 self._require_at_least("an operand that gives a size", arguments, 0)

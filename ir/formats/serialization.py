@@ -14,6 +14,7 @@ from typing import Any
 from shardfuse.ir import extent, ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Atom, Extent, Requirement, Symbolic
+from shardfuse.ir.graph.computed_sizes import can_compute, inputs_of
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.domain import (
     IterDomain,
@@ -27,7 +28,7 @@ from shardfuse.ir.graph.domain import (
 )
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
-from shardfuse.ir.graph.values import Scalar, Val
+from shardfuse.ir.graph.values import Scalar, Val, scalar_ancestry
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
 from shardfuse.ir.ops.attention_roles import SAVED, operand_roles
 from shardfuse.ir.ops.attrs import POSITION, AttentionAttrs, Attrs, AxisAttrs, RowCountAttrs
@@ -58,7 +59,7 @@ def to_json(fusion: Fusion) -> Json:
         }
         for expr in fusion.exprs()
     ]
-    return {
+    data: Json = {
         "values": list(map(_value_json, values)),
         "inputs": [values[value] for value in fusion.inputs()],
         "outputs": [values[value] for value in fusion.outputs()],
@@ -68,6 +69,16 @@ def to_json(fusion: Fusion) -> Json:
             for demand, subject in fusion.requirements.items()
         ],
     }
+    if fusion.computed_sizes:
+        data["computed_sizes"] = to_json(_computation_of(fusion))
+    return data
+
+
+def _computation_of(fusion: Fusion) -> Fusion:
+    """Its outputs are the computed sizes."""
+    sizes: Any = fusion.computed_sizes
+    exprs = (scalar.producer for scalar in scalar_ancestry(sizes) if scalar.producer)
+    return Fusion.over(fusion.container, inputs_of(sizes), exprs, sizes)
 
 
 def from_json(data: Json) -> Fusion:
@@ -87,6 +98,13 @@ def from_json(data: Json) -> Fusion:
         fusion.append(op, inputs, outputs, _attrs(op.attrs, entry["attrs"]), str(entry["source"]))
     for tensor in tensors([values[number] for number in data["outputs"]]):
         fusion.add_output(tensor)
+    scalars = (values[number] for number in data["outputs"])
+    fusion.computed_sizes = tuple(x for x in scalars if isinstance(x, Scalar))
+    if "computed_sizes" in data:
+        fusion.computed_sizes = from_json(data["computed_sizes"]).computed_sizes
+    for size in fusion.computed_sizes:
+        if size.producer is None or not can_compute(size):
+            raise ValueError(f"{size} is not a size that can be computed")
     for left, right, equal, subject in data["requirements"]:
         fusion.requirements[Requirement(_extent(left), _extent(right), bool(equal))] = str(subject)
     return fusion
@@ -96,9 +114,13 @@ def digest(fusion: Fusion) -> str:
     """Equal for the same ops, types, shapes and shardings, wherever they were written."""
     if any(expr.op is ops.ATTENTION_BACKWARD for expr in fusion.exprs()):
         fusion = rewrite(fusion, _without_saved_results)
-    data = to_json(fusion)
+    return checksum(_without_lines(to_json(fusion)))
+
+
+def _without_lines(data: Json) -> list[Json]:
     exprs = [{key: entry[key] for key in entry if key != "source"} for entry in data["exprs"]]
-    return checksum([data["values"], data["inputs"], data["outputs"], exprs])
+    computed = _without_lines(data["computed_sizes"]) if "computed_sizes" in data else []
+    return [data["values"], data["inputs"], data["outputs"], exprs, *computed]
 
 
 def checksum(data: Json) -> str:

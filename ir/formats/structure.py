@@ -30,4 +30,6 @@ def structure_of(fusion: Fusion) -> str:
         str((resize(demand.left), resize(demand.right), demand.equal))
         for demand in fusion.requirements
     )
+    if fusion.computed_sizes:  # which still go by these
+        data["names"] = names
     return checksum(data)

@@ -34,6 +34,7 @@ class Fusion:
         self.journal: list[Callable[[], object]] | None = None
         # Each with the subject of its error message.
         self.requirements: dict[Requirement, str] = {}
+        self.computed_sizes: tuple[Scalar, ...] = ()  # see computed_sizes.py
 
     @classmethod
     def over(
@@ -46,10 +47,11 @@ class Fusion:
     ) -> Fusion:
         """A Fusion that shares existing statements, such as one segment of another.
 
-        It has the requirements of `like`.
+        It has the requirements and the computed sizes of `like`.
         """
         fusion = cls(container)
         fusion.requirements = {} if like is None else like.requirements
+        fusion.computed_sizes = () if like is None else like.computed_sizes
         fusion._inputs, fusion.recorded, fusion._outputs = list(inputs), list(exprs), list(outputs)
         return fusion
 
@@ -190,6 +192,11 @@ class Fusion:
         for demand, subject in deferred.items():
             self.requirements[demand] = subject
             self._on_rollback(self.requirements.popitem)
+
+    def add_computed_size(self, size: Scalar) -> None:
+        if size not in (before := self.computed_sizes):
+            self.computed_sizes = (*before, size)
+            self._on_rollback(lambda: setattr(self, "computed_sizes", before))
 
     def _add_terminal(self, terminals: list[V], value: V) -> None:
         self.container.revision += 1

@@ -63,7 +63,7 @@ def copy_values(
 ) -> tuple[Fusion, dict[Val, Val]]:
     """A Fusion with no Exprs yet, and its copy of each value. By default, the container is new."""
     copy = Fusion(container or fusion.container.fork())
-    copy.requirements = dict(fusion.requirements)
+    copy.requirements, copy.computed_sizes = dict(fusion.requirements), fusion.computed_sizes
     values = {value: copy_value(value, copy, resize) for value in fusion.vals()}
     for value in fusion.inputs():
         copy.add_input(values[value])

@@ -16,15 +16,17 @@ from shardfuse.ir.extent import (
     Extent,
     Shape,
     Sizes,
+    Symbolic,
     evaluate,
     evaluate_all,
     symbol,
     symbols_of,
 )
+from shardfuse.ir.graph.computed_sizes import compute
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
-from shardfuse.ir.graph.values import Val
+from shardfuse.ir.graph.values import Val, scalar_ancestry
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tiling import ways
 from shardfuse.runtime.guards import Memo
@@ -49,6 +51,8 @@ def size_symbols(fusion: Fusion) -> frozenset[str]:
     extents = [extent for tensor in fusion.tensors() for extent in tensor.extents]
     extents += [extent for expr in fusion.exprs() for extent in expr.attrs.extents]
     extents += [side for demand in fusion.requirements for side in (demand.left, demand.right)]
+    operands = (scalar.value for scalar in scalar_ancestry(fusion.computed_sizes))
+    extents += [value for value in operands if isinstance(value, Symbolic)]
     return frozenset().union(*map(symbols_of, extents))
 
 
@@ -153,12 +157,15 @@ class ArgumentReader:
             wanted.bind_sizes(shapes[-1], sizes)
             if wanted.is_updated:
                 _check_writable(tensor, given, wanted.subject)
+        numbers = {}
         for position, value in self._scalars:
             subject = f"input {position} ({value.name})"
-            number = _checked_number(value, given[position], subject)
+            numbers[value.name] = number = _checked_number(value, given[position], subject)
             if value.name in self._wanted:
                 sizes[value.name] = int(number.real)
                 found.facts.append(f"{subject} is {number}")
+        sizes |= (computed := compute(self._fusion.computed_sizes, sizes, numbers))
+        found.facts += (f"the size {name} is {size}" for name, size in computed.items())
         for position, value in self._scalars:
             if sizes.get(value.name, 0) < 0:
                 sizes[value.name] = _inferred_size(self._fusion, value.name, sizes, position)

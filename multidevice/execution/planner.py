@@ -16,6 +16,7 @@ from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.formats.printer import print_fusion
 from shardfuse.ir.formats.serialization import digest
+from shardfuse.ir.graph.computed_sizes import inputs_of
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import check_sharding
 from shardfuse.ir.ops import ASSIGN, SEED
@@ -101,7 +102,9 @@ class Planner:
         self.meshes = {
             t.mesh: t.name for t in reversed(self.fusion.tensors()) if t.mesh is not None
         }
-        self.size_symbols = size_symbols(self.fusion)
+        # The scalar inputs among these bear on sizes.
+        computed_from = (scalar.name for scalar in inputs_of(self.fusion.computed_sizes))
+        self.size_symbols = size_symbols(self.fusion).union(computed_from)
         targets = {expr.inputs[1] for expr in self.fusion.exprs() if expr.op is ASSIGN}
         self.updated = [n for n, value in enumerate(self.fusion.inputs()) if value in targets]
         self.seeds = [expr for expr in self.fusion.exprs() if expr.op is SEED]

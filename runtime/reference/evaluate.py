@@ -8,6 +8,7 @@ import torch
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, Symbolic, evaluate, evaluate_all
+from shardfuse.ir.graph.computed_sizes import compute
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr, Scalar, Val
@@ -63,6 +64,8 @@ def evaluate_reference(
             sizes.update(zip(map(str, value.extents), values[value].shape, strict=True))
         elif isinstance(argument, int):
             sizes[value.name] = argument
+    numbers = {value.name: x for value, x in zip(fusion.inputs(), inputs, strict=True)}
+    sizes |= compute(fusion.computed_sizes, sizes, numbers)
 
     def read(value: Val) -> torch.Tensor:
         if value in values:

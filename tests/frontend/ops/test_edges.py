@@ -1,6 +1,7 @@
 """Scalars, 0-d tensors and infinities, where an op is easy to get wrong."""
 
 import itertools
+import json
 import math
 
 import pytest
@@ -8,7 +9,10 @@ import torch
 
 import shardfuse as sf
 from shardfuse import DataType
-from shardfuse.errors import DefinitionError
+from shardfuse.errors import DefinitionError, InputError
+from shardfuse.ir.formats.serialization import digest, from_json, to_json
+from shardfuse.ir.formats.structure import structure_of
+from shardfuse.multidevice.execution.executor import Executor
 
 FLAGS = torch.tensor([True, False, True])
 # On infinities, torch's expm1 and log1p give NaN where C has a limit.
@@ -79,3 +83,32 @@ def test_complex_math_at_infinities():
 def test_a_complex_input_does_not_lose_its_imaginary_part(use):
     with pytest.raises(DefinitionError, match="use real"), sf.FusionDefinition() as fd:
         use(fd.ops, fd.define_tensor([-1]), fd.define_scalar(dtype=DataType.ComplexDouble))
+
+
+def scaled_range(ratio=None):
+    with sf.FusionDefinition() as fd:
+        x, ratio = fd.define_tensor([-1]), ratio or fd.define_scalar(dtype=DataType.Double)
+        scaled = fd.ops.mul(fd.ops.cast(x.size(0), DataType.Double), ratio)
+        length = fd.ops.cast(fd.ops.ceil(scaled), DataType.Int)
+        fd.add_output(fd.ops.add(fd.ops.iota(length), length))
+        fd.add_output(fd.ops.slice(x, [0], [length]))
+    return fd
+
+
+def test_a_size_computed_through_floats():
+    fd = scaled_range()
+    for count, ratio in (11, 0.3), (10, 0.3), (10, 0.7), (10, 0.0):
+        length, x = math.ceil(count * ratio), torch.arange(float(count))
+        fd.validate([x, ratio], [torch.arange(length) + length, x[:length]])
+    for ratio in -1.0, math.nan:
+        with pytest.raises(InputError, match=r"size computed at .*test_edges.py"):
+            fd.execute([torch.ones(3), ratio])
+
+
+def test_a_computed_size_is_part_of_a_saved_fusion():
+    saved = {ratio: to_json(scaled_range(ratio).fusion) for ratio in (0.25, 0.5)}
+    for ratio, data in saved.items():
+        fusion = from_json(json.loads(json.dumps(data)))
+        assert len(Executor(fusion).run([torch.ones(8)])[1]) == 8 * ratio
+    for identity in digest, structure_of:
+        assert len({identity(from_json(data)) for data in saved.values()}) == 2
