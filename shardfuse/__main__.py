@@ -1,19 +1,31 @@
 """The `shardfuse` command."""
 
 import argparse
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from shardfuse import __version__
-from shardfuse.commands import demo, doctor, explain, run
+from shardfuse.commands import demo, doctor, explain, generate, run
 from shardfuse.errors import ShardfuseError
 from shardfuse.limits import MAX_MESH_SIZE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
-    given = parser.parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return _main(parser, parser.parse_args(arguments), arguments)
+    except ShardfuseError as error:
+        parser.exit(1, f"shardfuse: {error}\n")
+
+
+def _main(
+    parser: argparse.ArgumentParser, given: argparse.Namespace, arguments: Sequence[str]
+) -> int:
+    if given.command == "generate":
+        return generate.main(given, arguments)
     if given.command == "demo":
         return demo.main()
     if given.command == "doctor":
@@ -29,10 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.html is not None and not given.html.parent.is_dir():
             parser.error(f"there is no folder {str(given.html.parent)!r} for the report; make it")
         return explain.main(given.n, given.rank, program, given.is_module, given.html)
-    try:
-        return run.main(given.n, ["-m"] * given.is_module + program, given.launcher)
-    except ShardfuseError as error:
-        parser.exit(1, f"shardfuse: {error}\n")
+    return run.main(given.n, ["-m"] * given.is_module + program, given.launcher)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,13 +54,28 @@ def _parser() -> argparse.ArgumentParser:
 
     run = add("run", "start a program on several ranks of this host")
     explain = add("explain", "print a rank's plans for a job of any size, with no data")
+    answer = add("generate", "stream a language model's answer, from tensor-parallel ranks")
     add("demo", "run a tensor-parallel transformer block on this job's ranks")
     add("doctor", "check the compiler, MPI, CuPy, GPUs and one real collective")
     for command in (run, explain):
         command.add_argument("-n", type=_ranks, required=True, help="the number of ranks")
         command.add_argument("-m", dest="is_module", action="store_true", help="it is a module")
         command.add_argument("program", nargs=argparse.REMAINDER, help="a script and its arguments")
-    run.add_argument("--launcher", choices=["mpirun", "torchrun"], help="default: the first found")
+    for command in (run, answer):
+        command.add_argument(
+            "--launcher",
+            type=str.lower,
+            choices=["mpirun", "torchrun"],
+            help="default: the first found",
+        )
+    answer.add_argument("model", help="a folder, or a name on the Hugging Face Hub")
+    answer.add_argument("prompt")
+    answer.add_argument("-n", type=_ranks, default=1, help="the number of ranks (default: 1)")
+    answer.add_argument("--max-tokens", type=_count, default=128, help="default: 128")
+    answer.add_argument("--temperature", type=_temperature, default=0, help="default: 0, greedy")
+    answer.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
+    answer.add_argument("--dtype", type=str.lower, choices=generate.DTYPES)
+    answer.add_argument("--raw", dest="is_raw", action="store_true", help="use no chat template")
     explain.add_argument("--rank", type=int, default=0, help="whose plans (default: 0)")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write each as a report")
     return parser
@@ -61,6 +85,18 @@ def _ranks(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MAX_MESH_SIZE:
         raise argparse.ArgumentTypeError(f"give 1 to {MAX_MESH_SIZE:,} ranks, not {text!r}")
     return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give 1 or more, not {text!r}")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"give 0 or more, not {text!r}")
+    return float(text)
 
 
 if __name__ == "__main__":
