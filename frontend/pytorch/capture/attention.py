@@ -1,6 +1,7 @@
 """Keeps attention one op in a capture, whichever kernel torch would have chosen for the device.
 
-Its mode also sees `one_hot` and `as_strided` as the user calls them, which ATen's ops do not show.
+Its mode also sees `one_hot`, `embedding_bag` and `as_strided` as the user calls them, which ATen's
+ops do not show.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from shardfuse.frontend.pytorch.capture.checkpoints import is_saved_by_policy
+from shardfuse.frontend.pytorch.capture.embedding_bags import embedding_bag
 from shardfuse.frontend.pytorch.capture.masks import Masks
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING
 from shardfuse.frontend.pytorch.torch_private import is_in_functorch_transform, safe_softmax
@@ -44,6 +46,11 @@ class WholeAttention(TorchFunctionMode):
             return _attention(self._masks, *args, **kwargs or {})
         if function is F.one_hot and not is_in_functorch_transform():
             return _one_hot(*args, **kwargs or {})
+        if (
+            function is F.embedding_bag
+            and (bags := embedding_bag(*args, **kwargs)) is not NotImplemented
+        ):
+            return bags
         if (name := getattr(function, "__name__", "")).startswith("as_strided"):
             RECORDING.get().require_known_memory(name, args[0] if args else kwargs["input"])
         if function in _CALL_ATTENTION:

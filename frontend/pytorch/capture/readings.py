@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfuse.frontend.pytorch.graph.breaks import Break, Reading
+from shardfuse.frontend.pytorch.graph.breaks import Break, Breaking, Reading
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Value, name_of
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.state.access import can_be_symbol
@@ -24,10 +24,10 @@ _GUESSES = 16
 
 
 class Readings:
-    def __init__(self, given: Sequence[Reading], symbols: Symbols | None) -> None:
-        """With no `symbols`, the capture serves only the very numbers that it reads."""
+    def __init__(self, breaking: Breaking, symbols: Symbols) -> None:
         self.breaks: list[Break] = []
-        self._given, self._symbols = given, symbols
+        self._given, self._likely, self._reads_symbols = breaking
+        self._symbols = symbols
         self._latest: dict[tuple[str, torch.dtype, int], Reading] = {}
         self._found: dict[Value, Tensor] = {}  # by mask
 
@@ -44,19 +44,27 @@ class Readings:
                 f"{source} reads more than {MAX_NUMBERS_READ} numbers, or comes after "
                 f"{MAX_BREAKS} other breaks"
             )
-        if place == len(self._given) + max(len(self._given), _GUESSES):
+        known = max(len(self._given), len(self._likely))
+        if place == known + max(known, _GUESSES):
             raise CaptureError(f"{source} needs values that earlier breaks decide")
-        reading = self._latest.get(key := (source, tensor.dtype, count))
-        if place < len(self._given):
-            reading = self._given[place]
-        elif reading is None or tensor.dtype is torch.bool:
-            reading = (_guess(tensor.dtype),) * count
-        self._latest[key], symbols = reading, self._symbols
-        is_symbol = tuple(symbols is not None and can_be_symbol(x) for x in reading)
+        key = (source, tensor.dtype, count)
+        reading = self._given[place] if place < len(self._given) else self._guess(place, key)
+        self._latest[key] = reading
+        is_symbol = tuple(self._reads_symbols and can_be_symbol(x) for x in reading)
         self.breaks.append(Break(recording.value(tensor), source, reading, is_symbol))
         with disable_current_modes():
             pairs = zip(reading, is_symbol, strict=True)
-            return [symbols.read(x, source) if symbols and y else x for x, y in pairs]
+            return [self._symbols.read(x, source) if varies else x for x, varies in pairs]
+
+    def _guess(self, place: int, key: tuple[str, torch.dtype, int]) -> Reading:
+        _, dtype, count = key
+        for at in self._likely[place : place + 1]:
+            if (at.source, at.value.dtype, len(at.reading)) == key:
+                return at.reading
+        if dtype is torch.bool:  # most branches on a tensor lead to an error, or another rare case
+            return (False,) * count
+        number = 1.5 + 0j if dtype.is_complex else 1.5 if dtype.is_floating_point else 2
+        return self._latest.get(key, (number,) * count)
 
     def nested(self, tensor: Tensor) -> Any:
         """As `tolist` gives them."""
@@ -77,7 +85,7 @@ class Readings:
         if (value := RECORDING.get().value(mask)) not in self._found:
             is_set = mask.reshape(-1).to(torch.bool)
             (count,) = self.read(is_set.sum())
-            # Each element adds to the slot of the last one that is set, so ranks just add up.
+            # The others add 0 to a neighbour's slot, where one spare slot would be contended for.
             own = torch.arange(is_set.shape[0], device=mask.device) * is_set
             slots = own.new_zeros(count + 1).scatter_add(0, is_set.cumsum(0), own)
             self._found[value] = slots[1:]
@@ -95,13 +103,6 @@ class Readings:
                 raise IndexError(f"a mask of {index.shape} does not fit a tensor of {x.shape}")
             plain += _unraveled(self.places(index), index.shape) if _is_mask(index) else [index]
         return plain
-
-
-def _guess(dtype: torch.dtype) -> Any:
-    """Most branches on a tensor lead to an error, or to some other rare case."""
-    if dtype is torch.bool:
-        return False
-    return 1.5 + 0j if dtype.is_complex else 1.5 if dtype.is_floating_point else 2
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -128,8 +129,8 @@ def _masked_select(readings: Readings, x: Tensor, mask: Tensor) -> Any:
     return x.reshape(-1)[readings.places(mask)]
 
 
-def _repeat_interleave(readings: Readings, repeats: Tensor, output_size: None = None) -> Tensor:
-    return aten.repeat_interleave.Tensor(repeats, output_size=repeats.sum().item())  # type: ignore[no-any-return]
+def _repeat_interleave(readings: Readings, repeats: Tensor, output_size: None = None) -> Any:
+    return aten.repeat_interleave.Tensor(repeats, output_size=repeats.sum().item())
 
 
 def _bincount(readings: Readings, x: Tensor, weights: Any = None, minlength: int = 0) -> Any:

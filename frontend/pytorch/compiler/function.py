@@ -122,7 +122,10 @@ class Function:
             tried = request.key, self._history.varying_state(symbolic)
             if found.is_final:
                 break
-        draws.rewind()
+        if draws.state is not None and runner.has_values:
+            # Op by op it draws anew, which would favour the paths that do have captures.
+            for captured in [captured for captured in self._captures if captured.subgraphs]:
+                del self._captures[captured]
         return replace(failures[0], error=failures[-1].error) if failures[1:] else failures[0]
 
     def _follow(
@@ -130,12 +133,14 @@ class Function:
     ) -> PreparedCall | Uncaptured:
         """Where a break reads what its capture did not expect, the call starts over on another."""
         for _ in range(2 * MAX_PATHS):
-            found = self._find(request) or self._capture(request, is_retry)
+            found = self._find(request) or self._capture(request, is_retry, runner)
             if isinstance(found, Uncaptured):
                 return found
             try:
                 walk = self._walk(found, request, runner, draws)
                 if walk.carried is not None and found.capture.failure is None:
+                    if found.subgraphs and runner.has_values:  # the next call tries it first
+                        self._captures.refresh(found, lambda: None)
                     return self._call(found, request, walk)
             except CaptureError as error:
                 self._captures.pop(found, None)
@@ -161,7 +166,7 @@ class Function:
             return None
         return replace(uncaptured, is_final=True)
 
-    def _capture(self, request: Request, is_retry: bool) -> Captured | Uncaptured:
+    def _capture(self, request: Request, is_retry: bool, runner: Runner) -> Captured | Uncaptured:
         key, generation = request.key, 0
         alike = [captured for captured in self._captures if captured.key == key]
         failed = self._uncaptured.pop(key, None)
@@ -174,7 +179,7 @@ class Function:
                 error = CaptureError(f"the function changes {own[0].path} at every call")
                 restless = frozenset(x.path for x in changes)
                 return Uncaptured(key, error, last.guard, restless, is_final=True)
-        if request.readings:
+        if request.readings and runner.has_values:
             self._paths.put(key, self._paths.get(key, 0) + 1)
             if self._paths[key] > MAX_PATHS:
                 why = f"the values that the function reads have needed {MAX_PATHS} captures"
@@ -185,7 +190,10 @@ class Function:
             self._report(changes[0].text if changes else self._difference(key), request)
         # A DTensor has views of its own, and a result with a spec has been moved there.
         copies_views = self._is_one_op or self._out_specs or any(map(is_dtensor, request.tensors))
-        breaking = Breaking(request.readings, request.symbolic > Symbolic.SIZES)
+        # Only this rank's state may have changed, and it must take the path that the others take.
+        fitting = (x.capture for x in reversed(alike) if not _broken_assumptions(x, request))
+        likely = next((capture.breaks for capture in fitting), ())
+        breaking = Breaking(request.readings, likely, request.symbolic > Symbolic.SIZES)
         made, guard = _lazily("capture.capture").capture(
             self._function, request.arguments, key.structure, request.varying,
             self._history.varying_state(request.symbolic), not copies_views,
@@ -196,7 +204,8 @@ class Function:
             is_final = isinstance(made, CaptureError)
             return Uncaptured(key, made, guard, restless, bool(request.readings), is_final)
         captured = Captured(key, made, guard, generation)
-        if made.failure is None:
+        # One rank may explain alone, and that must not change which path it tries first.
+        if made.failure is None and (runner.has_values or not made.breaks):
             self._captures.put(captured, None)
         return captured
 
@@ -228,7 +237,7 @@ class Function:
         if captured.subgraphs.is_random:
             draws.repeat()
         tensors = [*request.tensors, *captured.lifted]
-        distributions = (placed(x).distribution for x in tensors)
+        _refuse_mixing(distributions := [placed(x).distribution for x in tensors])
         inputs = list(map(Held, locals_of(tensors, capture.argument_count), distributions))
         return captured.subgraphs.walk(inputs, numbers, _extents(captured, numbers), runner)
 
@@ -236,7 +245,6 @@ class Function:
         capture, tensors, carried = captured.capture, [*request.tensors, *captured.lifted], []
         if captured.subgraphs is not None:
             capture, carried = captured.subgraphs.rest, walk.carried or []
-            self._captures.refresh(captured, lambda: None)  # the next call tries it first
         extents, later = _extents(captured, walk.numbers), [x.distribution for x in carried]
         if (key := (extents, *later)) not in captured.variants:
             distributions = [*(placed(x).distribution for x in tensors), *later]
@@ -255,11 +263,8 @@ class Function:
         extents: Extents,
         numbers: Numbers,
     ) -> Variant:
-        has_replicas = any(where and where.mesh.data_parallel for where in distributions)
-        if has_replicas and None in distributions and not self._is_one_op:
-            raise CaptureError(
-                "the function mixes a data-parallel module's tensors with plain ones"
-            )
+        if not self._is_one_op:
+            _refuse_mixing(distributions)
         results = self._wants(capture, distributions, whole)
         return Variant(capture, distributions, results, extents, numbers, self._plan_options)
 
@@ -279,6 +284,12 @@ class Function:
             where = distributions[place]
             wants[value] = Distribution.of(where.layout) if where else Want.WHOLE
         return wants
+
+
+def _refuse_mixing(distributions: Sequence[Distribution | None]) -> None:
+    has_replicas = any(where and where.mesh.data_parallel for where in distributions)
+    if has_replicas and None in distributions:
+        raise CaptureError("the function mixes a data-parallel module's tensors with plain ones")
 
 
 def _objections(captured: Captured, request: Request) -> list[Change]:

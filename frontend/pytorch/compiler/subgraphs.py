@@ -83,20 +83,19 @@ class Draws:
     """A call that starts over must draw the same numbers, or it would favour some branches."""
 
     def __init__(self) -> None:
-        self._state: torch.Tensor | None = None
+        self.state: torch.Tensor | None = None
 
     def repeat(self) -> None:
         """From here on it draws what it did after the first `repeat`."""
-        self.rewind()
-        self._state = torch.get_rng_state()
+        if self.state is None:
+            self.state = torch.get_rng_state()
+        else:
+            Communicator.instance().draw(partial(_restore, self.state))
 
-    def rewind(self) -> None:
-        def restore(state: torch.Tensor) -> int:
-            torch.set_rng_state(state)
-            return 0
 
-        if self._state is not None:
-            Communicator.instance().draw(partial(restore, self._state))
+def _restore(state: torch.Tensor) -> int:
+    torch.set_rng_state(state)
+    return 0
 
 
 class Walk(NamedTuple):

@@ -29,6 +29,7 @@ class Breaking(NamedTuple):
     """Lets a capture's graph break."""
 
     readings: Sequence[Reading]  # at the first breaks
+    likely: Sequence[Break]  # those of an earlier capture, from which to guess the others
     reads_symbols: bool
 
 

@@ -25,7 +25,7 @@ _PADS = ("reflection_pad{}d", "replication_pad{}d")
 _MATRICES = {
     "linalg_cholesky_ex linalg_inv_ex": "M->M,...",
     "linalg_lu_factor_ex": "M->M,V,...",
-    "linalg_matrix_exp cholesky_inverse": "M->M",
+    "linalg_matrix_exp cholesky cholesky_inverse": "M->M",
     "linalg_solve_triangular cholesky_solve": "M,M->M",
     "linalg_lu_solve": "M,V,M->M",
     "_linalg_solve_ex": "M,M->M,M,V,...",
@@ -34,6 +34,7 @@ _MATRICES = {
     "_linalg_eigh linalg_eig": "M->V,M",
     "_linalg_svd": "M->M,V,M",
     "linalg_qr": "M->M,M",
+    "lu_unpack": "M,V->M,M,M",
     "linalg_lu": "M->M,M,M",
     "linalg_householder_product": "M,V->M",
     "_cdist_forward": "M,M->M",
@@ -69,10 +70,10 @@ FACTOR_RULES: dict[str, str] = {
         for name in names.split()
     },
 }
-# These take one tensor, and work along the axes that their `dim` names.
+# These work along the axes that their `dim` names.
 _ALONG_DIM = (
     *("_fft_c2c", "_fft_c2r", "_fft_r2c", "cummax", "cummin", "logcumsumexp"),
-    *("kthvalue", "median", "nanmedian", "mode"),
+    *("kthvalue", "median", "nanmedian", "mode", "scatter", "scatter_reduce"),
 )
 
 
@@ -112,7 +113,7 @@ def labels_of(node: Node, arguments: Mapping[str, Any], shapes: Sequence[Shape])
     if torch.Tag.pointwise in node.op.tags:
         return [list(range(-len(x), 0)) for x in (*(x.extents for _, x in given), *shapes)]
     if node.name in _ALONG_DIM:
-        return _along_dim(node, arguments, given[0][1], shapes)
+        return _along_dim(node, arguments, [x for _, x in given], shapes)
     if node.name not in FACTOR_RULES:
         return None
     before, after = _terms(FACTOR_RULES[node.name])
@@ -154,12 +155,15 @@ def _spelled_out(terms: Sequence[str], ranks: Sequence[int]) -> Labels | None:
 
 
 def _along_dim(
-    node: Node, arguments: Mapping[str, Any], x: TensorView, shapes: Sequence[Shape]
+    node: Node, arguments: Mapping[str, Any], given: Sequence[TensorView], shapes: Sequence[Shape]
 ) -> Labels | None:
+    x = given[0]
     defaults = {argument.name: argument.default_value for argument in schema_of(node.op).arguments}
-    if "dim" not in defaults or not x.ndim:
+    if "dim" not in defaults or not x.ndim or any(other.ndim != x.ndim for other in given):
         return None
     along = {axis % x.ndim for axis in tree_leaves(arguments.get("dim", defaults["dim"]))}
     kept: list[Hashable] = [None if axis in along else axis for axis in range(x.ndim)]
     dropped = [axis for axis in kept if axis is not None]
-    return [kept, *(kept if len(shape) == x.ndim else dropped for shape in shapes)]
+    # A scatter's index may cover only a corner.
+    kept = [None if len({y.extents[n] for y in given}) > 1 else own for n, own in enumerate(kept)]
+    return [*[kept] * len(given), *(kept if len(shape) == x.ndim else dropped for shape in shapes)]

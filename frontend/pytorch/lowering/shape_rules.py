@@ -235,6 +235,9 @@ def _gather(at: Site, x: TensorView, dim: int, index: TensorView, **options: Any
 @RULES.add("scatter scatter_add")
 def _scatter(at: Site, x: TensorView, dim: int, index: TensorView, source: Any, **how: Any) -> Any:
     decline_if(how or (at.node.name == "scatter_add" and at.dtype is DataType.Bool))
+    if not x.ndim and not index.ndim and getattr(source, "ndim", 0) == 0:
+        x, index = at.reshape(x, (1,)), at.reshape(index, (1,))
+        source = at.reshape(source, (1,)) if isinstance(source, TensorView) else source
     _check_index(index, x, dim, *[source] * isinstance(source, TensorView))
     axis, fd = dim % x.ndim, at.ops
     covered = with_size(index.extents, axis, x.extents[axis])

@@ -17,6 +17,7 @@ class Scope(Enum):
     GLOBAL = auto()
     CELL = auto()
     LOCAL = auto()  # only in a function that imports, as the variable may then hold a module
+    IDENTITY = auto()  # a variable, as in `name is True`
     IMPORT = auto()  # the name is a module's, with a relative import's dots
 
 
@@ -59,6 +60,10 @@ def _lookup(instructions: Sequence[dis.Instruction], place: int, imports: bool) 
         start = max(n for n in range(place) if instructions[n].opname == "IMPORT_NAME")
         module = "." * instructions[start - 2].argval + instructions[start].argval
         return Lookup(Scope.IMPORT, module, (Step(False, name),))
+    if opname == "IS_OP" and type(instructions[place - 1].argval) is bool:
+        loaded = instructions[place - 2]
+        if "LOAD_FAST" in loaded.opname or loaded.opname == "LOAD_DEREF":
+            return Lookup(Scope.IDENTITY, _last_variable(loaded.argval), ())
     if opname == "MATCH_CLASS":
         return Lookup(Scope.ATTRIBUTE, "__dict__", ())
     if opcode in dis.hasname and opname != "IMPORT_NAME":
@@ -66,13 +71,17 @@ def _lookup(instructions: Sequence[dis.Instruction], place: int, imports: bool) 
     elif opname.endswith("DEREF"):
         scope = Scope.CELL
     elif imports and "LOAD_FAST" in opname:
-        # One instruction may load two variables.
-        scope, name = Scope.LOCAL, name if isinstance(name, str) else name[-1]
+        scope, name = Scope.LOCAL, _last_variable(name)
     else:
         return None
     chain = _chain(instructions[place + 1 :]) if "LOAD" in opname else None
     is_called = opname == "LOAD_GLOBAL" and not chain and bool((instructions[place].arg or 0) & 1)
     return Lookup(scope, name, chain, is_called)
+
+
+def _last_variable(loaded: str | tuple[str, str]) -> str:
+    """One instruction may load two."""
+    return loaded if isinstance(loaded, str) else loaded[-1]
 
 
 def _chain(following: Sequence[dis.Instruction]) -> Chain:

@@ -29,7 +29,7 @@ _READ_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 _UNDERSTOOD = tuple(
     f"torch.nn.modules.module.Module.{name}" for name in ("__init__", *_SPECIAL_BY_NAME)
 )
-_NUMBERS: dict[type, Any] = {torch.SymFloat: 0.0, torch.SymInt: 0}
+_NUMBERS: dict[type, Any] = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymBool: False}
 
 
 class _Role(Enum):
@@ -180,6 +180,10 @@ class Tracer:
             with suppress(ImportError), self._for_real():
                 module = importlib.import_module(name, frame.f_globals.get("__package__"))
                 reach.use_constant(module, module.__name__, chain or ())
+        elif scope is Scope.IDENTITY:
+            if type(frame.f_locals.get(name)) is torch.SymBool:
+                raise TypeError(f"{name} follows from a number that changes, and is tested with is")
+            return True
         elif scope is Scope.LOCAL:
             if issubclass(type(value := frame.f_locals.get(name)), ModuleType):
                 reach.use_constant(value, name, chain or ())
@@ -279,7 +283,7 @@ def _float(*given: Any) -> Any:
     """`float`, but what a tensor or a symbol gives stays a symbol."""
     if _is_one_tensor(given):
         given = (given[0].item(),)
-    is_symbol = len(given) == 1 and type(given[0]) in _NUMBERS
+    is_symbol = len(given) == 1 and type(given[0]) in (torch.SymInt, torch.SymFloat)
     return torch.sym_float(given[0]) if is_symbol else float(*given)
 
 

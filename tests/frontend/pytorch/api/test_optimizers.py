@@ -219,7 +219,6 @@ def test_rates_that_follow_each_ranks_own_loss_are_refused(arrangement):
 @pytest.mark.parametrize(
     "arrangement", ["fsdp", pytest.param("own batches, fsdp", marks=exhaustive)]
 )
-@pytest.mark.filterwarnings("ignore:.* runs op by op")  # the size of a bag's result needs values
 def test_sparse_embeddings_train_with_dense_gradients(arrangement, kind):
     def program(model, loss):
         train(model, loss, optim.SGD(model.parameters(), 0.5, momentum=0.5))

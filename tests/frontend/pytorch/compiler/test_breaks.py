@@ -1,6 +1,7 @@
 """Code that needs a tensor's values breaks the graph, and gives one device's results."""
 
 import inspect
+import types
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 import shardfuse as sf
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
+from shardfuse.multidevice import Communicator
 from tests.frontend.pytorch.one_device import PAIR, as_on_one_device, filled, whole
 from tests.frontend.pytorch.ranks import captures, drawn, on_ranks
 
@@ -200,3 +202,21 @@ def test_more_breaks_than_a_capture_guesses(on):
 def test_endless_paths_end_op_by_op(on):
     compiled = on.compile(lambda x, n: x + len(range(n.item())))
     return [compiled(torch.ones(2), torch.tensor(n)) for n in range(16)]
+
+
+@on_ranks(2)
+def test_one_rank_may_explain_or_capture_again_alone():
+    state = types.SimpleNamespace(label="a")
+    compiled = sf.compile(lambda x: (checked(x), state.label))
+    x, is_first = sf.shard(torch.ones(4), PAIR, sf.P("x")), not Communicator.instance().rank()
+    if is_first:
+        compiled.explain(x)
+    for state.label in "a", "b" if is_first else "a":
+        torch.testing.assert_close(compiled(x)[0].full(), torch.ones(4).cos())
+
+
+@exhaustive
+@pytest.mark.filterwarnings("ignore:.* runs op by op")
+def test_a_random_branch_that_cannot_be_captured_is_taken_as_often():
+    compiled = sf.compile(lambda x: x.numpy().sum() if torch.rand(()) < 0.2 else 0)
+    assert 56 < sum(compiled(torch.ones(1)) for _ in range(400)) < 104

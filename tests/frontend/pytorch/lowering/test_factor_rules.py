@@ -25,12 +25,18 @@ IN_KERNELS = {
     "diagonal": (lambda x: x.diagonal(1, -2, -1).exp(), [3, 5]),
     "lower diagonal": (lambda x: x.diagonal(-2, 3, 1).exp(), [3, 2, 5]),
     "unfold": (lambda x: x.unfold(1, 3, 2).exp(), [8, 2]),
+    "scatter mean": (lambda x: x.scatter_reduce(1, (x > 0).long(), x.cos(), "mean"), [5]),
+    "bags": (
+        lambda x: F.embedding_bag((x > 0).long(), EYE, None, mode="sum", per_sample_weights=x),
+        [5],
+    ),
     "group norm": (lambda x: F.group_norm(x, 2, EYE.flatten()[:6] + 1, EYE.flatten()[3:]), [6, 3]),
 }
 THROUGH_TORCH = {
     "digamma": (lambda x: torch.digamma(x.exp()), [3]),
     "replicate": (lambda x: F.pad(x, (1, 2), mode="replicate"), [2, 3]),
     "cummax": (lambda x: x.cummax(1).values, [5]),
+    "scatter max": (lambda x: x.scatter_reduce(1, (x > 0).long(), x.cos(), "amax"), [5]),
     "median": (lambda x: x.median(-1).values + x.kthvalue(2).values, [2, 5]),
     "fft": (lambda x: torch.fft.irfft2(torch.fft.rfft2(x).square()), [3, 4]),
     "pool": (lambda x: F.max_pool2d(x, 2) + F.avg_pool2d(x, 2), [2, 4, 4]),

@@ -42,6 +42,16 @@ def test_it_passes_for_an_int(on):
     return [x for x, _ in found]
 
 
+@as_on_one_device(ranks=1)
+def test_a_comparison_passes_for_a_bool(on):
+    def doubled(x, n):
+        is_large = n > 3
+        return x * 2 if is_large is True else x
+
+    compiled = on.compile(doubled)
+    return [compiled(X, n) for n in (2, 3, 4)]
+
+
 USES = {
     "key": lambda x, n: x * {n: 2}[n],
     "count": lambda x, n: sum(x for _ in range(min(n, 3))),
