@@ -5,6 +5,7 @@ are used.
 """
 
 import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -160,3 +161,16 @@ def is_in_custom_forward() -> bool:
 models_of, optimizers_of = attrgetter("_models"), attrgetter("_optimizers")
 # transformers' own: how a model's class builds it, and which weights keep a wider type.
 builder_of, dtype_planner_of = attrgetter("_from_config"), attrgetter("_get_dtype_plan")
+
+
+is_all_true = torch.Tensor._is_all_true
+
+
+def running_check() -> str | None:
+    """Inside `torch._check_tensor_all`, what to say if it fails. transformers calls that `msg`."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    for place, frame in enumerate(frames):
+        if frame.f_code is torch._check_tensor_all_with.__code__:
+            texts = (caller.f_locals.get("msg") for caller in frames[place : place + 3])
+            return next((text for text in texts if type(text) is str), "a check failed")
+    return None

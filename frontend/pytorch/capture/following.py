@@ -18,13 +18,15 @@ from shardfuse.frontend.pytorch.capture.readings import Readings
 from shardfuse.frontend.pytorch.capture.recording import Recording
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.state.reach import Unrepeatable
-from shardfuse.frontend.pytorch.state.tracing import Tracer, refuse
+from shardfuse.frontend.pytorch.state.tracing import Tracer, refuse, writes_message
 from shardfuse.frontend.pytorch.torch_private import (
     disable_current_modes,
     disable_torch_function,
+    is_all_true,
     is_functorch_wrapper,
+    running_check,
 )
-from shardfuse.runtime.torch_private import FakeTensor
+from shardfuse.runtime.torch_private import FakeTensor, assert_async
 
 _tensor: Any = Tensor
 _NEED_REAL_TENSORS: dict[Any, str] = {
@@ -51,6 +53,12 @@ _VIEW_IF_THEY_CAN = (
 
 def _truth(x: Tensor) -> bool:
     return bool(x if x.dtype is torch.bool else x != 0)
+
+
+def _asserted(holds: Tensor, complaint: str) -> Tensor:
+    """The program makes the check as it runs, so the graph need not break for it."""
+    assert_async(holds.all(), complaint)
+    return torch.tensor(True)
 
 
 def _with_numbers(index: Any) -> Any:
@@ -110,6 +118,10 @@ class StandIns(TorchFunctionMode):
             return function(*args, **kwargs or {})
         if (readings := self._recording.readings) and function is Tensor.tolist:
             return _unfollowed(self._tracer, readings.nested, self._recording.fake(args[0]))
+        if function in (Tensor.__repr__, Tensor.__format__) and writes_message(sys._getframe()):
+            return "?"
+        if function is is_all_true and (complaint := running_check()):
+            return _unfollowed(self._tracer, _asserted, self._recording.fake(args[0]), complaint)
         if cause := _NEED_REAL_TENSORS.get(function):
             refuse(cause, sys._getframe())
         arguments, named = _unfollowed(self._tracer, self._replaced, (args, kwargs or {}))

@@ -186,6 +186,9 @@ class Recording(TorchDispatchMode):
             if self._is_decomposing:
                 raise _NoRule
             raise self._unknown_memory(op)
+        if name == "as_strided" and _is_reshape(arguments[0], made := op(*arguments, **named)):
+            self.define(aten.view.default, [arguments[0], list(made.shape)], {}, [made])
+            return made
         if is_mutable and name.endswith("_"):
             return self._in_place(op, arguments, named)
         if is_mutable and (outs := [a.name for a in schema_of(op).arguments if a.is_out]):
@@ -330,6 +333,11 @@ def _is_effect(op: Any, arguments: Sequence[Any]) -> bool:
     if schema.returns or schema.is_mutable or name_of(op) in _WITHOUT_EFFECT:
         return False
     return any(isinstance(x, torch.Tensor) for x in tree_leaves(arguments))
+
+
+def _is_reshape(x: torch.Tensor, view: torch.Tensor) -> bool:
+    """torch's pools only restride their axes of size 1."""
+    return view.is_contiguous() and not view.storage_offset() and view.numel() == x.numel()
 
 
 def _grouped_result(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any) -> Any:

@@ -54,6 +54,21 @@ def lookups_of(code: CodeType) -> dict[int, Lookup]:
     return {offset: lookup for n, lookup in found if lookup for offset in offsets[n]}
 
 
+@lru_cache(maxsize=256)
+def offsets_of_messages(code: CodeType) -> set[int]:
+    """Of the fields of an f-string that only says why one of transformers' checks failed."""
+    offsets, start = set(), None
+    for instruction in dis.get_instructions(code):
+        name, place = instruction.opname, instruction.positions or dis.Positions()
+        if name == "LOAD_GLOBAL" and instruction.argval == "torch_compilable_check":
+            start = place.lineno, place.col_offset
+        elif start and (name.startswith("FORMAT_") or name == "CONVERT_VALUE"):
+            offsets.add(instruction.offset)
+        elif name.startswith("CALL") and start == (place.lineno, place.col_offset):
+            start = None
+    return offsets
+
+
 def _lookup(instructions: Sequence[dis.Instruction], place: int, imports: bool) -> Lookup | None:
     opcode, opname, name = (getattr(instructions[place], x) for x in ("opcode", "opname", "argval"))
     if opname == "IMPORT_FROM":

@@ -7,6 +7,7 @@ whose name the function looks up, on whichever object. That errs on the side of 
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import sys
 import threading
@@ -129,7 +130,7 @@ class Reach:
         """A dict or a module does not escape if the function only takes one entry from it."""
         snapshot, kind = self._snapshot, type(value)
         is_item, key = chain[0] if chain else (True, "")
-        if is_item and chain and kind is dict and value is not sys.modules:
+        if is_item and chain and kind is dict and not _is_registry(value):
             self._queue.append((snapshot.table(value, access.DICT, _ITEM), key, chain[1:]))
         elif is_item:
             self._escape(value)
@@ -173,7 +174,7 @@ class Reach:
             self._open_function(value)
         elif issubclass(kind, type):
             self._open_class(value)
-        elif value is not sys.modules and (container := _container_access(kind)):
+        elif not _is_registry(value) and (container := _container_access(kind)):
             self._use_whole(snapshot.table(value, *container))
             if not is_native(kind):
                 self._open_instance(value)
@@ -290,6 +291,11 @@ class Reach:
             is_own_code = type(wrapped) is FunctionType and not hasattr(wrapped, "__wrapped__")
             if is_own_code and hasattr(value, "cache_info"):
                 self.cached_code.add(wrapped.__code__)
+
+
+def _is_registry(value: Any) -> bool:
+    """Every import may add to these, and what they hold is no state of the user's."""
+    return value is sys.modules or value is copyreg.dispatch_table
 
 
 def _container_access(kind: type) -> tuple[Access, str] | None:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardfuse.frontend.pytorch.state.bytecode import Lookup, Scope, lookups_of
+from shardfuse.frontend.pytorch.state.bytecode import Lookup, Scope, lookups_of, offsets_of_messages
 from shardfuse.frontend.pytorch.state.libraries import is_impure_name, is_standard, is_trusted
 from shardfuse.frontend.pytorch.state.messages import Messages
 from shardfuse.frontend.pytorch.state.reach import Reach, Unrepeatable
@@ -118,7 +118,9 @@ class Tracer:
         if role is _Role.IMPURE:
             refuse(f"calls {code.co_qualname}", frame.f_back)
         if role is _Role.PRINTS_SYMBOL:
-            return _fix_for_printing(frame.f_locals["self"])
+            return (
+                None if writes_message(frame.f_back) else _fix_for_printing(frame.f_locals["self"])
+            )
         if role in (_Role.ASKS_LOG_LEVEL, _Role.LOGS):
             return self._on_logging(frame, role)
         if id(code) not in self._unseen:
@@ -239,6 +241,13 @@ class Tracer:
             return getattr(builtins, builtin)(*arguments)
 
         return watched
+
+
+def writes_message(frame: FrameType | None) -> bool:
+    """Whether the function, which has called this frame, is making a text that it cannot read."""
+    while frame is not None and frame.f_trace is None:
+        frame = frame.f_back
+    return frame is not None and frame.f_lasti in offsets_of_messages(frame.f_code)
 
 
 def refuse(what: str, frame: FrameType | None) -> NoReturn:

@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.utils import torch_compilable_check
 
 import shardfuse as sf
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
@@ -220,3 +221,15 @@ def test_one_rank_may_explain_or_capture_again_alone():
 def test_a_random_branch_that_cannot_be_captured_is_taken_as_often():
     compiled = sf.compile(lambda x: x.numpy().sum() if torch.rand(()) < 0.2 else 0)
     assert 56 < sum(compiled(torch.ones(1)) for _ in range(400)) < 104
+
+
+def test_a_check_of_transformers_needs_no_break():
+    def counted(x):
+        count = (x > 0).sum()
+        torch_compilable_check(count == x.shape[0], f"only {count} of {x.shape[0]} are positive")
+        return x * 2
+
+    compiled = sf.compile(counted, fullgraph=True)
+    assert [compiled(torch.ones(n)).sum() for n in (2, 3)] == [4, 6] and captures(compiled) == 1
+    with pytest.raises(sf.ShardfuseError, match="are positive"):
+        compiled(-torch.ones(3))
