@@ -121,6 +121,20 @@ def _put(
     return flat.view(x.shape)
 
 
+def _rrelu(
+    x: torch.Tensor,
+    noise: torch.Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+) -> Any:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    slopes = torch.empty_like(x).uniform_(lower, upper, generator=generator)
+    return x * noise.copy_(slopes.where(x <= 0, 1))
+
+
 def _grouped_mm(rows: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) -> Any:
     return torch.nn.functional.grouped_mm(rows, weight, offs=offs)
 
@@ -140,6 +154,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "index_reduce": _index_reduce,
     "addbmm": _addbmm,
     "put": _put,
+    "rrelu_with_noise": _rrelu,
     # transformers' experts call these under any capture, unless they are bfloat16.
     "transformers.grouped_mm_fallback": _grouped_mm,
     "transformers.grouped_mm_fallback_backward": _grouped_mm_backward,

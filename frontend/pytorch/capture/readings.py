@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardfuse.frontend.pytorch.graph.breaks import Break, Breaking, Reading
-from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Value, name_of
+from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.state.access import can_be_symbol
 from shardfuse.frontend.pytorch.torch_private import disable_current_modes
@@ -103,6 +103,16 @@ class Readings:
                 raise IndexError(f"a mask of {index.shape} does not fit a tensor of {x.shape}")
             plain += _unraveled(self.places(index), index.shape) if _is_mask(index) else [index]
         return plain
+
+
+def is_never_true(nodes: Sequence[Node], value: Value) -> bool:
+    """Whether it is `rand() < 0`, as a layer with no chance of being dropped asks."""
+    makers = {result: node for node in nodes[-8:] for result in node.results}
+    if (test := makers.get(value)) is None or test.op is not aten.lt.Scalar:
+        return False
+    drawn, chance = test.arguments
+    is_zero = isinstance(chance, int | float) and chance <= 0
+    return is_zero and drawn in makers and makers[drawn].name == "rand"
 
 
 def _is_mask(index: Tensor | None) -> bool:

@@ -13,7 +13,7 @@ from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.decompositions import decomposition_of
 from shardfuse.frontend.pytorch.capture.domains import DOMAINS
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
-from shardfuse.frontend.pytorch.capture.readings import Readings
+from shardfuse.frontend.pytorch.capture.readings import Readings, is_never_true
 from shardfuse.frontend.pytorch.capture.reruns import Reruns
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
 from shardfuse.frontend.pytorch.lowering.rules import RULES
@@ -168,6 +168,10 @@ class Recording(TorchDispatchMode):
     def _with_values(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         if self._is_decomposing:
             raise _NoRule from None
+        if name_of(op) == "_local_scalar_dense" and is_never_true(
+            self.nodes, self.value(*arguments)
+        ):
+            return False
         with self:
             made = self.readings.spelled(op, arguments, named) if self.readings else NotImplemented
         if made is NotImplemented:

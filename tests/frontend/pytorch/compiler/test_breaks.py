@@ -233,3 +233,9 @@ def test_a_check_of_transformers_needs_no_break():
     assert [compiled(torch.ones(n)).sum() for n in (2, 3)] == [4, 6] and captures(compiled) == 1
     with pytest.raises(sf.ShardfuseError, match="are positive"):
         compiled(-torch.ones(3))
+
+
+def test_a_layer_that_is_never_dropped_needs_no_break():
+    compiled = sf.compile(lambda x, chance: x if torch.rand([]) < chance else x * 2)
+    assert not compiled.explain(torch.ones(2), 0.0).breaks
+    assert compiled.explain(torch.ones(2), 0.1).breaks
