@@ -111,6 +111,8 @@ def is_never_true(nodes: Sequence[Node], value: Value) -> bool:
     if (test := makers.get(value)) is None or test.op is not aten.lt.Scalar:
         return False
     drawn, chance = test.arguments
+    while drawn in makers and makers[drawn].name == "detach":
+        drawn = makers[drawn].arguments[0]
     is_zero = isinstance(chance, int | float) and chance <= 0
     return is_zero and drawn in makers and makers[drawn].name == "rand"
 
