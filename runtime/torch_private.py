@@ -48,3 +48,7 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
         return True
     has_mkldnn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
     return bool(has_mkldnn and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+
+
+# Autograd makes these for a derivative that is zero everywhere. They have no memory at all.
+is_zerotensor = torch.Tensor._is_zerotensor

@@ -21,6 +21,7 @@ from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.ir.tiling import LocalLevel, MeshLevel, Tiling, canonical, cuts_of
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.resharding.regions import Region
+from shardfuse.runtime.torch_private import is_zerotensor
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -110,7 +111,11 @@ def placed(tensor: torch.Tensor) -> Placed:
     own: Placed | None = getattr(tensor, "_placed", None)
     if own is not None:
         return own
-    return _of_dtensor(tensor) if is_dtensor(tensor) else Placed(tensor, tensor.shape, None)
+    if is_dtensor(tensor):
+        return _of_dtensor(tensor)
+    if is_zerotensor(tensor):
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return Placed(tensor, tensor.shape, None)
 
 
 def distribution_of(tensor: torch.Tensor) -> Distribution | None:

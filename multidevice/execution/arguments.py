@@ -30,7 +30,7 @@ from shardfuse.ir.graph.values import Val, scalar_ancestry
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.tiling import ways
 from shardfuse.runtime.guards import Memo
-from shardfuse.runtime.torch_private import FakeTensor
+from shardfuse.runtime.torch_private import FakeTensor, is_zerotensor
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 # Global sizes that the caller knows, by symbol. Shards alone show only even ones.
@@ -207,7 +207,7 @@ def _checked_tensor(value: TensorView, argument: object, subject: str) -> torch.
         )
     wraps = type(argument).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     wraps = wraps and not isinstance(argument, FakeTensor)  # it will do for a plan
-    is_lazy = argument.is_neg() or argument.is_conj()
+    is_lazy = argument.is_neg() or argument.is_conj() or is_zerotensor(argument)
     if wraps or argument.layout is not torch.strided or argument.is_nested or is_lazy:
         raise InputError(
             f"{subject} does not hold its values plainly in memory; pass an ordinary dense tensor "

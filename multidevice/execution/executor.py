@@ -39,7 +39,12 @@ from shardfuse.runtime.cpu.backend import cpu_backend
 from shardfuse.runtime.cuda.backend import cuda_backend
 from shardfuse.runtime.guards import Memo, guard_for
 from shardfuse.runtime.kernels.kernel import Backend, Run
-from shardfuse.runtime.torch_private import any_requires_grad, is_autocasting, is_torch_profiling
+from shardfuse.runtime.torch_private import (
+    any_requires_grad,
+    is_autocasting,
+    is_torch_profiling,
+    is_zerotensor,
+)
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion
 
 # Sets of global sizes that stay bound.
@@ -370,6 +375,7 @@ def _signature(argument: object, is_size: bool = False) -> Hashable:
             type(argument),
             argument.is_neg(),
             argument.is_conj(),
+            is_zerotensor(argument),
             argument.requires_grad,
         )
     return type(argument), argument if is_size and isinstance(argument, Hashable) else None

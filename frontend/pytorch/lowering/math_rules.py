@@ -153,7 +153,7 @@ def _full(at: Site, *given: Any, **options: Any) -> TensorView:
 
 @RULES.add(
     "zero zeros zeros_like new_zeros empty empty_like new_empty empty_strided new_empty_strided "
-    "empty_permuted ones ones_like new_ones"
+    "empty_permuted _efficientzerotensor ones ones_like new_ones"
 )
 def _zeros_or_ones(at: Site, *given: Any, **options: Any) -> TensorView:
     return at.full(at.shape, "ones" in at.node.name, at.dtype)

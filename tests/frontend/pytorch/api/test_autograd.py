@@ -184,3 +184,12 @@ def test_the_backward_frees_each_activation_after_its_last_use(retains):
     assert alive[0] > 5 and alive[-1] == (alive[0] if retains else 2) and (retains or 4 in alive)
     if retains:
         torch.testing.assert_close(torch.autograd.grad(loss, weight)[0], weight.grad)
+
+
+@as_on_one_device()
+def test_gradients_that_are_zero_and_have_no_memory(on):
+    """That of `sgn` is such a tensor."""
+    x, plain = on.shard(torch.ones(4).requires_grad_(), "x"), torch.ones(4).requires_grad_()
+    on.compile(torch.sgn)(x).sum().backward()
+    on.compile(torch.sin)(plain).sgn().sum().backward()
+    return x.grad, plain.grad
