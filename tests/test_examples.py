@@ -110,6 +110,7 @@ def test_gpt2_plan(gpt2_shapes, ranks):
         assert len({kernel.cpu_source for kernel in plan.kernels}) <= 6
 
 
+@pytest.mark.exhaustive
 def test_gpt2_kernels_do_not_depend_on_the_prompt_or_the_rank(gpt2_shapes):
     sources = {
         frozenset(source for k in plan.kernels for source in (k.cpu_source, k.cuda_source))

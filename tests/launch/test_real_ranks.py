@@ -18,7 +18,7 @@ def exhaustive(*values):
         exhaustive("mpirun", 2, ""),
         ("mpirun", 4, ""),
         exhaustive("mpirun", 4, "gloo"),
-        ("torchrun", 2, ""),
+        exhaustive("torchrun", 2, ""),
         exhaustive("torchrun", 4, ""),
     ],
 )

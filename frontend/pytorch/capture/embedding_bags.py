@@ -29,7 +29,10 @@ def embedding_bag(
         or mode not in (("sum", "mean") if is_ragged else ("sum", "mean", "max"))
         or (input.ndim, weight.ndim) != (2 - is_ragged, 2)
         or not input.numel()
-        or (offsets is not None and (offsets.ndim != 1 or offsets.shape[0] <= include_last_offset))
+        or (
+            offsets is not None
+            and (offsets.ndim != 1 or offsets.shape[0] <= int(include_last_offset))
+        )
         or (
             scales is not None
             and (mode, scales.shape, scales.dtype) != ("sum", input.shape, weight.dtype)

@@ -109,6 +109,7 @@ ARCHITECTURES = {
         "Llama Mistral Qwen2 Qwen3 Phi Phi3 Olmo2 Granite Cohere StableLm Starcoder2 GPTNeoX OPT "
         "Bloom Falcon Mixtral Qwen2Moe Qwen3Moe Olmoe GraniteMoe",
         Gemma2=TWO,
+        Gemma3=TWO | {"layer_types": ["sliding_attention", "full_attention"]},
         GPTJ={"rotary_dim": 4},
         GptOss=TWO,
         Mamba=STATES,
@@ -117,15 +118,26 @@ ARCHITECTURES = {
         Lfm2=TWO | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     ),
     **_each("LMHeadModel", text, "GPT2"),
-    **_each("ForMaskedLM", text, "Bert Roberta DistilBert Albert Electra"),
+    **_each(
+        "ForMaskedLM",
+        text,
+        "Bert Roberta DistilBert Albert Electra",
+        DebertaV2={
+            "relative_attention": True,
+            "position_buckets": 4,
+            "pos_att_type": ["p2c", "c2p"],
+        },
+    ),
     **_each(
         "ForConditionalGeneration", translation, "Bart Pegasus", T5={"decoder_start_token_id": 0}
     ),
     **_each(
         "ForImageClassification",
         pictures,
-        "ViT Dinov2",
+        "ViT",
+        Dinov2={"use_swiglu_ffn": True},  # transformers splits a weight as it loads it
         ResNet=STAGES | {"embedding_size": 8},
+        RegNet=STAGES | {"embedding_size": 8, "groups_width": 4},
         ConvNext=STAGES | {"patch_size": 4, "num_stages": 2},
         Swin={"patch_size": 4, "depths": [2], "num_heads": [4], "window_size": 2, "num_layers": 1},
     ),

@@ -53,7 +53,6 @@ QUICK = {
     "other plan": "mpirun",
     "other sizes": "torchrun",
     "interrupted": "mpirun",
-    "compiles": "mpirun",
     "gpu sticks": "mpirun",
 }
 
