@@ -29,8 +29,11 @@ demo: $(VENV)/installed
 test: lint
 	python -m pytest -q $(WORKERS)
 
+# In three runs, as a worker grows by several GB, and the jobs of the first need that memory.
 test-all: lint
-	python -m pytest -q $(WORKERS) -m ""
+	python -m pytest -q $(WORKERS) -m "" tests/test_*.py
+	python -m pytest -q $(WORKERS) -m "" tests/frontend
+	python -m pytest -q $(WORKERS) -m "" --ignore-glob 'tests/test_*.py' --ignore tests/frontend
 
 # It needs no GPU, but several GB for an environment of its own.
 CUDA_BUILD ?= .venv-cuda
