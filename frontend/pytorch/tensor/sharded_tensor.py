@@ -257,6 +257,8 @@ class ShardedTensor(torch.Tensor):
                 "an embedding, or convert .full()"
             )
         operands = operands_of(args, named)
+        if any(x.layout not in (torch.strided, torch.sparse_coo) for x in operands):
+            raise InputError(f"{op} mixes a compressed tensor with a sharded one; pass .full()")
         settle_gradients(operands, _as_gradient)
         if op.is_view or op is aten._unsafe_view.default:
             return _run_view(op, args, named)

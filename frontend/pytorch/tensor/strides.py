@@ -75,8 +75,7 @@ def _rebuilt(given: Any, container: type, change: Callable[[Any], Any]) -> Any:
 
 def _described(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
-        is_dense = argument.layout is torch.strided
-        return Geometry.of(argument)._replace(offset=0) if is_dense else argument.layout
+        return Geometry.of(argument)._replace(offset=0)
     if isinstance(argument, torch.device):
         return torch.device("meta")
     return 0.5 if isinstance(argument, float) else argument  # a rate changes at each step
