@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Shape, floor_div
@@ -32,6 +33,21 @@ from shardfuse.ir.tiling import (
 )
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _remembered(method: Method) -> Method:
+    """Layers repeat their ops, and so ask the same of the same Assignment."""
+
+    @wraps(method)
+    def remembered(self: Assignment, *arguments: Hashable) -> Any:
+        if (answer := self._answers.get(key := (method, arguments))) is None:
+            answer = self._answers[key] = method(self, *arguments)
+        return answer
+
+    return cast(Method, remembered)
+
+
 @dataclass(frozen=True)
 class Assignment:
     """Tiling for each factor. A slot is a tensor's place among the operands, then the results."""
@@ -40,26 +56,26 @@ class Assignment:
     shapes: tuple[Shape, ...]
     factors: tuple[Factor, ...]
     levels: tuple[Tiling, ...]
+    _answers: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def unsharded(expr: Expr, mesh: DeviceMesh) -> Assignment:
-        shapes = (
-            *(tensor.extents for tensor in operands(expr)),
-            *(tensor.extents[expr.partial_axes :] for tensor in results(expr)),
-        )
-        factors = _factors(expr.op, shapes, expr.attrs)
-        return Assignment(mesh, shapes, factors, ((),) * len(factors))
+        parts = expr.partial_axes
+        shapes = [tensor.extents for tensor in operands(expr)]
+        shapes += [tensor.extents[parts:] for tensor in results(expr)]
+        return _unsharded(expr.op, tuple(shapes), expr.attrs, mesh, id(mesh))
 
-    @property
+    @cached_property
     def reductions(self) -> tuple[Tiling, ...]:
         """The levels of the reduced factors."""
         return tuple(cuts for f, cuts in zip(self.factors, self.levels, strict=True) if f.reduced)
 
-    @property
+    @cached_property
     def partial_over(self) -> list[ParallelType]:
         """The mesh axes along which each rank computes only a partial result."""
         return mesh_axes(level for levels in self.reductions for level in levels)
 
+    @_remembered
     def layout(self, slot: int) -> Layout:
         axes: list[Tiling] = [()] * len(self.shapes[slot])
         for factor, levels in zip(self.factors, self.levels, strict=True):
@@ -70,6 +86,7 @@ class Assignment:
                     axes[axis] = axis_levels
         return Layout(self.mesh, tuple(axes))
 
+    @_remembered
     def layout_without_windows(self, slot: int) -> Layout:
         """As `layout`, but a window of an axis is cut afresh, as any other tensor would be."""
         axes = zip(self.layout(slot).axes, self.shapes[slot], strict=True)
@@ -82,8 +99,11 @@ class Assignment:
         axis that shards a reduced factor may then shard another one too (a reduce-scatter), and a
         sharding that the op cannot keep gives way to a like one, not to none.
         """
-        if not any(layout.axes):
-            return self
+        return self._following(slot, layout.axes, for_result) if any(layout.axes) else self
+
+    @_remembered
+    def _following(self, slot: int, axes: tuple[Tiling, ...], for_result: bool) -> Assignment:
+        layout = Layout(self.mesh, axes)
         candidates = (
             self._gather(factor, layout, slot) if for_result or not factor.is_sequential else ()
             for factor in self.factors
@@ -95,6 +115,10 @@ class Assignment:
 
     def reducing(self, reductions: Sequence[Tiling]) -> Assignment:
         """Adopts levels for the reduced factors."""
+        return self._reducing(tuple(reductions)) if any(reductions) else self
+
+    @_remembered
+    def _reducing(self, reductions: tuple[Tiling, ...]) -> Assignment:
         remaining = iter(reductions)
         return self._claiming(next(remaining, ()) if f.reduced else () for f in self.factors)
 
@@ -189,8 +213,12 @@ def _is_one_axis(factor: Factor) -> bool:
 
 
 @lru_cache(maxsize=1 << 12)
-def _factors(op: ops.Op, shapes: tuple[Shape, ...], attrs: Attrs) -> tuple[Factor, ...]:
-    return tuple(op.factors(shapes, attrs))
+def _unsharded(
+    op: ops.Op, shapes: tuple[Shape, ...], attrs: Attrs, mesh: DeviceMesh, identity: int
+) -> Assignment:
+    """`identity` is the mesh's, as equal meshes may differ in their names."""
+    factors = tuple(op.factors(shapes, attrs))
+    return Assignment(mesh, shapes, factors, ((),) * len(factors))
 
 
 def joins_parts(expr: Expr) -> bool:

@@ -70,6 +70,7 @@ Shape = tuple[Extent, ...]
 Sizes = Mapping[str, int]
 
 
+@lru_cache(maxsize=1 << 12)
 def symbol(name: str) -> Symbolic:
     return Symbolic((((Atom(name),), 1),))
 
@@ -107,6 +108,7 @@ def dot(index: Iterable[Extent], strides: Iterable[Extent]) -> Extent:
     return sum(position * stride for position, stride in zip(index, strides, strict=True))
 
 
+@lru_cache(maxsize=1 << 12)
 def row_major_strides(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 

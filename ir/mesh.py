@@ -105,7 +105,7 @@ class DeviceMesh:
         return self is other or (self.shape, self.ranks) == (other.shape, other.ranks)
 
     def __hash__(self) -> int:
-        return hash((self.shape, self.ranks[0], self.ranks[-1]))
+        return self.ranks[0] + (self.ranks[-1] << 20)
 
     def __repr__(self) -> str:
         rows, separator = [str(rank) for rank in self.ranks], " "

@@ -70,6 +70,7 @@ class GlobalPlan:
     ) -> GlobalPlan:
         concrete, guards = concretize(fusion, sizes)
         dump("fusion_ir_concretized", partial(print_fusion, concrete))
+        concrete.freeze()
         passes = _Passes(concrete, dump, verify)
         passes.run(verify_ir, widen_rfactored_products)
         passes.run(verify_ir, number_groupings)

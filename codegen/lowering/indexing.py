@@ -26,7 +26,7 @@ from shardfuse.ir.extent import (
 )
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops.attrs import POSITION, FormulaAttrs, SliceAttrs
+from shardfuse.ir.ops.attrs import POSITION, Attrs, AxesAttrs, FormulaAttrs, SliceAttrs
 from shardfuse.ir.ops.shapes import reshape_groups
 
 Index = tuple[Extent, ...]
@@ -63,15 +63,19 @@ class Indexer:
     def operand_index(self, expr: Expr, index: Index) -> Index:
         """Which element of a view's operand is element `index` of its result."""
         source, result = operands(expr)[0].extents, results(expr)[0].extents
-        match expr.op:
-            case ops.PERMUTE:
-                return tuple(index[expr.axes.index(axis)] for axis in range(len(index)))
-            case ops.SLICE:
-                starts = expr.attrs_as(SliceAttrs).starts
+        return self.viewed_index(expr.op, expr.attrs, source, result, index)
+
+    def viewed_index(
+        self, op: ops.Op, attrs: Attrs, source: Shape, result: Shape, index: Index
+    ) -> Index:
+        match op, attrs:
+            case ops.PERMUTE, AxesAttrs(axes):
+                return tuple(index[axes.index(axis)] for axis in range(len(index)))
+            case ops.SLICE, SliceAttrs(starts):
                 return tuple(i + start for i, start in zip(index, starts, strict=True))
-            case ops.PICK:
-                return at_positions(expr.attrs_as(FormulaAttrs).formulas, index)
-            case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE:
+            case ops.PICK, FormulaAttrs(formulas):
+                return at_positions(formulas, index)
+            case ops.RESHAPE | ops.BROADCAST | ops.SQUEEZE, _:
                 return self.reshaped(index, result, source)
         return unbroadcast(index, source)
 
@@ -200,14 +204,23 @@ def _in_order(tensor: TensorView, order: Sequence[int]) -> Placement:
 
 
 def _strided_view(expr: Expr, source: Placement) -> Placement | None:
-    shape = results(expr)[0].extents
+    shapes = operands(expr)[0].extents, results(expr)[0].extents
+    found = _strides_of_view(expr.op, expr.attrs, *shapes, source.strides, source.offset)
+    return found and Placement(source.buffer, *found)
+
+
+@lru_cache(maxsize=1 << 12)
+def _strides_of_view(
+    op: ops.Op, attrs: Attrs, source: Shape, shape: Shape, given: Shape, offset: Extent
+) -> tuple[Shape, Extent] | None:
     ranges = {f"axis{axis}": size for axis, size in enumerate(shape)}
-    index = Indexer(ranges).operand_index(expr, unbroadcast(tuple(map(symbol, ranges)), shape))
-    form = affine_form(dot(index, source.strides) + source.offset, ranges)
+    own = unbroadcast(tuple(map(symbol, ranges)), shape)
+    index = Indexer(ranges).viewed_index(op, attrs, source, shape, own)
+    form = affine_form(dot(index, given) + offset, ranges)
     if form is None:
         return None
     strides = (
         dense if size == 1 else form.get(name, 0)
         for (name, size), dense in zip(ranges.items(), row_major_strides(shape), strict=True)
     )
-    return Placement(source.buffer, tuple(strides), form.get("", 0))
+    return tuple(strides), form.get("", 0)

@@ -19,6 +19,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
 )
@@ -129,6 +130,16 @@ def restride(wrapper: torch.Tensor, shape: Any, strides: Any, offset: int) -> No
     """Changes only what a wrapper subclass says of itself."""
     with torch._C._DisableTorchDispatch():
         wrapper.as_strided_(shape, strides, offset)
+
+
+def another_fake(fake: FakeTensor) -> FakeTensor:
+    """With the same sizes, strides and storage, and a version counter of its own."""
+    with torch._C._DisableTorchDispatch(), disable_torch_function():
+        made = torch.Tensor._make_subclass(
+            FakeTensor, fake.data, dispatch_device=True, device_for_backend_keys=fake.fake_device
+        )
+    vars(made).update(vars(fake))
+    return made
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

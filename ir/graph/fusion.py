@@ -35,6 +35,8 @@ class Fusion:
         # Each with the subject of its error message.
         self.requirements: dict[Requirement, str] = {}
         self.computed_sizes: tuple[Scalar, ...] = ()  # see computed_sizes.py
+        self.is_frozen = False
+        self._live: tuple[object, list[Expr]] = (None, [])
 
     @classmethod
     def over(
@@ -52,8 +54,15 @@ class Fusion:
         fusion = cls(container)
         fusion.requirements = {} if like is None else like.requirements
         fusion.computed_sizes = () if like is None else like.computed_sizes
+        fusion.is_frozen = like is not None and like.is_frozen
         fusion._inputs, fusion.recorded, fusion._outputs = list(inputs), list(exprs), list(outputs)
         return fusion
+
+    def freeze(self) -> None:
+        """From now on only `set_layout` changes a tensor's loops, which makes copies cheap."""
+        self.is_frozen = True
+        for tensor in tensors(self._values):
+            tensor.domain().is_frozen = True
 
     def inputs(self) -> list[Val]:
         return list(self._inputs)
@@ -74,7 +83,9 @@ class Fusion:
 
     def exprs(self) -> list[Expr]:
         """The Exprs that the outputs depend on, producers first."""
-        return self.ancestors(self._outputs)
+        if self._live[0] != (state := (self.recorded[-1:], self._outputs)):
+            self._live = (state[0], list(self._outputs)), self.ancestors(self._outputs)
+        return list(self._live[1])
 
     def ancestors(self, values: Iterable[Val]) -> list[Expr]:
         return live_exprs(self.recorded, values)
@@ -120,7 +131,9 @@ class Fusion:
             else new_axis(self.container, axis)
             for axis in domain
         )
-        return self.adopt(TensorView(self.container, dtype, TensorDomain(axes), name))
+        made = TensorView(self.container, dtype, TensorDomain(axes), name)
+        made.domain().is_frozen = self.is_frozen
+        return self.adopt(made)
 
     def append(
         self, op: Op, inputs: Iterable[Val], outputs: Iterable[Val], attrs: Attrs, source: str

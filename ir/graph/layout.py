@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from shardfuse.errors import ShardingError
@@ -42,11 +42,11 @@ class Layout:
     def replicated(mesh: DeviceMesh, ndim: int) -> Layout:
         return Layout(mesh, ((),) * ndim)
 
-    @property
+    @cached_property
     def mesh_axes(self) -> list[ParallelType]:
         return mesh_axes(level for levels in self.axes for level in levels)
 
-    @property
+    @cached_property
     def streams(self) -> list[StreamLevel]:
         return stream_levels(level for levels in self.axes for level in levels)
 
@@ -131,7 +131,11 @@ def _renamed(levels: Tiling, axes: dict[ParallelType, ParallelType]) -> Tiling:
 
 def layout_of(tensor: TensorView) -> Layout:
     assert tensor.mesh is not None, f"{tensor} has no mesh"
-    return Layout(tensor.mesh, tilings_of(tensor, tensor.axes))
+    domain = tensor.domain()
+    if (layout := domain.layout) is None or layout.mesh is not tensor.mesh:
+        layout = Layout(tensor.mesh, tilings_of(tensor, tensor.axes))
+        domain.layout = layout if domain.is_frozen else None
+    return layout
 
 
 def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
@@ -142,7 +146,7 @@ def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
 
 
 def tilings_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Tiling, ...]:
-    if all(axis.parallel_type is ParallelType.serial for axis in tensor.domain().loop):
+    if not axes or all(x.parallel_type is ParallelType.serial for x in tensor.domain().loop):
         return ((),) * len(axes)
     uses = {step.ends[0][0]: step for step in tensor.domain().transforms}
 
@@ -174,8 +178,13 @@ def tilings_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Tiling, 
 def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Tiling] = ()) -> None:
     """Writes a layout, and the levels of the reduction axes, as loop transforms."""
     domain = tensor.domain()
-    domain.reset()
     tensor.set_device_mesh(layout.mesh)
+    if domain.is_plain and not any(layout.axes) and not any(reductions):
+        return
+    if domain.is_frozen:
+        tensor.set_domain(domain := domain.copy(tensor.container, lambda size: size))
+        domain.is_frozen = True
+    domain.reset()
     wanted = [
         *zip(tensor.axes, layout.axes, strict=True),
         *zip(tensor.reduction_axes, reductions, strict=False),

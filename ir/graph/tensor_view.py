@@ -34,8 +34,7 @@ class TensorView(Val):
         self, container: IrContainer, dtype: DataType, domain: TensorDomain, name: str | None = None
     ) -> None:
         super().__init__(container, name or f"T{container.next_number('tensor')}", dtype)
-        self._domain = domain
-        self._read_axes()
+        self.set_domain(domain)
         self.mesh: DeviceMesh | None = None
         # True while the mesh is only an operand's, copied when the op was recorded.
         self.mesh_is_inherited = False
@@ -46,10 +45,18 @@ class TensorView(Val):
         # Unless a front end knows better, that holds for every input and for no output.
         self.pins_ops: bool | None = None
 
-    def _read_axes(self) -> None:
-        self.axes = tuple(axis for axis in self._domain.logical if not axis.reduced)
-        self.reduction_axes = tuple(axis for axis in self._domain.logical if axis.reduced)
-        self.extents: Shape = tuple(axis.size for axis in self.axes)
+    def set_domain(self, domain: TensorDomain) -> None:
+        self._domain = domain
+        self.axes = tuple([axis for axis in domain.logical if not axis.reduced])
+        self.reduction_axes = tuple([axis for axis in domain.logical if axis.reduced])
+        self.extents: Shape = tuple([axis.size for axis in self.axes])
+
+    def twin(self, container: IrContainer) -> TensorView:
+        """The same tensor with no definition and no uses. It shares the domain."""
+        twin = object.__new__(TensorView)
+        vars(twin).update(vars(self), container=container, producer=None, consumers={})
+        twin.is_global = False
+        return twin
 
     @property
     def logical_shape(self) -> Domain:
@@ -145,7 +152,7 @@ class TensorView(Val):
     def rfactor(self, axes: Sequence[int]) -> TensorView:
         """Returns a new producer that reduces only these loops. This tensor reduces the others."""
         producer = rfactor(self, {self.axis(index) for index in axes})
-        self._read_axes()
+        self.set_domain(self._domain)
         return producer
 
     def set_memory_type(self, memory_type: MemoryType) -> None:
@@ -161,7 +168,7 @@ class TensorView(Val):
                 "first use; make a new one"
             )
         self._domain.commit()
-        self._read_axes()
+        self.set_domain(self._domain)
         self.container.revision += 1
 
     def set_allocation_domain(
@@ -206,11 +213,11 @@ def tensors(values: Iterable[object]) -> list[TensorView]:
 
 
 def operands(expr: Expr) -> list[TensorView]:
-    return tensors(expr.inputs)
+    return [value for value in expr.inputs if isinstance(value, TensorView)]
 
 
 def results(expr: Expr) -> list[TensorView]:
-    return tensors(expr.outputs)
+    return [value for value in expr.outputs if isinstance(value, TensorView)]
 
 
 def before_sets(tensor: TensorView) -> TensorView:

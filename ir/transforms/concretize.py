@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cache
 
 from shardfuse.ir.extent import (
     FUNCTIONS,
@@ -48,6 +49,7 @@ def concretize(fusion: Fusion, sizes: Sizes) -> tuple[Fusion, list[Requirement]]
     even = _even_shards(fusion, solved, sizes)
     guards |= dict.fromkeys(Requirement(symbol(name), even[name], equal=True) for name in even)
 
+    @cache
     def resize(extent: Extent) -> Extent:
         return substitute(substitute(extent, solved, functions), even)
 

@@ -44,13 +44,18 @@ class Site:
         self.fusion.append(expr.op, inputs, outputs, attrs or expr.attrs, expr.source)
 
 
-def copy_value(value: Val, into: Fusion, resize: Resize = lambda size: size) -> Val:
+def _same(size: Extent) -> Extent:
+    return size
+
+
+def copy_value(value: Val, into: Fusion, resize: Resize = _same) -> Val:
     """The same value under the same name, with no definition yet."""
     if isinstance(value, TensorView):
-        domain = value.domain().copy(into.container, resize)
-        tensor = TensorView(into.container, value.data_type, domain, value.name)
-        tensor.mesh, tensor.mesh_is_inherited = value.mesh, value.mesh_is_inherited
-        tensor.is_host_scalar, tensor.pins_ops = value.is_host_scalar, value.pins_ops
+        tensor, domain = value.twin(into.container), value.domain()
+        is_shared = into.is_frozen and domain.is_frozen
+        if not is_shared or (resize is not _same and domain.is_resized_by(resize)):
+            tensor.set_domain(domain.copy(into.container, resize))
+            tensor.domain().is_frozen = into.is_frozen
         return into.adopt(tensor)
     assert isinstance(value, Scalar)
     if isinstance(value.value, Symbolic):
@@ -59,11 +64,12 @@ def copy_value(value: Val, into: Fusion, resize: Resize = lambda size: size) -> 
 
 
 def copy_values(
-    fusion: Fusion, container: IrContainer | None = None, resize: Resize = lambda size: size
+    fusion: Fusion, container: IrContainer | None = None, resize: Resize = _same
 ) -> tuple[Fusion, dict[Val, Val]]:
     """A Fusion with no Exprs yet, and its copy of each value. By default, the container is new."""
     copy = Fusion(container or fusion.container.fork())
     copy.requirements, copy.computed_sizes = dict(fusion.requirements), fusion.computed_sizes
+    copy.is_frozen = fusion.is_frozen
     values = {value: copy_value(value, copy, resize) for value in fusion.vals()}
     for value in fusion.inputs():
         copy.add_input(values[value])
@@ -76,7 +82,7 @@ def rewrite(
     fusion: Fusion,
     rule: Callable[[Site], None],
     container: IrContainer | None = None,
-    resize: Resize = lambda size: size,
+    resize: Resize = _same,
     order: Iterable[Expr] | None = None,
 ) -> Fusion:
     """A copy in which the rule has recorded each live Expr. An `order` puts producers first."""
@@ -87,8 +93,10 @@ def rewrite(
     return copy
 
 
-def copy_fusion(fusion: Fusion, resize: Resize = lambda size: size) -> Fusion:
+def copy_fusion(fusion: Fusion, resize: Resize = _same) -> Fusion:
     """With no dead Exprs, and `resize` applied to every extent."""
+    if resize is _same:
+        return rewrite(fusion, Site.keep)
     return rewrite(
         fusion, lambda site: site.keep(attrs=site.expr.attrs.resized(resize)), None, resize
     )

@@ -55,6 +55,8 @@ def memory_order(tensor: TensorView) -> tuple[int, ...]:
 
 def with_plain_views(fusion: Fusion) -> Fusion:
     """Spells out root domains, and outputs' memory orders, as the ops that other passes know."""
+    if fusion.is_frozen:  # it has none
+        return fusion
     outputs = {tensor.name for tensor in fusion.outputs()}
 
     def spell_out(site: Site) -> None:

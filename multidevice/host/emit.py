@@ -223,9 +223,9 @@ class EmittedProgram:
             case Alloc(buffer, _, strides):
                 allocator = partial(_allocator, self._shaped_as.get(buffer, buffer), strides)
                 return f"{buffer.name} = {self._maker('empty', step, allocator)}()"
-            case Launch(kernel):
+            case Launch(kernel, pointers):
                 launch = self._global("launch", partial(self._launcher, step))
-                arguments = [self._address(pointer) for pointer in kernel.nest.pointers]
+                arguments = list(map(self._address, pointers))
                 arguments += [parameter.scalar.name for parameter in kernel.nest.parameters]
                 return f"{launch}({', '.join(arguments)})"
             case LibraryCall(expr, inputs, outputs):

@@ -25,6 +25,7 @@ from shardfuse.multidevice.host.verify import verify_local, verify_program
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.scheduling.failures import can_fail, raises_on_host
+from shardfuse.runtime.scheduling.lowered import Lowered
 from shardfuse.runtime.scheduling.schedule import schedule
 from shardfuse.runtime.scheduling.steps import Launch, View
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion, SegmentedGroup
@@ -44,7 +45,7 @@ def project(
 ) -> HostProgram:
     """`strides` has an entry for each tensor input: None where it is row-major."""
     whole = segmented.fusion
-    localizer = Localizer(whole, rank)
+    localizer, lowered = Localizer(whole, rank), Lowered()
     inputs = [localizer.shard(v) if isinstance(v, TensorView) else v for v in whole.inputs()]
     # By name, the shards that this rank has so far.
     views: dict[str, View] = {}
@@ -66,7 +67,7 @@ def project(
             if verify:
                 verify_local(local)
             placements = {x.name: views[x.name].placement for x in tensors(local.inputs())}
-            local_steps, results = schedule(local, placements, options, log)
+            local_steps, results = schedule(local, placements, options, log, lowered)
             views |= {view.tensor.name: view for view in results}
             place = next((n for n, s in enumerate(local_steps) if _updates(s)), len(local_steps))
             steps += [*local_steps[:place], *before_updates.get(group, ()), *local_steps[place:]]

@@ -4,15 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shardfuse.codegen.lowering.indexing import Placement, Placements
-from shardfuse.codegen.lowering.lower import NotOneKernel, lower, stored_tensors
-from shardfuse.codegen.lowering.nest import LoopNest
-from shardfuse.errors import CompileError
+from shardfuse.codegen.lowering.lower import stored_tensors
 from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.failures import can_fail
+from shardfuse.runtime.scheduling.lowered import Forms, Group, Lowered
 from shardfuse.runtime.scheduling.prepare import prepare
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
@@ -25,32 +23,21 @@ LIBRARY, NOTHING_TO_RUN = "expr_eval", "no_op"
 class Schedulers:
     """The segmenter's can-merge test. Inputs that `inputs` does not name are row-major."""
 
-    def __init__(self, inputs: Mapping[str, Placement]) -> None:
+    def __init__(self, inputs: Mapping[str, Placement], lowered: Lowered | None = None) -> None:
         self.placements = Placements(inputs)
-        self._nests: dict[tuple[object, ...], LoopNest | Refusal] = {}
+        self._forms = Forms(self.placements, lowered or Lowered())
 
     def __call__(self, exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> str | Refusal:
         if any(expr.op.kind is ops.OpKind.LIBRARY for expr in exprs):
             return LIBRARY if len(exprs) == 1 else Refusal("a library call stays alone")
         if any(expr.op is ops.ASSIGN for expr in exprs) and any(map(can_fail, exprs)):
             return Refusal("an input is updated only once the ops that may fail have not")
-        nest = self.nest(exprs, outputs)
-        if nest is None:
-            return NOTHING_TO_RUN
-        return nest if isinstance(nest, Refusal) else nest.scheduler
+        group = self.group(exprs, outputs)
+        return NOTHING_TO_RUN if group is None else group.scheduler
 
-    def nest(
-        self, exprs: Sequence[Expr], outputs: Sequence[TensorView]
-    ) -> LoopNest | Refusal | None:
+    def group(self, exprs: Sequence[Expr], outputs: Sequence[TensorView]) -> Group | None:
         stored = [t for t in stored_tensors(exprs, outputs, self.placements) if 0 not in t.extents]
-        if not stored:
-            return None
-        if (key := (*exprs, *stored)) not in self._nests:
-            try:
-                self._nests[key] = lower(exprs, stored, self.placements)
-            except NotOneKernel as reason:
-                self._nests[key] = Refusal(str(reason))
-        return self._nests[key]
+        return Group(exprs, stored, self._forms) if stored else None
 
 
 def schedule(
@@ -58,9 +45,10 @@ def schedule(
     inputs: Mapping[str, Placement],
     options: SegmentCandidateFinderOptions,
     log: Log | None,
+    lowered: Lowered | None = None,
 ) -> tuple[list[Alloc | Launch | LibraryCall], list[View]]:
     """Returns the steps, and where they leave each output."""
-    schedulers = Schedulers(inputs)
+    schedulers = Schedulers(inputs, lowered)
     placements = schedulers.placements
 
     def views(tensors: Sequence[TensorView]) -> list[View]:
@@ -86,9 +74,6 @@ def schedule(
                 steps.append(Alloc(tensor, strides=placements[tensor].strides))
             elif tensor.producer.op is not ops.ASSIGN:
                 steps.append(Alloc(tensor))
-        nest = schedulers.nest(group.exprs, group.outputs)
-        if isinstance(nest, Refusal):
-            raise CompileError(f"the ops at {group.exprs[-1].source} make no kernel: {nest.reason}")
-        if nest is not None:
-            steps.append(Launch(Kernel(nest, group.exprs)))
+        if (kernel := schedulers.group(group.exprs, group.outputs)) is not None:
+            steps.append(kernel.launch())
     return steps, views(segmented.fusion.outputs())

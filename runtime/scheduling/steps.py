@@ -1,8 +1,10 @@
 """The steps of a host program that stay on one device. Their tensors are local."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardfuse.codegen.lowering.indexing import Placement
+from shardfuse.codegen.lowering.nest import Pointer
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr
@@ -60,15 +62,19 @@ class Alloc:
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Kernel
+    """Launches share a kernel, so the buffers that its nest names are only the first one's."""
 
-    @property
+    kernel: Kernel
+    pointers: tuple[Pointer, ...]
+
+    @cached_property
     def buffers(self) -> list[TensorView]:
-        return list(dict.fromkeys(pointer.buffer for pointer in self.kernel.nest.pointers))
+        return list(dict.fromkeys(pointer.buffer for pointer in self.pointers))
 
     @property
     def written(self) -> list[TensorView]:
-        return [store.pointer.buffer for store in self.kernel.nest.stores]
+        nest = self.kernel.nest
+        return [self.pointers[nest.pointers.index(store.pointer)].buffer for store in nest.stores]
 
     def __str__(self) -> str:
         written = self.written

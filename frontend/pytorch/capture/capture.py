@@ -39,6 +39,7 @@ from shardfuse.frontend.pytorch.torch_private import (
     hooks_of,
     without_saved_tensors_hooks,
 )
+from shardfuse.garbage import collector_paused
 from shardfuse.progress import progress
 from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.torch_private import FakeTensor
@@ -110,7 +111,7 @@ def capture(
     for each leaf, what may change: a bool for a number, and for a tensor one for each axis.
     """
     made: Capture | Exception
-    with _ONE_AT_A_TIME, progress("capturing"), _as_compiling():
+    with _ONE_AT_A_TIME, progress("capturing"), collector_paused(), _as_compiling():
         run = _Run(inputs := Inputs(varying_state), breaking)
         try:
             made = run.capture(function, arguments, structure, varying, keeps_views)

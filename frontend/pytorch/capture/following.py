@@ -29,6 +29,7 @@ from shardfuse.frontend.pytorch.torch_private import (
 from shardfuse.runtime.torch_private import FakeTensor, assert_async
 
 _tensor: Any = Tensor
+_DEVICE = torch.ops.prim.device.default
 _NEED_REAL_TENSORS: dict[Any, str] = {
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), "prints a tensor"),
     **dict.fromkeys(
@@ -88,9 +89,12 @@ class FollowedRecording(Recording):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if not self._tracer.is_following:
-            return super().__torch_dispatch__(op, types, args, kwargs)
-        return _unfollowed(self._tracer, super().__torch_dispatch__, op, types, args, kwargs)
+        if op is _DEVICE and type(args[0]) is FakeTensor:  # two of three calls ask for that
+            return args[0].device
+        with disable_torch_function():  # in a backward its modes are on, and would see each size
+            if not self._tracer.is_following:
+                return super().__torch_dispatch__(op, types, args, kwargs)
+            return _unfollowed(self._tracer, super().__torch_dispatch__, op, types, args, kwargs)
 
     def fake(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._contents:

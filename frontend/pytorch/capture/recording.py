@@ -13,6 +13,7 @@ from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.decompositions import decomposition_of
 from shardfuse.frontend.pytorch.capture.domains import DOMAINS
 from shardfuse.frontend.pytorch.capture.foreach import is_foreach, one_at_a_time
+from shardfuse.frontend.pytorch.capture.precedents import Precedents
 from shardfuse.frontend.pytorch.capture.readings import Readings, is_never_true
 from shardfuse.frontend.pytorch.capture.reruns import Reruns
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
@@ -61,6 +62,7 @@ class Recording(TorchDispatchMode):
         self.lifted_inputs: list[tuple[torch.Tensor, Value]] = []
         self.constants: set[int] = set()  # the ids of those that nothing else can change
         self._stand_in = stand_in
+        self._precedents = Precedents()
         # By id. Holding each tensor keeps its id from being used again.
         self._contents: dict[int, tuple[torch.Tensor, Contents]] = {}
         self._fakes: dict[int, torch.Tensor] = {}
@@ -216,7 +218,10 @@ class Recording(TorchDispatchMode):
                     f"{op} at {self.line()} updates its arguments in a way that cannot be "
                     "captured; use a form that returns its results"
                 )
-        result = (_grouped_result if name == "_grouped_mm" else op)(*arguments, **named)
+        if name == "_grouped_mm":
+            result = _grouped_result(*arguments, **named)
+        else:
+            result = self._precedents.run(op, arguments, named)
         results = result if isinstance(result, list | tuple) else [result]
         if any(isinstance(x, torch.Tensor) for x in results):
             if self._is_decomposing and name not in RULES:

@@ -19,6 +19,7 @@ from shardfuse.frontend.pytorch.graph.nodes import Node, Value, needed
 from shardfuse.frontend.pytorch.lowering.translation import Translation
 from shardfuse.frontend.pytorch.placed import Distribution, Placed
 from shardfuse.frontend.pytorch.specs import P, layout_for
+from shardfuse.garbage import collector_paused
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
@@ -101,7 +102,8 @@ class Program:
         self._cast_shards: dict[Value, TensorView] = {}
         token = RECORDED_LINE.set(ports.source)
         try:
-            targets = self._record(nodes)
+            with collector_paused():
+                targets = self._record(nodes)
         finally:
             RECORDED_LINE.reset(token)
         for scalar in translation.floats.values():
@@ -110,6 +112,7 @@ class Program:
         self._has_mesh = self._place()
         if count > 1:
             mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
+        fusion.freeze()
         fetched = ((n, ports.fetched[x]) for n, x in enumerate(ports.inputs) if x in ports.fetched)
         self.handoffs = Handoffs(tuple(fetched), tuple(ports.delivered.items()))
         donated = tuple(n for n, value in enumerate(ports.inputs) if value in ports.donated)

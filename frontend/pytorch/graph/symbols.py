@@ -21,6 +21,7 @@ from shardfuse.frontend.pytorch.torch_symbolic import (
     PythonMod,
     PythonPrinter,
     ShapeEnv,
+    remembering,
 )
 from shardfuse.ir import extent
 from shardfuse.ir.extent import Extent
@@ -73,7 +74,8 @@ class Symbols:
         environment = self.environment
         if isinstance(now, int):
             symbol = environment.create_symbol(now, source, DimDynamic.DYNAMIC)
-            return symbol, environment.create_symintnode(symbol, hint=now, source=source)
+            number: Any = environment.create_symintnode(symbol, hint=now, source=source)
+            return symbol, number if type(number) is int else type(number)(remembering(number.node))
         symbol = environment.create_unspecified_symbol(float(now), source, DimDynamic.DYNAMIC)
         return symbol, environment.create_symfloatnode(symbol, hint=float(now), source=source)
 

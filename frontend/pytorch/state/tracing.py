@@ -87,6 +87,9 @@ class Tracer:
         sys.settrace(self._trace)
         try:
             yield
+            # Python ends the tracing at a refusal, which a finalizer or a bare `except` may drop.
+            if sys.gettrace() is not self._trace:
+                raise Unrepeatable("the function does something that cannot be followed")
         finally:
             sys.settrace(before)
             while self._shadowed:

@@ -1,0 +1,34 @@
+"""Holds Python's cycle collector back while a first call builds its graphs.
+
+Each full collection walks all of torch's objects and all of the graph so far, which took a third
+of a first call. It also runs other code's finalizers, which a capture would take for its function's.
+"""
+
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Pauses:
+    """Simulated ranks are threads, and the last one to leave starts the collector again."""
+
+    def __init__(self) -> None:
+        self._lock, self._count, self._was_enabled = threading.Lock(), 0, False
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            self._was_enabled = self._was_enabled if self._count else gc.isenabled()
+            self._count += 1
+            gc.disable()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count -= 1
+                if not self._count and self._was_enabled:
+                    gc.enable()
+
+
+collector_paused = _Pauses()
