@@ -21,7 +21,8 @@ import torch.nn.functional as F
 import shardfuse as sf
 from examples.training import Regressor
 from shardfuse.ir.graph.layout import layout_of
-from shardfuse.multidevice.host.host_ir import Post
+from shardfuse.multidevice.host.host_ir import Post, walk
+from shardfuse.multidevice.host.variables import indexed_variables, wait_name
 
 LAYERS = 12
 
@@ -46,14 +47,24 @@ def highest(job, number):
 def most_at_once(plan, call, count):
     """The highest `count` of the tensors that the call holds, or has on their way to it."""
     named = {tensor.name: tensor for tensor in plan._fusion.tensors()}
-    for post in (step for step in plan._program.steps if isinstance(step, Post) and step.target):
-        named[f"wait{post.communication.expr.number}"] = named[post.target.name]
-    counts = []
+    for _, post in walk(plan._program.steps):
+        if isinstance(post, Post) and post.target:
+            named[wait_name(post)] = named[post.target.name]
+    indices, counts = indexed_variables(plan._program.steps), []
+
+    def held(tensor, value, inner, at):
+        if not inner:
+            return [(tensor, layout_of(tensor).at_steps(at))]
+        steps = ((own, {**at, inner[0]: step}) for step, own in value.items())
+        return [x for own, later in steps for x in held(tensor, own, inner[1:], later)]
 
     def trace(frame, event, argument):
         if frame.f_code.co_filename != "<shardfuse host program>":
             return None
-        counts.append(count([named[name] for name in frame.f_locals if name in named]))
+        variables = dict(frame.f_locals)
+        at = {name: value for name, value in variables.items() if type(value) is int}
+        own = ((named[x], variables[x], indices.get(x), at) for x in variables if x in named)
+        counts.append(count([pair for given in own for pair in held(*given)]))
         return trace
 
     sys.settrace(trace)
@@ -62,19 +73,22 @@ def most_at_once(plan, call, count):
     return max(counts)
 
 
-def remote_blocks(tensors):
-    """Keys and values that have come from other ranks, counted in pairs."""
+def remote_blocks(held):
+    """Keys and values that have come from other ranks, counted in pairs.
+
+    `held` has each tensor with its layout, in which the steps are numbers.
+    """
 
     def is_moved_input(x):
-        while x.producer is not None and x.producer.op.name == "set":
+        while x.producer is not None and x.producer.op.name in ("set", "carry", "next"):
             x = x.producer.inputs[0]
         return x.producer is None
 
-    return sum(any(d.step for d in layout_of(x).streams) and is_moved_input(x) for x in tensors) / 2
+    return sum(any(d.step for d in layout.streams) and is_moved_input(x) for x, layout in held) / 2
 
 
-def microbatches(tensors):
-    return len({d.step for x in tensors for d in layout_of(x).streams if d.ring is None})
+def microbatches(held):
+    return len({d.step for _, layout in held for d in layout.streams if d.ring is None})
 
 
 def training_peak(make_parallel, width, rows):

@@ -32,7 +32,6 @@ from shardfuse.ir.tiling import (
     ways,
 )
 
-
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -240,7 +239,7 @@ def is_resharding(expr: Expr) -> bool:
         return False
     if expr.op is ops.SET:
         return not layouts[0].contains(layouts[1])
-    if any(layout.streams for layout in layouts):  # only a decomposed Fusion is unrolled
+    if any(layout.streams for layout in layouts):  # only a decomposed Fusion has loops
         return joins_parts(expr)
     mesh, result = layouts[-1].mesh, layouts[-1].axes
     partial_over = Layout(mesh, result[: expr.partial_axes]).mesh_axes

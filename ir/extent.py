@@ -284,3 +284,11 @@ class Requirement:
         if self.equal:
             return f"{subject} must be equal, but are {left} and {right}"
         return f"{subject} must be at least {left}, but is {right}"
+
+
+def exceeds(size: Extent, limit: int, sizes: Sizes, guards: list[Requirement]) -> bool:
+    """At these sizes. It adds the guard under which the answer stays the same."""
+    is_over = evaluate(size, sizes) > limit
+    low, high = (limit + 1, size) if is_over else (size, limit)
+    guards.append(Requirement(low, high, equal=False))
+    return is_over

@@ -48,7 +48,7 @@ class MeshLevel:
     def piece(self, run: Extent) -> Extent:
         return ceil_div(ceil_div(run, self.block), self.ways) * self.block
 
-    def place(self, at: Coordinates) -> int:
+    def place(self, at: Coordinates) -> Extent:
         return at[self.axis]
 
     def kept(self, run: Extent, at: Coordinates) -> tuple[Extent, Extent]:
@@ -67,11 +67,14 @@ class StreamLevel(MeshLevel):
     In a `ring`, which has a step for each rank along that mesh axis, a rank starts at its own.
     """
 
-    step: int = 0
+    step: Extent = 0  # inside a loop, a formula over its index
     ring: ParallelType | None = None
 
-    def place(self, at: Coordinates) -> int:
-        return self.step if self.ring is None else (self.step + at[self.ring]) % self.ways
+    def place(self, at: Coordinates) -> Extent:
+        if self.ring is None:
+            return self.step
+        turns = self.step + at[self.ring]
+        return turns - floor_div(turns, self.ways) * self.ways
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class RaggedLevel(MeshLevel):
         return run
 
     def kept(self, run: Extent, at: Coordinates) -> tuple[Extent, Extent]:
-        *before, own = self.row_counts[: self.place(at) + 1]
+        *before, own = self.row_counts[: at[self.axis] + 1]
         return sum(before), own
 
 
@@ -292,8 +295,17 @@ def source_position(
     return run_start + source_position(rest, applied - 1, run_length, at, position - run * per_run)
 
 
-def owned_ranges(levels: Tiling, length: int, at: Coordinates, sizes: Sizes) -> list[range]:
-    """The global positions of a rank's shard, in order, with no empty range."""
+def owned_ranges(
+    levels: Tiling, length: int, at: Coordinates, sizes: Sizes, may_skip: bool = False
+) -> list[range]:
+    """The global positions of a rank's shard, in order, with no empty range.
+
+    If it `may_skip`, elements that are dealt out in turn are one range with a step.
+    """
+    match levels:
+        case LocalLevel(int(period)), MeshLevel(ways=ways, block=1) as turns if may_skip:
+            if period == ways:
+                return list(filter(None, [range(evaluate(turns.place(at), sizes), length, period)]))
     if levels and isinstance(levels[0], Window):
         first, total = evaluate(levels[0].start, sizes), evaluate(levels[0].total, sizes)
         shifted = (
@@ -304,6 +316,8 @@ def owned_ranges(levels: Tiling, length: int, at: Coordinates, sizes: Sizes) -> 
     runs = [range(length)] if length else []
     for level in cuts_of(levels):
         level = replace(level, block=(block := evaluate(level.block, sizes)))
+        if isinstance(level, StreamLevel):
+            level = replace(level, step=evaluate(level.step, sizes))
         if isinstance(level, LocalLevel):
             runs = [
                 run[start : start + block] for run in runs for start in range(0, len(run), block)

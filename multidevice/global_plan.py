@@ -14,6 +14,7 @@ from shardfuse.ir.extent import Requirement, Sizes
 from shardfuse.ir.formats.printer import print_fusion, print_math
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
+from shardfuse.ir.graph.loops import Loop
 from shardfuse.ir.graph.tensor_view import tensors
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops import COUNT_ROWS
@@ -33,10 +34,10 @@ from shardfuse.multidevice.propagation.propagate import propagate, propagated_la
 from shardfuse.multidevice.propagation.stages import propagate_over_stages
 from shardfuse.multidevice.scheduling.buckets import bucket_all_reduces
 from shardfuse.multidevice.scheduling.half_gathers import gather_as_halves
-from shardfuse.multidevice.scheduling.one_f_one_b import order_microbatches
-from shardfuse.multidevice.scheduling.overlap import overlap, stream_marks, unroll_streams
-from shardfuse.multidevice.scheduling.phases import phases
+from shardfuse.multidevice.scheduling.overlap import loop_over_streams, overlap, stream_marks
+from shardfuse.multidevice.scheduling.phases import phases, updates_last
 from shardfuse.multidevice.scheduling.prefetch import prefetch
+from shardfuse.multidevice.scheduling.streams import indices_in
 from shardfuse.multidevice.verify import (
     mixed_exprs,
     verify_decomposed,
@@ -85,11 +86,12 @@ class GlobalPlan:
         passes.run(verify_propagated, pin_dropout)
         passes.run(verify_propagated, share_key_heads)
         widens_sums = not options.is_errand
-        passes.run(verify_decomposed, decompose, sizes, options.partial_dtype, widens_sums)
+        passes.run(verify_decomposed, decompose, sizes, options.partial_dtype, widens_sums, guards)
 
         if marks := stream_marks(concrete, sizes):
-            passes.run(verify_decomposed, unroll_streams, marks)
-            passes.run(verify_decomposed, order_microbatches, options.microbatches > 1)
+            passes.run(verify_decomposed, loop_over_streams, marks, options)
+        # The first step of a loop has the largest chunk.
+        sizes = {**sizes, **dict.fromkeys(indices_in(passes.fusion), 0)}
         # A pass adds guards for the sizes at which its choice pays, and names in `placed` the
         # tensors that must be made where it has put them.
         placed: set[str] = set()
@@ -98,6 +100,7 @@ class GlobalPlan:
         passes.run(verify_decomposed, bucket_all_reduces, sizes)
         passes.run(verify_decomposed, prefetch, placed)
         passes.run(verify_decomposed, count_rows)
+        passes.run(verify_decomposed, updates_last)
         dump("fusion_ir_preseg", partial(print_fusion, passes.fusion))
 
         first_cut = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
@@ -130,6 +133,11 @@ class GlobalPlan:
         return all(guard.holds(sizes) for guard in self.guards)
 
     @cached_property
+    def loops(self) -> list[Loop]:
+        scopes = (group.exprs[0].scope for group in self.segmented.groups)
+        return list(dict.fromkeys(task.loop for scope in scopes for task in scope))
+
+    @cached_property
     def countings(self) -> list[Expr]:
         return [expr for expr in self.segmented.fusion.exprs() if expr.op is COUNT_ROWS]
 
@@ -144,7 +152,8 @@ class GlobalPlan:
             for expr in group.exprs
             for tensor in (*group.inputs, *group.outputs)
         ]
-        return hashlib.sha256(repr([shared, *map(layout_of, ends)]).encode()).hexdigest()
+        orders = [loop.order for loop in self.loops]
+        return hashlib.sha256(repr([shared, *orders, *map(layout_of, ends)]).encode()).hexdigest()
 
 
 class _Passes:

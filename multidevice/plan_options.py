@@ -7,6 +7,7 @@ from shardfuse.multidevice.cost import Rates
 from shardfuse.multidevice.handoffs import Handoffs
 
 AUTO, RING = "auto", "ring"
+ONE_F_ONE_B, ZERO_BUBBLE = SCHEDULES = "1f1b", "zero_bubble"
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class PlanOptions:
     rates: Rates | None = None
     # If more than 1, the stream axes are a batch's, and their steps end one by one.
     microbatches: int = 1
+    schedule: str = ONE_F_ONE_B
     # The type in which the ranks' parts of a half product are added.
     partial_dtype: DataType = DataType.Float
     cuda_graph: bool = False

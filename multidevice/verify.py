@@ -1,17 +1,20 @@
 """What must hold after each stage of planning. A failure is a bug in the pass before it."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from shardfuse.errors import VerificationError
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding, joins_parts
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
+from shardfuse.ir.graph.loops import Loop, Scope, indices_of, loop_at
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Scalar
 from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.ir.ops.shapes import Reduced
 from shardfuse.multidevice.propagation.propagate import is_chosen
+from shardfuse.multidevice.scheduling.streams import OPEN
 from shardfuse.segmenter.groups import COMMUNICATION
 from shardfuse.segmenter.segmented_fusion import SegmentedFusion
 
@@ -61,7 +64,7 @@ def verify_propagated(fusion: Fusion, original: Fusion) -> None:
         ensure(tensor.mesh is not None, "{} has no mesh", tensor)
         axes = (layout := layout_of(tensor)).mesh_axes
         ensure(len(set(axes)) == len(axes), "a mesh axis shards {} twice", tensor)
-        ensure(all(level.step >= 0 for level in layout.streams), "{} is in no step", tensor)
+        ensure(all(level.step != OPEN for level in layout.streams), "{} is in no step", tensor)
     before, after = (tensors((*f.inputs(), *f.returned())) for f in (original, fusion))
     for old, new in zip(before, after, strict=True):
         is_kept = not is_chosen(old) or layout_of(old) == layout_of(new)
@@ -73,11 +76,28 @@ def verify_decomposed(fusion: Fusion, original: Fusion) -> None:
     verify_propagated(fusion, original)
     mixed = mixed_exprs(fusion)
     ensure(not mixed, "{} compute, and need data from other ranks", mixed)
+    verify_loops(fusion.exprs())
+
+
+def verify_loops(exprs: Sequence[Expr]) -> None:
+    """Each loop is in one piece, with its tasks in order, and no step's value leaves its steps."""
+    latest: dict[Loop, int] = {}
+    before: Scope = ()
+    for expr in (expr for expr in exprs if not expr.is_scalar):
+        for depth, (loop, number) in enumerate(expr.scope):
+            is_open = loop not in latest or loop_at(before, depth) is loop
+            ensure(is_open and number >= latest.get(loop, 0), "{} is apart from its task", expr)
+            latest[loop] = number
+        before, indices = expr.scope, indices_of(expr.scope)
+        for maker in filter(None, (tensor.producer for tensor in operands(expr))):
+            own = indices_of(maker.scope[: -1 if maker.op in (ops.NEXT, ops.JOIN_STEP) else None])
+            ensure(indices[: len(own)] == own, "{} reads a step's value outside its loop", expr)
 
 
 def verify_segments(segmented: SegmentedFusion) -> None:
     """Each resharding is a communication group of its own, and only those are."""
     segmented.validate()
+    verify_loops([expr for group in segmented.groups for expr in group.exprs])
     for group in segmented.groups:
         moves = list(filter(is_resharding, group.exprs))
         is_collective = len(group.exprs) == 1 and bool(moves) and not any(map(_computes, moves))

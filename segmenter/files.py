@@ -11,7 +11,7 @@ from shardfuse.limits import MAX_FILE_BYTES, check_limit
 
 FORMAT = "shardfuse.segmented_fusion"
 # A change of format raises this, migrates older files in `read_file`, and adds one to tests/saved.
-VERSION = 1
+VERSION = 2  # it adds loops, so a file of version 1 needs no migration
 
 
 def write_file(path: Path, content: Json) -> None:
@@ -38,7 +38,7 @@ def read_file(path: Path) -> Json:
             raise FormatError(f"{path} is cut short or damaged; copy or save it again") from None
     if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
         raise FormatError(f"{path} is not a saved fusion; load a file from SegmentedFusion.save")
-    if (version := envelope.get("version")) != VERSION:
+    if (version := envelope.get("version")) not in range(1, VERSION + 1):
         raise FormatError(
             f"{path} has format version {version!r}, and this release reads up to {VERSION}; "
             "upgrade shardfuse"

@@ -1,8 +1,10 @@
 """What a rank's host program does in what order, and holds meanwhile."""
 
 from benchmarks.memory import microbatches, remote_blocks
+from shardfuse.ir.graph.layout import layout_of
 from shardfuse.multidevice.diagnostics.explain import describe
-from shardfuse.multidevice.host.host_ir import Free, Post, Wait
+from shardfuse.multidevice.host.host_ir import Carry, Drain, Free, Post, Take, Wait, unrolled
+from shardfuse.multidevice.host.variables import indexed_variables
 from shardfuse.runtime.cuda.backend import gpu_of
 from shardfuse.runtime.scheduling.steps import LibraryCall
 
@@ -11,26 +13,39 @@ PRODUCTS = ("linear", "matmul", "attention_block", "attention_block_backward", "
 
 def outline(plan):
     """`c` for a matrix product or attention, `(` for a post and `)` for a wait."""
-
-    def letter(step):
+    letters, in_flight = "", []
+    for step, at in unrolled(plan._program.steps):
         if isinstance(step, LibraryCall):
-            return "c" * (step.name in PRODUCTS)
-        return "(" if isinstance(step, Post) else ")" * isinstance(step, Wait)
-
-    return "".join(map(letter, plan._program.steps))
+            letters += "c" * (step.name in PRODUCTS)
+        elif isinstance(step, Post) and not step.communication.is_idle(at):
+            in_flight.append((step.communication.expr, at))
+            letters += "("
+        elif isinstance(step, Wait | Drain):
+            own = step.post.communication.expr
+            ends = [x for x in in_flight if x[0] is own and (type(step) is Drain or x[1] == at)]
+            in_flight = [x for x in in_flight if x not in ends]
+            letters += ")" * len(ends)
+    return letters
 
 
 def live_tensors(plan):
     """After each step, the global tensors of which the rank has made, and not freed, a shard.
 
-    One that is on its way counts.
+    Each comes with its layout in the step that made it. One that is on its way counts.
     """
-    named, live = {tensor.name: tensor for tensor in plan._fusion.tensors()}, set()
-    for step in plan._program.steps:
-        if isinstance(step, Free):
-            live -= {buffer.name for buffer in step.buffers}
-        live |= {buffer.name for buffer in getattr(step, "written", ())}
-        yield [named[name] for name in live if name in named]
+    named, live = {tensor.name: tensor for tensor in plan._fusion.tensors()}, {}
+    indices = indexed_variables(plan._program.steps)
+    for step, at in unrolled(plan._program.steps):
+        gone = step.buffers if isinstance(step, Free) else []
+        gone = [step.carried] if isinstance(step, Take) else gone
+        gone = [step.view.buffer] if isinstance(step, Carry) else gone
+        for buffer in (*gone, *getattr(step, "written", ())):
+            key = buffer.name, *map(at.get, indices.get(buffer.name, ()))
+            if buffer in gone:
+                live.pop(key, None)
+            elif tensor := named.get(buffer.name):
+                live[key] = tensor, layout_of(tensor).at_steps(at)
+        yield list(live.values())
 
 
 def most_microbatches_live(plan):

@@ -27,6 +27,7 @@ from shardfuse.ir.graph.domain import (
     new_axis,
 )
 from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.loops import Loop, Task
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Scalar, Val, scalar_ancestry
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
@@ -49,6 +50,8 @@ _KEYS = {
 
 def to_json(fusion: Fusion) -> Json:
     values = {value: number for number, value in enumerate(fusion.vals())}
+    used = dict.fromkeys(task.loop for expr in fusion.exprs() for task in expr.scope)
+    loops = {loop: number for number, loop in enumerate(used)}
     exprs = [
         {
             "op": expr.op.name,
@@ -56,6 +59,7 @@ def to_json(fusion: Fusion) -> Json:
             "outputs": [values[value] for value in expr.outputs],
             "attrs": _attrs_json(expr.attrs),
             "source": expr.source,
+            **({"scope": [[loops[x], task] for x, task in expr.scope]} if expr.scope else {}),
         }
         for expr in fusion.exprs()
     ]
@@ -69,6 +73,8 @@ def to_json(fusion: Fusion) -> Json:
             for demand, subject in fusion.requirements.items()
         ],
     }
+    if loops:
+        data["loops"] = [[x.index, list(map(list, x.order)), x.is_pipeline] for x in loops]
     if fusion.computed_sizes:
         data["computed_sizes"] = to_json(_computation_of(fusion))
     return data
@@ -89,13 +95,16 @@ def from_json(data: Json) -> Fusion:
         fusion.add_input(values[number])
     defined = {value for value in values if isinstance(value, Scalar) and value.value is not None}
     known = {*defined, *fusion.inputs()}
+    loops = [_loop(*entry) for entry in data.get("loops", ())]
     for entry in data["exprs"]:
         inputs, outputs = ([values[n] for n in entry[side]] for side in ("inputs", "outputs"))
         if not known.issuperset(inputs) or not known.isdisjoint(outputs):
             raise ValueError(f"the values of a {entry['op']} are not defined once and in order")
         known.update(outputs)
         op = ops.BY_NAME[entry["op"]]
-        fusion.append(op, inputs, outputs, _attrs(op.attrs, entry["attrs"]), str(entry["source"]))
+        attrs, source = _attrs(op.attrs, entry["attrs"]), str(entry["source"])
+        scope = tuple(Task(loops[loop], _integer(task)) for loop, task in entry.get("scope", ()))
+        fusion.append(op, inputs, outputs, attrs, source, scope)
     for tensor in tensors([values[number] for number in data["outputs"]]):
         fusion.add_output(tensor)
     scalars = (values[number] for number in data["outputs"])
@@ -108,6 +117,11 @@ def from_json(data: Json) -> Fusion:
     for left, right, equal, subject in data["requirements"]:
         fusion.requirements[Requirement(_extent(left), _extent(right), bool(equal))] = str(subject)
     return fusion
+
+
+def _loop(index: Json, order: Json, is_pipeline: Json) -> Loop:
+    turns = tuple((_integer(task), _integer(step)) for task, step in order)
+    return Loop(_name(index, "t"), turns, bool(is_pipeline))
 
 
 def digest(fusion: Fusion) -> str:
@@ -190,7 +204,7 @@ def _extent_json(size: Extent) -> Json:
 def _extent(data: Json) -> Extent:
     def atom(entry: Json) -> Extent:
         if isinstance(entry, str):
-            return POSITION if entry == str(POSITION) else extent.symbol(_name(entry, "[is]"))
+            return POSITION if entry == str(POSITION) else extent.symbol(_name(entry, "[ist]"))
         return extent.FUNCTIONS[entry[0]](_extent(entry[1]), _extent(entry[2]))
 
     if not isinstance(data, list):
@@ -279,7 +293,8 @@ def _domain_json(domain: TensorDomain) -> Json:
 
 
 def _axis_json(axis: IterDomain) -> Json:
-    rare = [axis.step, axis.grouping] if axis.step is not None or axis.grouping else []
+    step = None if axis.step is None else _extent_json(axis.step)
+    rare = [step, axis.grouping] if step is not None or axis.grouping else []
     return [_extent_json(axis.size), axis.reduced, axis.rfactored, axis.parallel_type.name, *rare]
 
 
@@ -288,7 +303,7 @@ def _axis(data: Json, container: IrContainer) -> IterDomain:
     step, grouping = rare or (None, 0)
     axis = new_axis(container, _extent(size), bool(reduced), bool(rfactored))
     axis.parallel_type, axis.grouping = ParallelType[kind], _integer(grouping)
-    axis.step = None if step is None else _integer(step)
+    axis.step = None if step is None else _extent(step)
     return axis
 
 

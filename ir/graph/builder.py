@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, cast
 
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType, Number
-from shardfuse.ir.extent import Extent, Shape
+from shardfuse.ir.extent import Extent, Shape, Sizes
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
-from shardfuse.ir.graph.values import Val
+from shardfuse.ir.graph.loops import Scope
+from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs, AxesAttrs, AxisAttrs, ReductionAttrs, SliceAttrs
 from shardfuse.ir.ops.shapes import Domain, with_size
 from shardfuse.ir.tiling import Tiling
@@ -31,6 +32,7 @@ class Builder:
 
     fusion: Fusion
     source: str
+    scope: Scope = ()
 
     def tensor(
         self,
@@ -55,14 +57,25 @@ class Builder:
     ) -> TensorView:
         """By default, the result has the last operand's type, and the shape that the op gives."""
         dtypes = [dtype or inputs[-1].data_type]
-        results = self.fusion.record(op, inputs, dtypes, self.source, attrs, shape)
+        results = self.fusion.record(op, inputs, dtypes, self.source, attrs, shape, self.scope)
         made = cast("TensorView", results[0])
         if layout is not None:
             set_layout(made, layout)
         return made
 
     def define(self, result: Val, op: ops.Op, *inputs: Val, attrs: Attrs = NO_ATTRS) -> None:
-        self.fusion.append(op, inputs, [result], attrs, self.source)
+        self.fusion.append(op, inputs, [result], attrs, self.source, self.scope)
+
+    def like(self, expr: Expr, inputs: Sequence[Val], outputs: Sequence[Val]) -> None:
+        self.fusion.append(expr.op, inputs, outputs, expr.attrs, expr.source, self.scope)
+
+    def carry(self, start: TensorView, layout: Layout) -> TensorView:
+        return self.record(ops.CARRY, start, shape=start.extents, layout=layout)
+
+    def hand_on(self, carried: TensorView, value: TensorView, last: Sizes) -> TensorView:
+        """Returns the value that the last step hands on. `last` has the index of that step."""
+        layout = layout_of(value).at_steps(last)
+        return self.record(ops.NEXT, carried, value, shape=value.extents, layout=layout)
 
     def constant(self, number: Number, dtype: DataType) -> Val:
         if dtype.is_inexact:

@@ -26,8 +26,8 @@ class IterDomain:
     parallel_type: ParallelType = ParallelType.serial
     # Known to repeat one element. Only the ops being recorded read this.
     expanded: bool = False
-    # Of a stream axis that has been unrolled, the one step that the tensor holds.
-    step: int | None = None
+    # Of a stream axis that has become a loop, the one step that the tensor holds.
+    step: Extent | None = None
     # Of a mesh axis whose shares are ragged, which offsets they follow. See RaggedLevel.
     grouping: int = 0
 
@@ -54,7 +54,7 @@ class IterDomain:
         size = self.size if plain else f"( {self.size} )"
         size = f"1 ex {size}" if self.expanded else size
         suffix = "rf" if self.rfactored else ""
-        suffix += "" if self.step is None else f"@{self.step}"
+        suffix += "" if self.step is None else f"@{self.step}".replace(" ", "")
         suffix += f"~groups{self.grouping}" if self.grouping else ""
         return f"{kind}{self.parallel_type.value}{self.number}{{{size}}}{suffix}"
 

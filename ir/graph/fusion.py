@@ -12,6 +12,7 @@ from shardfuse.ir.dtypes import DataType, Number
 from shardfuse.ir.extent import Extent, Requirement
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.domain import TensorDomain, new_axis
+from shardfuse.ir.graph.loops import Scope
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr, Scalar, Val, live_exprs
 from shardfuse.ir.ops import ASSIGN, COUNT_ROWS, Op
@@ -136,12 +137,18 @@ class Fusion:
         return self.adopt(made)
 
     def append(
-        self, op: Op, inputs: Iterable[Val], outputs: Iterable[Val], attrs: Attrs, source: str
+        self,
+        op: Op,
+        inputs: Iterable[Val],
+        outputs: Iterable[Val],
+        attrs: Attrs,
+        source: str,
+        scope: Scope = (),
     ) -> None:
         """Records an Expr whose results the caller has made."""
         assert type(attrs) is op.attrs, f"{op} takes {op.attrs.__name__}, not {attrs}"
         number = self.container.next_number("expr")
-        expr = Expr(number, op, tuple(inputs), tuple(outputs), attrs, source)
+        expr = Expr(number, op, tuple(inputs), tuple(outputs), attrs, source, scope)
         for value in expr.inputs:
             value.consumers[expr] = None
         for value in expr.outputs:
@@ -150,7 +157,7 @@ class Fusion:
         self._on_rollback(self._remove_last_expr)
 
     def append_like(self, expr: Expr, inputs: Iterable[Val], outputs: Iterable[Val]) -> None:
-        self.append(expr.op, inputs, outputs, expr.attrs, expr.source)
+        self.append(expr.op, inputs, outputs, expr.attrs, expr.source, expr.scope)
 
     def record(
         self,
@@ -160,6 +167,7 @@ class Fusion:
         source: str,
         attrs: Attrs = NO_ATTRS,
         shape: Domain | None = None,
+        scope: Scope = (),
     ) -> list[Val]:
         """Records an Expr and makes its results. If the shapes do not fit, nothing is recorded."""
         shapes = [tensor.extents for tensor in tensors(list(inputs))]
@@ -180,7 +188,7 @@ class Fusion:
             domains = op.shape(shapes, attrs, equal)
             self.require(demands)
             outputs = [self.new_tensor(*result) for result in zip(dtypes, domains, strict=True)]
-        self.append(op, inputs, outputs, attrs, source)
+        self.append(op, inputs, outputs, attrs, source, scope)
         return outputs
 
     @contextmanager

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from shardfuse.errors import ShardingError
-from shardfuse.ir.extent import Extent, Requirement, Shape, evaluate
+from shardfuse.ir.extent import Extent, Requirement, Shape, Sizes, evaluate, substitute
 from shardfuse.ir.graph.domain import IterDomain, Merge, Resize, Split, Swizzle1D
 from shardfuse.ir.mesh import MESH_AXES, Coordinates, DeviceMesh, ParallelType
 from shardfuse.ir.tiling import (
@@ -53,6 +53,16 @@ class Layout:
     def with_axis(self, axis: int, *levels: Tiling) -> Layout:
         """With axes of these levels in the place of one."""
         return Layout(self.mesh, (*self.axes[:axis], *levels, *self.axes[axis + 1 :]))
+
+    def at_steps(self, indices: Sizes) -> Layout:
+        """With numbers in the place of these loops' indices."""
+
+        def settled(level: Level | Window) -> Level | Window:
+            if not isinstance(level, StreamLevel):
+                return level
+            return replace(level, step=substitute(level.step, indices))
+
+        return Layout(self.mesh, tuple(tuple(map(settled, levels)) for levels in self.axes))
 
     def coordinates(self, rank: int) -> Coordinates:
         """As in nvFuser, a rank outside the mesh has the shapes of the first one in it."""

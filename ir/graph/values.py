@@ -9,7 +9,8 @@ from typing import TypeVar
 from shardfuse.ir.dtypes import DataType, Kind, Number
 from shardfuse.ir.extent import Extent, Symbolic
 from shardfuse.ir.graph.container import IrContainer
-from shardfuse.ir.ops import DIV, FMOD, Op
+from shardfuse.ir.graph.loops import Scope, loop_at
+from shardfuse.ir.ops import DIV, FMOD, NEXT, Op
 from shardfuse.ir.ops.attrs import Attrs, AxesAttrs, AxisAttrs, PartialAttrs
 
 A = TypeVar("A", bound=Attrs)
@@ -75,6 +76,7 @@ class Expr:
     outputs: tuple[Val, ...]
     attrs: Attrs
     source: str
+    scope: Scope = ()
 
     def input(self, index: int) -> Val:
         return self.inputs[index]
@@ -113,17 +115,37 @@ class Expr:
 
     def __repr__(self) -> str:
         arguments = ", ".join([*map(str, self.inputs), *self.attrs.describe()])
-        return f"{', '.join(map(str, self.outputs))}\n   = {self.op.name}( {arguments} );"
+        tasks = "".join(f" // task {n} of the loop over {loop.index}" for loop, n in self.scope)
+        return f"{', '.join(map(str, self.outputs))}\n   = {self.op.name}( {arguments} );{tasks}"
 
 
 def live_exprs(exprs: Sequence[Expr], values: Iterable[Val]) -> list[Expr]:
     """Those that the values depend on. Both lists have producers first."""
-    needed, found = set(values), []
-    for expr in reversed(exprs):
-        if not needed.isdisjoint(expr.outputs):
-            needed.update(expr.inputs)
-            found.append(expr)
-    return found[::-1]
+    wanted = set(values)
+    while True:
+        needed, found, skipped = set(wanted), [], []
+        for expr in reversed(exprs):
+            if not needed.isdisjoint(expr.outputs):
+                needed.update(expr.inputs)
+                found.append(expr)
+            elif expr.op is NEXT:
+                skipped.append(expr)
+        # A carry depends on a later Expr.
+        if not (missed := [expr.outputs[0] for expr in skipped if expr.inputs[0] in needed]):
+            return found[::-1]
+        wanted.update(missed)
+
+
+def outermost_runs(exprs: Iterable[Expr], depth: int = 0) -> list[list[Expr]]:
+    """Each Expr by itself, but those together that share a loop inside `depth` others."""
+    runs: list[list[Expr]] = []
+    for expr in exprs:
+        loop = loop_at(expr.scope, depth)
+        if loop is not None and runs and loop is loop_at(runs[-1][0].scope, depth):
+            runs[-1].append(expr)
+        else:
+            runs.append([expr])
+    return runs
 
 
 def scalar_ancestry(values: Iterable[Val]) -> list[Scalar]:

@@ -164,8 +164,17 @@ UNSTACK_SHARDS = replace(STACK_SHARDS, name="unstack_shards")
 # Lays a rank's shards end to end, for one collective to carry; and finds one of them again.
 PACK_SHARDS = _on_shards("pack_shards", LIBRARY, attrs=PackAttrs)
 UNPACK_SHARD = _on_shards("unpack_shard", INDEXED, attrs=SliceAttrs)
-# A tensor, from the steps of a stream along an axis. Each rank runs it as a COPY_CHUNKS.
-JOIN_CHUNKS = _on_shards("join_chunks", LIBRARY, attrs=AxisAttrs)
+# In a loop's first step its operand, which is from outside; and then what `next` was given.
+CARRY = _on_shards("carry", INDEXED, factors=factors.pointwise)
+# Operands: a carry, and its value for the next step, which nothing else reads. The result is the
+# last such value.
+NEXT = replace(CARRY, name="next")
+# Inside a loop: copies a step's chunk into a tensor, which is whole when the loop ends.
+JOIN_STEP = _on_shards("join_step", LIBRARY, attrs=AxisAttrs)
+OF_LOOPS = (CARRY, NEXT, JOIN_STEP)
+# The same from all the chunks at once, as files of version 1 have it. Each rank runs either as a
+# COPY_CHUNKS.
+JOIN_CHUNKS = replace(JOIN_STEP, name="join_chunks")
 COPY_CHUNKS = Op("copy_chunks", LIBRARY, None, factors.whole, ForeignAttrs)
 # A rank's own partial result, without the axis for the ranks. A ring adds these up.
 OWN_PART = _on_shards("own_part", INDEXED)

@@ -123,6 +123,8 @@ class AttentionAttrs(Attrs):
     # Where a shard starts, which dropout depends on. The query's is a flat index over the heads.
     first_key: Extent = 0
     first_query: Extent = 0
+    # On a shard in stripes, how many positions lie between two of its queries, or of its keys.
+    skipped: int = 0
 
 
 @dataclass(frozen=True)

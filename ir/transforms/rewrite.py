@@ -13,7 +13,7 @@ from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
-from shardfuse.ir.graph.values import Expr, Scalar, Val
+from shardfuse.ir.graph.values import Expr, Scalar, Val, outermost_runs
 from shardfuse.ir.ops.attrs import Attrs
 
 Resize = Callable[[Extent], Extent]
@@ -31,7 +31,7 @@ class Site:
 
     @property
     def build(self) -> Builder:
-        return Builder(self.fusion, self.expr.source)
+        return Builder(self.fusion, self.expr.source, self.expr.scope)
 
     def keep(
         self,
@@ -41,7 +41,7 @@ class Site:
     ) -> None:
         """Records the op itself."""
         expr, inputs, outputs = self.expr, inputs or self.inputs, outputs or self.outputs
-        self.fusion.append(expr.op, inputs, outputs, attrs or expr.attrs, expr.source)
+        self.fusion.append(expr.op, inputs, outputs, attrs or expr.attrs, expr.source, expr.scope)
 
 
 def _same(size: Extent) -> Extent:
@@ -103,9 +103,20 @@ def copy_fusion(fusion: Fusion, resize: Resize = _same) -> Fusion:
 
 
 def deferring(exprs: Sequence[Expr], after: Mapping[Expr, Iterable[Expr]]) -> list[Expr]:
-    """In their order, but that each waits for its producers, and for those that it is `after`."""
-    producers = {expr: [x.producer for x in expr.inputs if x.producer] for expr in exprs}
-    return topological_order({expr: [*producers[expr], *after.get(expr, ())] for expr in exprs})
+    """In their order, but that each waits for its producers, and for those that it is `after`.
+
+    A loop moves as a whole.
+    """
+    runs = outermost_runs(exprs)
+    place = {expr: number for number, run in enumerate(runs) for expr in run}
+
+    def earlier(run: Sequence[Expr]) -> set[int]:
+        producers = (x.producer for expr in run for x in expr.inputs if x.producer)
+        others = (other for expr in run for other in after.get(expr, ()))
+        return {place[expr] for expr in (*producers, *others)} - {place[run[0]]}
+
+    order = topological_order({number: earlier(run) for number, run in enumerate(runs)})
+    return [expr for number in order for expr in runs[number]]
 
 
 def topological_order(predecessors: Mapping[T, Collection[T]]) -> list[T]:

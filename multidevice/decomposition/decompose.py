@@ -6,12 +6,14 @@ What is left to communicate is a `set`, or a reduction of axes that hold one par
                    one sum for each rank         all-reduce
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.extent import Sizes
+from shardfuse.ir.extent import Extent, Requirement, Sizes, exceeds
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout, tilings_of
@@ -35,13 +37,16 @@ def decompose(
     sizes: Sizes,
     partial_dtype: DataType = DataType.Float,
     widens_sums: bool = True,
+    guards: list[Requirement] | None = None,
 ) -> Fusion:
-    """`sizes` only weigh one plan against another; the result is right for any.
+    """`sizes` only weigh one plan against another; the result is right for any. It adds `guards`
+    for the sizes at which attention's ring is cut as it is here.
 
     The ranks' parts of a half product are added in `partial_dtype`. Those of any other reduction
     of halves are joined in float32, if it `widens_sums`.
     """
-    return _Decomposer(fusion, sizes, partial_dtype, widens_sums).run()
+    is_long = functools.partial(exceeds, sizes=sizes, guards=[] if guards is None else guards)
+    return _Decomposer(fusion, sizes, partial_dtype, widens_sums).run(is_long)
 
 
 class _Decomposer:
@@ -61,7 +66,7 @@ class _Decomposer:
         self._summands: dict[TensorView, TensorView] = {}
         self._readers = original.readers()
 
-    def run(self) -> Fusion:
+    def run(self, is_long: Callable[[Extent, int], bool]) -> Fusion:
         for expr in self._original.exprs():
             source = expr.source if expr.op is ops.SET else f"{expr.source} (for {expr.op})"
             self._origin, self._build = expr, Builder(self._fusion, source)
@@ -73,7 +78,7 @@ class _Decomposer:
                 self._fusion.append_like(expr, [], outputs)
             elif expr.op is ops.SET:
                 self._move_into(tensors(inputs)[0], tensors(outputs)[0])
-            elif (ring := ring_for(expr, self._layouts)) is not None:
+            elif (ring := ring_for(expr, self._layouts, is_long)) is not None:
                 self._attend_in_ring(expr, ring, tensors(inputs), tensors(outputs))
             elif (routed := routing(expr, self._layouts)) is not None:
                 self._route(expr, *routed, tensors(outputs)[0])

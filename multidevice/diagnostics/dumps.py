@@ -9,7 +9,7 @@ from shardfuse.codegen.cuda.schedule import schedule_cuda
 from shardfuse.errors import DefinitionError
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.multidevice.host.host_ir import HostProgram
+from shardfuse.multidevice.host.host_ir import HostProgram, walk
 from shardfuse.runtime.cuda.backend import gpu_of
 from shardfuse.runtime.scheduling.steps import Launch
 
@@ -39,5 +39,5 @@ def launch_parameters(program: HostProgram, sizes: Sizes, device: torch.device) 
             return schedule_cuda(step.kernel.nest, sizes, gpu_of(device))
         return schedule_cpu(step.kernel.nest, sizes)
 
-    launches = (step for step in program.steps if isinstance(step, Launch))
+    launches = (step for _, step in walk(program.steps) if isinstance(step, Launch))
     return "\n".join(f"{step}\n  {parameters(step)}" for step in launches)

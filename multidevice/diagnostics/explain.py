@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -14,13 +15,22 @@ from shardfuse.codegen.cpu import schedule_cpu
 from shardfuse.codegen.cuda.schedule import Gpu, schedule_cuda
 from shardfuse.codegen.lowering.nest import Load, LoopNest, Store
 from shardfuse.files import write_whole
-from shardfuse.ir.extent import Sizes, evaluate, product
+from shardfuse.ir.extent import Sizes, evaluate, evaluate_all, product
 from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.loops import indices_of
 from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.ops import OpKind
 from shardfuse.multidevice.diagnostics.report import Entry, html_report
 from shardfuse.multidevice.handoffs import Rehearsal
-from shardfuse.multidevice.host.host_ir import Deliver, Fetch, HostProgram, Post
+from shardfuse.multidevice.host.host_ir import (
+    Deliver,
+    Fetch,
+    For,
+    HostProgram,
+    Post,
+    unrolled,
+    walk,
+)
 from shardfuse.multidevice.host.staging import is_direct
 from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
@@ -80,17 +90,75 @@ class BreakReport:
 
 
 Report = CollectiveReport | KernelReport | LibraryCallReport | BreakReport
+Work = Launch | LibraryCall | Post
+
+
+@dataclass(frozen=True, eq=False)
+class _LoopReport:
+    """A loop can have far more items than its body, so they are only described on demand."""
+
+    loop: For
+    reporter: _Reporter
+
+    def __iter__(self) -> Iterator[Report]:
+        return (self.reporter.report(step, at) for step, at in self._running())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _LoopReport) and list(self) == list(other)
+
+    def __hash__(self) -> int:
+        return len(self.loop.order)
+
+    def _running(self) -> Iterator[tuple[Work, Sizes]]:
+        for step, at in unrolled([self.loop]):
+            is_idle = isinstance(step, Post) and step.communication.is_idle(at)
+            if isinstance(step, Work) and not is_idle:
+                yield step, at
+
+    def totals(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for scope, step in walk([self.loop]):
+            indices = itertools.product(*(task.loop.steps for task in scope))
+            if isinstance(step, Post):
+                for at in (dict(zip(indices_of(scope), x, strict=True)) for x in indices):
+                    if not step.communication.is_idle(at):
+                        totals.update(collective=1, bytes=self.reporter.nbytes(step, at))
+            elif isinstance(step, Work):
+                kind = "kernel" if isinstance(step, Launch) else "library"
+                totals[kind] += math.prod(len(task.loop.steps) for task in scope)
+        return totals
+
+    def rows(self) -> Iterator[tuple[Entry, Work | None]]:
+        """The body, with the sizes of the first step."""
+        yield Entry("loop", "", "", self.loop.heading), None
+        for number, steps in self.loop.tasks.items():
+            if is_named := len(self.loop.tasks) > 1:
+                yield Entry("task", self.loop.letters[number], "", "", depth=1), None
+            for step in steps:
+                rows: Iterable[tuple[Entry, Work | None]] = []
+                if isinstance(step, For):
+                    rows = _LoopReport(step, self.reporter).rows()
+                elif isinstance(step, Work):
+                    rows = [(self.reporter.report(step, {})._entry(), step)]
+                yield from ((replace(x, depth=x.depth + 1 + is_named), work) for x, work in rows)
 
 
 @dataclass(frozen=True)
 class Plan:
     rank: int
-    steps: tuple[Report, ...]
+    _outline: tuple[Report | _LoopReport, ...] = field(repr=False)
     _fusion: Fusion = field(repr=False, compare=False)
     _program: HostProgram = field(repr=False, compare=False)
-    # By their places in `steps`, those of the host program. The others are a Courier's.
-    _host_steps: dict[int, Launch | LibraryCall | Post] = field(repr=False, compare=False)
+    _sizes: Sizes = field(repr=False, compare=False)
+    # By their places in the outline, those of the host program. The others are a Courier's.
+    _host_steps: dict[int, Work] = field(repr=False, compare=False)
     _plan_backward: Callable[[], Plan] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def steps(self) -> tuple[Report, ...]:
+        """Every item, in the order that it runs. Those of a loop come once for each step."""
+        parts = (x if isinstance(x, _LoopReport) else [x] for x in self._outline)
+        return tuple(itertools.chain.from_iterable(parts))
 
     @cached_property
     def backward(self) -> Plan | None:
@@ -111,11 +179,11 @@ class Plan:
 
     @property
     def breaks(self) -> list[BreakReport]:
-        return [step for step in self.steps if isinstance(step, BreakReport)]
+        return [step for step in self._outline if isinstance(step, BreakReport)]
 
     def _after(self, earlier: Sequence[Report]) -> Plan:
         own = {len(earlier) + place: step for place, step in self._host_steps.items()}
-        return replace(self, steps=(*earlier, *self.steps), _host_steps=own)
+        return replace(self, _outline=(*earlier, *self._outline), _host_steps=own)
 
     @property
     def cuda_source(self) -> str:
@@ -123,29 +191,78 @@ class Plan:
 
     def html(self, path: str | PathLike[str] | None = None) -> str:
         """Returns a report as one self-contained page, and writes it to `path` if one is given."""
-        steps = [step._entry() for step in self.steps]
-        page = html_report(self._heading(), steps, self._host_steps, self._fusion)
+        rows = list(self._rows())
+        host_steps = {place: step for place, (_, step) in enumerate(rows) if step is not None}
+        page = html_report(self._heading(), [row for row, _ in rows], host_steps, self._fusion)
         if path is not None:
             write_whole(path, page)
         return page
 
+    def _rows(self) -> Iterator[tuple[Entry, Work | None]]:
+        for place, part in enumerate(self._outline):
+            if isinstance(part, _LoopReport):
+                yield from part.rows()
+            else:
+                yield part._entry(), self._host_steps.get(place)
+
     def _heading(self) -> str:
-        moved = _bytes(sum(collective.nbytes for collective in self.collectives))
+        totals: Counter[str] = Counter()
+        for part in self._outline:
+            totals.update(part.totals() if isinstance(part, _LoopReport) else [part._entry().kind])
+            totals["bytes"] += part.nbytes if isinstance(part, CollectiveReport) else 0
         return (
-            f"Plan for rank {self.rank}: {len(self.kernels)} kernels, "
-            f"{len(self.library_calls)} library calls, "
-            f"{len(self.collectives)} collectives ({moved})"
+            f"Plan for rank {self.rank}: {totals['kernel']} kernels, "
+            f"{totals['library']} library calls, "
+            f"{totals['collective']} collectives ({_bytes(totals['bytes'])})"
         ) + f", {len(self.breaks)} graph breaks" * bool(self.breaks)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def __str__(self) -> str:
-        rows = [step._entry() for step in self.steps]
+        rows = [row for row, _ in self._rows()]
+        kinds = max([10, *(len(row.indented_kind) for row in rows)])
         names = max((len(row.name) for row in rows), default=0)
         sizes = max((len(row.size) for row in rows), default=0)
-        lines = (f"  {r.kind:<10}  {r.name:<{names}}  {r.size:>{sizes}}  {r.detail}" for r in rows)
-        return "\n".join([self._heading(), *lines])
+        lines = (
+            f"  {r.indented_kind:<{kinds}}  {r.name:<{names}}  {r.size:>{sizes}}  {r.detail}"
+            for r in rows
+        )
+        return "\n".join([self._heading(), *map(str.rstrip, lines)])
+
+
+class _Reporter:
+    """`at` has loops' indices. One that it lacks is shown by name, at its first step's sizes."""
+
+    def __init__(self, sizes: Sizes, gpu: Gpu) -> None:
+        self._sizes, self._gpu = sizes, gpu
+        self._kernels: dict[Hashable, KernelReport] = {}
+
+    def report(self, step: Work, at: Sizes) -> Report:
+        sizes = {**self._sizes, **at}
+        if isinstance(step, LibraryCall):
+            return LibraryCallReport(step.name, step.expr.source)
+        if isinstance(step, Launch):
+            nest = step.kernel.nest
+            shapes = (x.buffer.extents for x in nest.pointers)
+            extents = (*(loop.size for loop in (*nest.rows, *nest.reduced)), *map(product, shapes))
+            if (key := (step.kernel, evaluate_all(extents, sizes))) not in self._kernels:
+                self._kernels[key] = _describe_kernel(step.kernel, sizes, self._gpu)
+            return self._kernels[key]
+        communication = step.communication
+        return CollectiveReport(
+            str(communication.kind),
+            communication.mesh_axes,
+            self.nbytes(step, at),
+            communication.cause_at(at),
+            communication.is_routed or _is_staged(step, sizes),
+            step.is_overlapped,
+        )
+
+    def nbytes(self, post: Post, at: Sizes) -> int:
+        shapes = post.local_shapes({**self._sizes, **at})
+        count = max(math.prod(shape) for shape in shapes if shape is not None)
+        return count * results(post.communication.expr)[0].data_type.itemsize
 
 
 def describe(
@@ -156,26 +273,24 @@ def describe(
     gpu: Gpu,
     courier: Rehearsal | None = None,
 ) -> Plan:
-    steps: list[Report] = courier.reports if courier else []
-    host_steps: dict[int, Launch | LibraryCall | Post] = {}
+    steps: list[Any] = courier.reports if courier else []
+    host_steps: dict[int, Work] = {}
+    reporter = _Reporter(sizes, gpu)
     if courier:
         courier.begin(program.handoffs)
     for step in program.steps:
-        if isinstance(step, Launch | LibraryCall | Post):
+        if isinstance(step, Work):
             host_steps[len(steps)] = step
-        if isinstance(step, Launch):
-            steps.append(_describe_kernel(step.kernel, sizes, gpu))
-        elif isinstance(step, LibraryCall):
-            steps.append(LibraryCallReport(step.name, step.expr.source))
-        elif isinstance(step, Post):
-            steps.append(_describe_collective(step, sizes))
+            steps.append(reporter.report(step, {}))
+        elif isinstance(step, For):
+            steps.append(_LoopReport(step, reporter))
         elif courier and isinstance(step, Fetch):
             courier.fetch(step.tag)
         elif courier and isinstance(step, Deliver):
             courier.deliver(step.tag, None)
     if courier:
         courier.end()
-    return Plan(rank, tuple(steps), fusion, program, host_steps)
+    return Plan(rank, tuple(steps), fusion, program, sizes, host_steps)
 
 
 def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:
@@ -199,19 +314,6 @@ def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
         tuple(expr.op.name for expr in computing or kernel.exprs),
         kernel.cpu_source(schedule_cpu(nest, sizes).variant).text,
         kernel.cuda_source(schedule_cuda(nest, sizes, gpu).variant).text,
-    )
-
-
-def _describe_collective(post: Post, sizes: Sizes) -> CollectiveReport:
-    communication, shapes = post.communication, post.local_shapes(sizes)
-    return CollectiveReport(
-        str(communication.kind),
-        communication.mesh_axes,
-        max(math.prod(shape) for shape in shapes if shape is not None)
-        * results(communication.expr)[0].data_type.itemsize,
-        communication.cause,
-        communication.is_routed or _is_staged(post, sizes),
-        post.is_overlapped,
     )
 
 

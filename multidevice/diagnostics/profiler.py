@@ -146,9 +146,8 @@ class PythonProfiler:
 class Stopwatch:
     """Wraps the steps of a host program. Each is also a named range, if torch is profiling."""
 
-    def __init__(self, device: torch.device, sizes: Sizes, origin: str) -> None:
+    def __init__(self, device: torch.device, origin: str) -> None:
         self._device = device
-        self._sizes = sizes
         self._origin = origin
         self._current = threading.local()
 
@@ -165,21 +164,23 @@ class Stopwatch:
         return outputs
 
     def timed(
-        self, step: Launch | LibraryCall | Post, function: Callable[..., Any]
+        self, step: Launch | LibraryCall | Post, function: Callable[..., Any], sizes: Sizes
     ) -> Callable[..., Any]:
         match step:
             case Launch():
-                return self._kernel(step, function)
+                return self._kernel(step, function, sizes)
             case LibraryCall():
                 return self._library_call(step, function)
             case Post():
                 return self._collective(step, function)
 
-    def _kernel(self, step: Launch, launch: Callable[..., None]) -> Callable[..., None]:
+    def _kernel(
+        self, step: Launch, launch: Callable[..., None], sizes: Sizes
+    ) -> Callable[..., None]:
         nest, exprs = step.kernel.nest, step.kernel.exprs
         name = " ".join(dict.fromkeys(expr.op.name for expr in exprs))
-        read = bytes_touched(nest, nest.loads, self._sizes)
-        written = bytes_touched(nest, nest.stores, self._sizes)
+        read = bytes_touched(nest, nest.loads, sizes)
+        written = bytes_touched(nest, nest.stores, sizes)
 
         def timed(*arguments: object) -> None:
             start = Moment(self._device)

@@ -43,13 +43,18 @@ summary {{ cursor: pointer }} :target {{ background: #fc03 }}
 
 @dataclass(frozen=True)
 class Entry:
-    """A kernel, a library call, a collective or a graph break."""
+    """A kernel, a library call, a collective, a graph break, or the head of a loop or a task."""
 
     kind: str
     name: str
     size: str
     detail: str
     sources: tuple[str, str] | None = None  # CUDA and C++
+    depth: int = 0  # inside loops and their tasks
+
+    @property
+    def indented_kind(self) -> str:
+        return "  " * self.depth + self.kind
 
 
 def html_report(heading: str, steps: Sequence[Entry], host_steps: HostSteps, fusion: Fusion) -> str:
@@ -94,9 +99,9 @@ def _graph(
         if step.sources is not None:
             name = f'<a href="#kernel{numbers[step.sources]}">{name}</a>'
         rows.append(
-            f'<tr id="step{row}"><td class="size">{row}</td><td class="{step.kind}">{step.kind}'
-            f'</td><td>{name}</td><td class="size">{step.size}</td>'
-            f"<td>{escape(step.detail)}</td></tr>"
+            f'<tr id="step{row}"><td class="size">{row}</td><td class="{step.kind}">'
+            f"{'&emsp;' * step.depth}{step.kind}</td><td>{name}</td>"
+            f'<td class="size">{step.size}</td><td>{escape(step.detail)}</td></tr>'
         )
     return (
         "<p>In the order that this rank runs them. A curve carries a tensor down to a segment that "
@@ -151,7 +156,7 @@ def _kernel(number: int, sources: tuple[str, str], uses: int, steps: Sequence[En
     step = next(step for step in steps if step.sources == sources)
     return (
         f'<div id="kernel{number}"><p><b class="kernel">{escape(step.name)}</b> '
-        f"{escape(step.detail)}; launched {uses} time(s)</p>"
+        f"{escape(step.detail)}; in {uses} row(s) above</p>"
         f"{_folded('CUDA', sources[0])}{_folded('C++', sources[1])}</div>\n"
     )
 

@@ -341,7 +341,7 @@ class Executor:
         """Binds the program again with a clock on each step, so that other calls pay nothing."""
         device = bound.binding.backend.device
         if bound.timed is None:
-            stopwatch = Stopwatch(device, bound.binding.sizes, self._planner.origin)
+            stopwatch = Stopwatch(device, self._planner.origin)
             run = bound.run
             if self._dry_run is None:
                 with _made_current(device):

@@ -73,7 +73,8 @@ class Planned:
     def local_sizes(self, arguments: Arguments, processors: int) -> dict[str, int]:
         """A value for every symbol of a host program."""
         row_counts = even_row_counts(self.plan.countings, arguments.sizes)
-        sizes = arguments.sizes | arguments.stride_values | row_counts
+        first_steps = {loop.index: loop.steps[0] for loop in self.plan.loops}
+        sizes = arguments.sizes | arguments.stride_values | row_counts | first_steps
         return sizes | {str(PROCESSORS): processors}
 
     def describe(

@@ -1,6 +1,7 @@
 """Prints a host program as a plain Python function, so that a warm call only launches.
 
 All that depends on sizes is a global of that function, worked out once for each set of sizes.
+In a loop, such a global has an entry for each step, as has a variable that outlasts its task.
 """
 
 from __future__ import annotations
@@ -11,13 +12,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from shardfuse.codegen.lowering.nest import Pointer
 from shardfuse.dump import Dumper
 from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all, product
+from shardfuse.ir.formats.printer import indented
+from shardfuse.ir.graph.loops import Loop, Scope, Task, indices_of
 from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops import SEED
@@ -30,19 +33,25 @@ from shardfuse.multidevice.host.call_seed import CallSeed
 from shardfuse.multidevice.host.exchange import IN_PLACE, Exchange
 from shardfuse.multidevice.host.failures import Failures
 from shardfuse.multidevice.host.host_ir import (
+    Carry,
     CountRows,
     Deliver,
+    Drain,
     Fetch,
+    For,
     Free,
     HostProgram,
     Pause,
     Post,
     Release,
     Step,
+    Take,
     Verdict,
     Wait,
+    walk,
 )
 from shardfuse.multidevice.host.routed_exchange import RoutedExchange
+from shardfuse.multidevice.host.variables import ByStep, indexed_variables, wait_name
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.cpu.backend import for_results
 from shardfuse.runtime.cuda.uploads import uploaded
@@ -55,7 +64,7 @@ from shardfuse.runtime.seeds import derived, seed_tensor
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 # Wraps what runs a step, to measure it.
-Wrap = Callable[[Launch | LibraryCall | Post, Callable[..., Any]], Callable[..., Any]]
+Wrap = Callable[[Launch | LibraryCall | Post, Callable[..., Any], Sizes], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ class Binding:
     seed: CallSeed | None  # renewed before each call
     # A user may destroy a borrowed backend, which would wait for a graph that captured it.
     is_graphed: bool = False
-    wrap: Wrap = lambda step, function: function
+    wrap: Wrap = lambda step, function, sizes: function
 
     def shape(self, tensor: TensorView) -> tuple[int, ...]:
         return evaluate_all(tensor.extents, self.sizes)
@@ -105,10 +114,14 @@ class EmittedProgram:
         self._globals: dict[str, Callable[[Binding], object]] = {}
         self._latest: _Globals | None = None
         self._new: list[str] = []  # the globals of the step being printed
-        self._row_major = {x.name for step in program.steps for x in _row_major_buffers(step)}
-        self._shaped_as = _reduced_in_place(program.steps)
-        self._returned = _returned_buffers(program)
+        self._scope: Scope = ()  # of the step being printed
+        self._steps = steps = [step for _, step in walk(program.steps)]
+        self._row_major = {x.name for step in steps for x in _row_major_buffers(step)}
+        self._shaped_as = _reduced_in_place(steps)
+        self._returned = _returned_buffers(steps, program.outputs)
+        self._indices = indexed_variables(program.steps)
         self._opening = list(filter(None, map(self._conversion, program.inputs)))
+        self._opening += [f"{name} = ByStep()" for name in self._indices]
         self._in_flight: list[str] = []  # the waits that are due, at the step being printed
         self._failures = Failures() if any(isinstance(s, Verdict) for s in program.steps) else None
         if (failures := self._failures) is not None:  # an interrupted call may have left some
@@ -146,7 +159,7 @@ class EmittedProgram:
     def bind(self, binding: Binding) -> Run:
         """Compiles the kernels that these sizes need. It moves no data."""
         if self._latest is None:  # all at once, so that they compile side by side
-            calls = {s.expr.op: s for s in self.program.steps if isinstance(s, LibraryCall)}
+            calls = {s.expr.op: s for s in self._steps if isinstance(s, LibraryCall)}
             with ThreadPoolExecutor() as pool:
                 routines = [pool.submit(_library_call, call, binding) for call in calls.values()]
                 binding.backend.bind(self.program.kernels, binding.sizes)
@@ -160,7 +173,7 @@ class EmittedProgram:
             current = self._globals_at(replace(binding, sizes=sizes), current)
             namespace.update(current.values)
 
-        namespace: dict[str, Any] = current.values | {"resize": resize}
+        namespace: dict[str, Any] = current.values | {"resize": resize, "ByStep": ByStep}
         namespace["__name__"] = __name__  # so that its frame is not taken for the user's
         namespace["mark_changed"] = torch.autograd.graph.increment_version
         exec(self._code, namespace)
@@ -185,9 +198,14 @@ class EmittedProgram:
 
     def _global(self, prefix: str, make: Callable[[Binding], object]) -> str:
         name = f"{prefix}{len(self._globals)}"
+        for task in reversed(self._scope):
+            make = partial(_for_each_step, task.loop, make)
         self._globals[name] = make
         self._new.append(name)
-        return name
+        return name + "".join(f"[{index}]" for index in indices_of(self._scope))
+
+    def _variable(self, name: str) -> str:
+        return name + "".join(f"[{index}]" for index in self._indices.get(name, ()))
 
     def _constant(self, prefix: str, value: object) -> str:
         return self._global(prefix, lambda at: value)
@@ -217,12 +235,27 @@ class EmittedProgram:
         return None
 
     def _statement(self, step: Step) -> str:
+        def variable(buffer: TensorView) -> str:
+            return self._variable(buffer.name)
+
         match step:
+            case For():
+                return self._loop(step)
+            case Carry(buffer, view) if view.buffer in self.program.inputs:  # it may be released
+                viewer = self._global("view", partial(_viewer, view))
+                return f"{variable(buffer)} = {viewer}({variable(view.buffer)})"
+            case Carry(buffer, view):
+                return f"{variable(buffer)} = {self._view(view)}"
+            case Take(buffer, carried):
+                return f"{variable(buffer)} = {variable(carried)}; del {variable(carried)}"
+            case Drain(post, keeps_results):
+                steps = self._variable(wait_name(post)).rpartition("[")[0]
+                return f"{steps}.{'settle' if keeps_results else 'drain'}()"
             case Alloc(buffer, reuse) if reuse is not None:
-                return f"{buffer.name} = {reuse.name}"
+                return f"{variable(buffer)} = {variable(reuse)}"
             case Alloc(buffer, _, strides):
                 allocator = partial(_allocator, self._shaped_as.get(buffer, buffer), strides)
-                return f"{buffer.name} = {self._maker('empty', step, allocator)}()"
+                return f"{variable(buffer)} = {self._maker('empty', step, allocator)}()"
             case Launch(kernel, pointers):
                 launch = self._global("launch", partial(self._launcher, step))
                 arguments = list(map(self._address, pointers))
@@ -230,22 +263,25 @@ class EmittedProgram:
                 return f"{launch}({', '.join(arguments)})"
             case LibraryCall(expr, inputs, outputs):
                 call = self._maker(expr.op.name, step, partial(self._caller, step))
-                targets = "".join(f"{view.buffer.name}, " for view in outputs)
-                return f"{targets}= {call}({', '.join(map(self._view, inputs))})"
+                targets = "".join(f"{variable(view.buffer)}, " for view in outputs)
+                return (
+                    f"{targets}{'= ' * bool(outputs)}{call}({', '.join(map(self._view, inputs))})"
+                )
             case Post(communication, source):
-                post = self._maker(communication.kind, step, partial(self._poster, step))
+                poster = self._maker(communication.kind, step, partial(self._poster, step))
                 read = self._view if communication.is_routed else self._elements
                 given = (str(view and read(view)) for view in (source, *step.others))
-                self._in_flight.append(name := f"wait{communication.expr.number}")
-                return f"{name} = {post}({', '.join(given)})"
+                self._in_flight += [wait_name(step)] * (not self._scope)
+                return f"{self._variable(wait_name(step))} = {poster}({', '.join(given)})"
             case CountRows(expr, offsets):
                 count = self._global("count", partial(_counter, expr))
                 return f"resize({count}({self._view(offsets)}))"
             case Wait(post):
-                self._in_flight.remove(name := f"wait{post.communication.expr.number}")
-                return f"{post.target.name if post.target else '_'} = {name}(); del {name}"
+                self._in_flight = [name for name in self._in_flight if name != wait_name(post)]
+                wait = self._variable(wait_name(post))
+                return f"{variable(post.target) if post.target else '_'} = {wait}(); del {wait}"
             case Free(buffers):
-                return f"del {', '.join(buffer.name for buffer in buffers)}"
+                return f"del {', '.join(map(variable, buffers))}"
             case Fetch(tag, buffer):
                 return f"{buffer.name} = courier.fetch({self._constant('tag', tag)})"
             case Deliver(tag, view):
@@ -258,6 +294,18 @@ class EmittedProgram:
                 verdict = self._global("verdict", partial(self._verdict, step))
                 return f"{verdict}({', '.join(self._in_flight)})"
 
+    def _loop(self, step: For) -> str:
+        outer, index, is_plain = self._scope, step.loop.index, len(step.tasks) == 1
+        order = self._constant("order", step.loop.steps if is_plain else step.order)
+        lines = [f"for {'' if is_plain else f'task_{index}, '}{index} in {order}:"]
+        for place, (number, steps) in enumerate(step.tasks.items()):
+            self._scope = (*outer, Task(step.loop, number))
+            body = list(map(self._statement, steps))
+            test = f"{'elif' if place else 'if'} task_{index} == {number}:"
+            lines += _indented(body if is_plain else [test, *_indented(body)])
+        self._scope = outer
+        return "\n".join(lines)
+
     def _launcher(self, step: Launch, at: Binding) -> Callable[..., None]:
         launch = at.backend.bind([step.kernel], at.sizes)[0]
         if (
@@ -266,17 +314,19 @@ class EmittedProgram:
             and any(map(can_fail, step.kernel.exprs))
         ):
             launch = self._failures.deferring(launch, lambda: None)
-        return at.wrap(step, launch)
+        return at.wrap(step, launch, at.sizes)
 
     def _caller(self, step: LibraryCall, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
         call = _library_call(step, at)
         if self._failures and can_fail(step.expr):
             made = [_strided(view, at) for view in step.outputs]
             call = self._failures.deferring(call, lambda: [_filled(x, at) for x in made])
-        return at.wrap(step, call)
+        return at.wrap(step, call, at.sizes)
 
     def _poster(self, step: Post, at: Binding) -> Callable[..., object]:
-        return at.wrap(step, _poster(step, at, self._failures))
+        if step.communication.is_idle(at.sizes):
+            return lambda source: lambda: source
+        return at.wrap(step, _poster(step, at, self._failures), at.sizes)
 
     def _verdict(self, step: Verdict, at: Binding) -> Callable[..., None]:
         assert self._failures is not None
@@ -285,7 +335,7 @@ class EmittedProgram:
         return self._failures.verdict(Communicator.instance())
 
     def _address(self, pointer: Pointer) -> str:
-        address = f"{pointer.buffer.name}.data_ptr()"
+        address = f"{self._variable(pointer.buffer.name)}.data_ptr()"
         if pointer.offset == 0:
             return address
         distance = pointer.offset * pointer.buffer.data_type.itemsize
@@ -294,13 +344,14 @@ class EmittedProgram:
     def _elements(self, view: View) -> str:
         """For a reader that takes any shape."""
         is_all = product(view.tensor.extents) == product(view.buffer.extents)
-        return view.buffer.name if is_all and self._is_row_major(view) else self._view(view)
+        is_plain = is_all and self._is_row_major(view)
+        return self._variable(view.buffer.name) if is_plain else self._view(view)
 
     def _view(self, view: View) -> str:
         has_same_shape = view.tensor.extents == view.buffer.extents
         if view.is_whole or (has_same_shape and self._is_row_major(view)):
-            return view.buffer.name
-        return f"{self._global('view', partial(_viewer, view))}({view.buffer.name})"
+            return self._variable(view.buffer.name)
+        return f"{self._global('view', partial(_viewer, view))}({self._variable(view.buffer.name)})"
 
     def _is_row_major(self, view: View) -> bool:
         """Whether both it and its buffer are."""
@@ -309,7 +360,22 @@ class EmittedProgram:
 
 
 def function_source(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
-    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
+    return "\n".join([f"def {name}({', '.join(parameters)}):", *_indented(body)])
+
+
+def _indented(statements: Sequence[str]) -> list[str]:
+    return indented(statements, depth=2)
+
+
+def _for_each_step(loop: Loop, make: Callable[[Binding], object], at: Binding) -> dict[int, object]:
+    """Most do not look at the index, and are made once."""
+    sizes, made = cast(_WatchedSizes, at.sizes), {}
+    for step in loop.steps:
+        sizes[loop.index] = step
+        made[step] = make(at)
+        if loop.index not in sizes.read:
+            return dict.fromkeys(loop.steps, made[step])
+    return made
 
 
 def _until_pause(run: Callable[..., Any], *inputs: object) -> Any:
@@ -324,16 +390,16 @@ def _row_major_buffers(step: Step) -> list[TensorView]:
         return [v.buffer for v in step.outputs if v.placement.is_row_major(v.tensor.extents)]
     if isinstance(step, Alloc) and step.strides is None:
         return [step.buffer]
-    return step.written if isinstance(step, Post) else []
+    return step.written if isinstance(step, Post | Carry | Take) else []
 
 
-def _returned_buffers(program: HostProgram) -> set[str]:
+def _returned_buffers(steps: Sequence[Step], outputs: Sequence[object]) -> set[str]:
     """Those of the outputs, and those whose memory an output may take over."""
-    names = {output.buffer.name for output in program.outputs if isinstance(output, View)}
-    for step in reversed(program.steps):
+    names = {output.buffer.name for output in outputs if isinstance(output, View)}
+    for step in reversed(steps):
         if isinstance(step, Post) and step.communication.kind not in IN_PLACE:
             continue
-        if isinstance(step, Alloc | Post) and any(x.name in names for x in step.written):
+        if isinstance(step, Alloc | Post | Carry) and any(x.name in names for x in step.written):
             names.update(buffer.name for buffer in step.buffers)
     return names
 
@@ -346,7 +412,7 @@ def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
     seen = Counter(
         x
         for s in steps
-        if isinstance(s, LibraryCall | Post | CountRows | Deliver)
+        if isinstance(s, LibraryCall | Post | CountRows | Deliver | Carry | Take)
         for x in s.buffers
     )
     return {

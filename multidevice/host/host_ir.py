@@ -1,10 +1,14 @@
 """One rank's host program, as data."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardfuse.ir.extent import Sizes, evaluate_all
 from shardfuse.ir.formats.printer import indented
+from shardfuse.ir.graph.loops import Loop, Scope, Task
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops.attrs import RowCountAttrs
@@ -14,7 +18,7 @@ from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Post:
     """Starts a collective. A rank has no `source` or no `target` if it is outside that mesh."""
 
@@ -61,6 +65,98 @@ class Wait:
 
     def __str__(self) -> str:
         return f"Wait Communication {self.post.communication.expr.number}"
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Waits for all the steps of a loop's collective that are in flight."""
+
+    post: Post
+    keeps_results: bool  # for the Waits to come
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return []
+
+    def __str__(self) -> str:
+        return f"Drain Communication {self.post.communication.expr.number}"
+
+
+@dataclass(frozen=True)
+class Carry:
+    """Gives a row-major view another name, under which a loop's next step finds it."""
+
+    buffer: TensorView
+    view: View
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [self.buffer, self.view.buffer]
+
+    @property
+    def written(self) -> list[TensorView]:
+        return [self.buffer]
+
+    def __str__(self) -> str:
+        return f"{self.buffer.name} = Carry({self.view})"
+
+
+@dataclass(frozen=True)
+class Take:
+    """Takes over what was carried, so that it can be freed before the step carries another."""
+
+    buffer: TensorView
+    carried: TensorView
+
+    @property
+    def buffers(self) -> list[TensorView]:
+        return [self.buffer, self.carried]
+
+    @property
+    def written(self) -> list[TensorView]:
+        return [self.buffer]
+
+    def __str__(self) -> str:
+        return f"{self.buffer.name} = Take({self.carried.name})"
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """It has those of the Loop's tasks in which this rank has a part."""
+
+    loop: Loop
+    tasks: Mapping[int, tuple[Step, ...]]
+
+    @cached_property
+    def order(self) -> tuple[tuple[int, int], ...]:
+        return tuple(turn for turn in self.loop.order if turn[0] in self.tasks)
+
+    @cached_property
+    def buffers(self) -> list[TensorView]:
+        used = (x for steps in self.tasks.values() for step in steps for x in step.buffers)
+        return list(dict.fromkeys(used))
+
+    @property
+    def letters(self) -> dict[int, str]:
+        """A short name for each task."""
+        laps = (divmod(place, 26) for place in range(len(self.tasks)))
+        return {
+            n: chr(ord("A") + x) + "'" * lap for n, (lap, x) in zip(self.tasks, laps, strict=True)
+        }
+
+    @property
+    def heading(self) -> str:
+        letters = self.letters if len(self.tasks) > 1 else dict.fromkeys(self.tasks, "")
+        turns = [f"{letters[task]}{step}" for task, step in self.order]
+        shown = turns if len(turns) <= 24 else [*turns[:16], "...", *turns[-6:]]
+        return f"{len(self.loop.steps)} steps of {self.loop.index}, in the order {' '.join(shown)}"
+
+    def __str__(self) -> str:
+        lines = [f"For {self.heading}:"]
+        for number, steps in self.tasks.items():
+            named = [f"Task {self.letters[number]}:", *indented(steps)]
+            lines += indented(named if len(self.tasks) > 1 else steps)
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -158,13 +254,46 @@ class Pause:
 
 
 Handoff = Fetch | Deliver | Release
-Step = Alloc | Launch | LibraryCall | Post | Wait | Free | CountRows | Verdict | Handoff | Pause
+OfLoops = For | Carry | Take | Drain
+Step = (
+    Alloc
+    | Launch
+    | LibraryCall
+    | Post
+    | Wait
+    | Free
+    | CountRows
+    | Verdict
+    | Handoff
+    | Pause
+    | OfLoops
+)
 
 
 def allocated_by(step: Step) -> list[TensorView]:
-    if isinstance(step, Alloc | Fetch):
+    if isinstance(step, Alloc | Fetch | Carry | Take):
         return [step.buffer]
     return step.written if isinstance(step, LibraryCall) else []
+
+
+def walk(steps: Iterable[Step], scope: Scope = ()) -> Iterator[tuple[Scope, Step]]:
+    """Each step that is no For, once, with the tasks that it is in."""
+    for step in steps:
+        if isinstance(step, For):
+            for number, own in step.tasks.items():
+                yield from walk(own, (*scope, Task(step.loop, number)))
+        else:
+            yield scope, step
+
+
+def unrolled(steps: Iterable[Step], at: Sizes | None = None) -> Iterator[tuple[Step, Sizes]]:
+    """Each step that is no For, whenever it runs, with the indices of the loops around it."""
+    for step in steps:
+        if isinstance(step, For):
+            for task, number in step.order:
+                yield from unrolled(step.tasks[task], {**(at or {}), step.loop.index: number})
+        else:
+            yield step, at or {}
 
 
 @dataclass(frozen=True)
@@ -184,7 +313,8 @@ class HostProgram:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step.kernel for step in self.steps if isinstance(step, Launch)]
+        launches = (step for _, step in walk(self.steps) if isinstance(step, Launch))
+        return list(dict.fromkeys(launch.kernel for launch in launches))
 
     def __str__(self) -> str:
         inputs = ", ".join(value.name for value in self.inputs)

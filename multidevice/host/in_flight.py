@@ -1,4 +1,4 @@
-"""Posts each collective early, waits for it late, and frees each buffer after its last use.
+"""Posts each collective early, and waits for it late.
 
 Posts never pass one another, so every rank keeps the one global order. Wherever the waits then
 are, a rank only waits for what all its team will post before they wait for anything later.
@@ -12,37 +12,35 @@ from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.transport import Kind
 from shardfuse.multidevice.host.host_ir import (
     CountRows,
+    Drain,
     Fetch,
-    Free,
+    For,
     Handoff,
     Pause,
     Post,
     Step,
     Verdict,
     Wait,
+    walk,
 )
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall
-
-Work = Alloc | Launch | LibraryCall | Post | CountRows | Verdict
 
 # A round is the posts between two library calls. A collective in flight holds memory, such as a
 # whole gradient, so it is waited for before this many more rounds have begun.
 ROUNDS_IN_FLIGHT = 3
 
 
-def with_waits_and_frees(
-    steps: Sequence[Work], kept: set[TensorView], handoffs: Sequence[Handoff], pauses: bool
-) -> tuple[Step, ...]:
-    ordered = _with_handoffs(list(_with_waits(_posted_early(steps))), handoffs)
+def with_waits(steps: Sequence[Step], handoffs: Sequence[Handoff], pauses: bool) -> list[Step]:
+    ordered = _with_handoffs(_Waiter(steps).program(steps), handoffs)
     if pauses:
         waits = (place for place, step in enumerate(ordered) if isinstance(step, Wait))
         ordered.insert(next(waits, len(ordered)), Pause())
-    return _with_frees(ordered, kept)
+    return ordered
 
 
-def _posted_early(steps: Sequence[Work]) -> list[Work]:
+def _posted_early(steps: Sequence[Step]) -> list[Step]:
     """What this rank computed leaves after the last step that uses it. Others have their place."""
-    ordered: list[Work] = []
+    ordered: list[Step] = []
     computed: set[TensorView] = set()
     for step in steps:
         place = len(ordered)
@@ -55,38 +53,65 @@ def _posted_early(steps: Sequence[Work]) -> list[Work]:
     return ordered
 
 
-def _may_pass(post: Post, earlier: Work) -> bool:
-    is_fixed = isinstance(earlier, Post | CountRows | Verdict)
+def _may_pass(post: Post, earlier: Step) -> bool:
+    is_fixed = isinstance(earlier, Post | CountRows | Verdict | For)
     return not is_fixed and set(post.buffers).isdisjoint(earlier.buffers)
 
 
-def _with_waits(steps: Sequence[Work]) -> Iterator[Step]:
-    in_flight: dict[int, tuple[Post, int]] = {}  # by place, with its round
-    rounds, has_called = 0, False
-    for place, step in enumerate(steps):
-        if isinstance(step, Post):
-            rounds, has_called = rounds + has_called, False
-        written = step.written if isinstance(step, Alloc | Launch) else []
-        for start, (post, posted) in list(in_flight.items()):
-            is_needed = post.target in step.buffers or any(x in written for x in post.buffers)
-            # A stage lets go of one microbatch before it takes in another.
-            makes_room = post.target is None and isinstance(step, Post) and step.source is None
-            is_needed |= isinstance(step, Post) and _is_next_chunk(step, post)
-            if is_needed or rounds - posted >= (1 if makes_room else ROUNDS_IN_FLIGHT):
-                yield Wait(in_flight.pop(start)[0])
-        yield step
-        has_called |= isinstance(step, LibraryCall)
-        if isinstance(step, Post):
-            in_flight[place] = step, rounds
-    yield from (Wait(post) for post, _ in in_flight.values())
+class _Waiter:
+    """A collective of a loop may outlast its task. The task that reads its result then waits, for
+    the same step. One whose result this rank does not read has until it is posted again."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._read = {x for _, step in walk(steps) for x in step.buffers}
+        self._open: list[Post] = []  # of earlier tasks
+
+    def program(self, steps: Sequence[Step]) -> list[Step]:
+        ordered, left = self._block(steps, 0)
+        return [*ordered, *map(Wait, left)]
+
+    def _block(self, steps: Sequence[Step], depth: int) -> tuple[list[Step], list[Post]]:
+        """Also returns its own collectives that are still in flight."""
+        ordered: list[Step] = []
+        in_flight: dict[int, tuple[Post, int]] = {}  # by place, with its round
+        rounds, has_called = 0, False
+        for place, step in enumerate(_posted_early(steps)):
+            if isinstance(step, Post):
+                rounds, has_called = rounds + has_called, False
+            for post in [x for x in self._open if _depth(x) == depth and _is_needed(x, step)]:
+                self._open.remove(post)
+                ordered.append(Wait(post))
+            for start, (post, posted) in list(in_flight.items()):
+                if _is_needed(post, step) or rounds - posted >= ROUNDS_IN_FLIGHT:
+                    ordered.append(Wait(in_flight.pop(start)[0]))
+            ordered += self._loop(step, depth) if isinstance(step, For) else [step]
+            has_called |= isinstance(step, LibraryCall | For)
+            if isinstance(step, Post):
+                in_flight[place] = step, rounds
+        return ordered, [post for post, _ in in_flight.values()]
+
+    def _loop(self, loop: For, depth: int) -> Iterator[Step]:
+        tasks: dict[int, tuple[Step, ...]] = {}
+        unread: list[Post] = []
+        for number, steps in loop.tasks.items():
+            ordered, left = self._block(steps, depth + 1)
+            for post in left:
+                (self._open if post.target in self._read else unread).append(post)
+                # The earlier chunk of a gather is needed first, and should not share the link.
+                if post.target not in self._read or post.communication.kind is Kind.all_gather:
+                    ordered.insert(ordered.index(post), Drain(post, post.target in self._read))
+            tasks[number] = tuple(ordered)
+        yield replace(loop, tasks=tasks)
+        yield from (Drain(post, keeps_results=False) for post in unread)
 
 
-def _is_next_chunk(post: Post, earlier: Post) -> bool:
-    """The earlier chunk of a gather is needed first, and should not have to share the link."""
-    ours, theirs = post.communication, earlier.communication
-    is_gather = ours.kind is theirs.kind is Kind.all_gather and ours.team == theirs.team
-    is_streamed = ours.is_streamed and theirs.is_streamed
-    return is_gather and is_streamed and ours.target.streams != theirs.target.streams
+def _depth(post: Post) -> int:
+    return len(post.communication.expr.scope)
+
+
+def _is_needed(post: Post, step: Step) -> bool:
+    written = step.written if isinstance(step, Alloc | Launch) else []
+    return post.target in step.buffers or any(x in written for x in post.buffers)
 
 
 def _with_handoffs(steps: list[Step], handoffs: Sequence[Handoff]) -> list[Step]:
@@ -103,25 +128,3 @@ def _with_handoffs(steps: list[Step], handoffs: Sequence[Handoff]) -> list[Step]
         before[first[fetch.buffer]].append(fetch)
     merged = [x for place, step in enumerate(steps) for x in (*before[place], step)]
     return merged + before[len(steps)]
-
-
-def _with_frees(steps: Sequence[Step], kept: set[TensorView]) -> tuple[Step, ...]:
-    """A collective that is a buffer's last reader may work in it."""
-    backwards: list[Step] = []
-    computed, computed_at_wait = 0, {}
-    later_uses: dict[TensorView, int] = defaultdict(int)
-    for step in reversed(steps):
-        buffers = list(dict.fromkeys(step.buffers))
-        if ending := [x for x in buffers if not later_uses[x] and x not in kept]:
-            backwards.append(Free(ending))
-        computed += isinstance(step, Launch | LibraryCall | Pause)
-        if isinstance(step, Wait):
-            computed_at_wait[id(step.post)] = computed
-        elif isinstance(step, Post):
-            is_last = all(later_uses[x] == 1 and x not in kept for x in buffers)  # its own wait
-            is_overlapped = computed > computed_at_wait[id(step)]
-            step = replace(step, may_overwrite=is_last, is_overlapped=is_overlapped)
-        for buffer in buffers:
-            later_uses[buffer] += 1
-        backwards.append(step)
-    return tuple(reversed(backwards))

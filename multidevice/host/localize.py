@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardfuse.codegen.lowering.indexing import at_positions
 from shardfuse.ir import ops
-from shardfuse.ir.extent import Extent, Shape, product, row_major_strides
+from shardfuse.ir.extent import Extent, Shape, evaluate, floor_div, product, row_major_strides
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of, tilings_of
@@ -24,7 +24,7 @@ from shardfuse.ir.ops.attrs import (
     SliceAttrs,
 )
 from shardfuse.ir.ops.shapes import Domain, Reduced
-from shardfuse.ir.tiling import Tiling, held_before, local_length, source_position
+from shardfuse.ir.tiling import LocalLevel, Tiling, held_before, local_length, source_position
 from shardfuse.ir.transforms.rewrite import copy_value
 from shardfuse.multidevice.host.join import Join
 from shardfuse.segmenter import SegmentedGroup
@@ -67,6 +67,14 @@ class Localizer:
                 self._append(fusion, expr, inputs, outputs)
         for shard in tensors([local[tensor] for tensor in filter(self.holds, group.outputs)]):
             fusion.add_output(shard)
+        return fusion
+
+    def copying(self, tensor: TensorView) -> Fusion:
+        """A Fusion that makes a row-major copy of a shard."""
+        fusion = Fusion(self._boundary.container)
+        fusion.add_input(shard := self.shard(tensor, fusion))
+        source = tensor.producer.source if tensor.producer else "an input"
+        fusion.add_output(Builder(fusion, source).pointwise(ops.COPY, shard))
         return fusion
 
     def _domain(self, tensor: TensorView) -> Domain:
@@ -173,7 +181,10 @@ class Localizer:
         first_query = sum(start * stride for start, stride in zip(starts, strides, strict=True))
         if attrs.dropout:
             attrs = replace(attrs, first_key=first_key, first_query=first_query)
-        return replace(attrs, diagonal=starts[-1] - first_key) if attrs.causal else attrs
+        rows = layout_of(query).axes[-2]
+        apart = evaluate(rows[0].block, {}) if rows and isinstance(rows[0], LocalLevel) else 1
+        diagonal = floor_div(starts[-1] - first_key, apart)
+        return replace(attrs, diagonal=diagonal, skipped=apart - 1) if attrs.causal else attrs
 
     def _own_groups(self, expr: Expr) -> Shape:
         """The first, and the one after the last; or nothing, if the rank has all."""

@@ -1,25 +1,36 @@
 """Projects the global order of groups onto one rank."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from shardfuse.codegen.lowering.indexing import Placement
 from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.ir.extent import Shape, substitute
 from shardfuse.ir.formats.printer import print_math
-from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
-from shardfuse.ir.ops import ASSIGN, COUNT_ROWS
+from shardfuse.ir.graph.fusion import Fusion
+from shardfuse.ir.graph.loops import Loop, loop_at
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
+from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.ops import ASSIGN, CARRY, COPY_CHUNKS, COUNT_ROWS, JOIN_STEP, NEXT, OF_LOOPS
 from shardfuse.multidevice.host.host_ir import (
+    Carry,
     CountRows,
     Deliver,
     Fetch,
+    For,
     Handoff,
     HostProgram,
     Post,
     Release,
+    Step,
+    Take,
     Verdict,
 )
-from shardfuse.multidevice.host.in_flight import Work, with_waits_and_frees
+from shardfuse.multidevice.host.in_flight import with_waits
+from shardfuse.multidevice.host.join import Join
+from shardfuse.multidevice.host.lifetimes import with_frees
 from shardfuse.multidevice.host.localize import Localizer
 from shardfuse.multidevice.host.verify import verify_local, verify_program
 from shardfuse.multidevice.plan_options import PlanOptions
@@ -27,7 +38,7 @@ from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.scheduling.failures import can_fail, raises_on_host
 from shardfuse.runtime.scheduling.lowered import Lowered
 from shardfuse.runtime.scheduling.schedule import schedule
-from shardfuse.runtime.scheduling.steps import Launch, View
+from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion, SegmentedGroup
 from shardfuse.segmenter.groups import COMMUNICATION
 from shardfuse.segmenter.search import Log
@@ -44,42 +55,17 @@ def project(
     verify: bool = False,
 ) -> HostProgram:
     """`strides` has an entry for each tensor input: None where it is row-major."""
-    whole = segmented.fusion
-    localizer, lowered = Localizer(whole, rank), Lowered()
+    whole, projector = (
+        segmented.fusion,
+        _Projector(segmented.fusion, rank, options, log, dump, verify),
+    )
+    localizer, views = projector.localizer, projector.views
     inputs = [localizer.shard(v) if isinstance(v, TensorView) else v for v in whole.inputs()]
-    # By name, the shards that this rank has so far.
-    views: dict[str, View] = {}
     for tensor, shard, given in zip(tensors(whole.inputs()), tensors(inputs), strides, strict=True):
         if localizer.holds(tensor):
             views[shard.name] = View(shard, _placement(shard, given))
-    steps: list[Work] = []
     before_updates, at_end = _verdicts(segmented)
-    for group in segmented.groups:
-        if not any(map(localizer.holds, (*group.inputs, *group.outputs))):
-            steps += before_updates.get(group, ())
-            continue
-        if (expr := group.exprs[0]).op is COUNT_ROWS:
-            steps.append(CountRows(expr, views[expr.inputs[0].name]))
-            continue
-        if group.scheduler != COMMUNICATION:
-            local = localizer.localize(group)
-            dump("fusion_ir_presched", partial(print_math, local))
-            if verify:
-                verify_local(local)
-            placements = {x.name: views[x.name].placement for x in tensors(local.inputs())}
-            local_steps, results = schedule(local, placements, options, log, lowered)
-            views |= {view.tensor.name: view for view in results}
-            place = next((n for n, s in enumerate(local_steps) if _updates(s)), len(local_steps))
-            steps += [*local_steps[:place], *before_updates.get(group, ()), *local_steps[place:]]
-            continue
-        communication = Communication.of(expr, rank)
-        if rank in communication.team:
-            (source, *others), (result,) = operands(expr), group.outputs
-            target = localizer.shard(result) if localizer.holds(result) else None
-            read = tuple(views[tensor.name] for tensor in others)
-            steps.append(Post(communication, views.get(source.name), target, read))
-            if target is not None:
-                views[target.name] = View(target, Placement.dense(target))
+    steps = projector.block(segmented.groups, 0, before_updates)
     outputs: list[View | TensorView | None]
     outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in whole.returned()]
     asked = plan_options.handoffs
@@ -93,13 +79,111 @@ def project(
     updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
     releases = map(Release, tensors(inputs[place] for place in plan_options.donated))
     handoffs: list[Handoff] = [*fetches, *deliveries, *releases]
-    ordered = with_waits_and_frees(steps, kept, handoffs, plan_options.is_errand)
+    ordered = with_frees(with_waits(steps, handoffs, plan_options.is_errand), kept)
     program = HostProgram(
         tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked)
     )
     if verify:
         verify_program(program, segmented)
     return program
+
+
+Verdicts = Mapping[SegmentedGroup, Sequence[Verdict]]
+
+
+class _Projector:
+    def __init__(
+        self,
+        whole: Fusion,
+        rank: int,
+        options: SegmentCandidateFinderOptions,
+        log: Log | None,
+        dump: Dumper,
+        verify: bool,
+    ) -> None:
+        self.localizer = Localizer(whole, rank)
+        # By name, the shards that this rank has so far.
+        self.views: dict[str, View] = {}
+        self._rank, self._dump, self._verify = rank, dump, verify
+        self._schedule = partial(schedule, options=options, log=log, lowered=Lowered())
+
+    def block(self, groups: Iterable[SegmentedGroup], depth: int, verdicts: Verdicts) -> list[Step]:
+        """The steps of groups that lie in `depth` loops or more."""
+        steps: list[Step] = []
+        for loop, run in groupby(groups, lambda group: loop_at(group.exprs[0].scope, depth)):
+            if loop is not None:
+                steps += self._loop(loop, list(run), depth)
+                continue
+            for group in run:
+                own = self._steps(group)
+                place = next((n for n, step in enumerate(own) if _updates(step)), len(own))
+                steps += [*own[:place], *verdicts.get(group, ()), *own[place:]]
+        return steps
+
+    def _loop(self, loop: Loop, groups: Sequence[SegmentedGroup], depth: int) -> list[Step]:
+        """What outlasts the loop is there before it begins."""
+        before: list[Step] = []
+        for expr in (group.exprs[0] for group in groups):
+            is_own = len(expr.scope) == depth + 1 and self.localizer.holds(expr.outputs[0])
+            if is_own and expr.op is JOIN_STEP:
+                before.append(Alloc(self._new_buffer(results(expr)[0])))
+            elif is_own and expr.op is NEXT:
+                carry = expr.inputs[0].producer
+                assert carry is not None
+                before += self._carried(self._new_buffer(results(expr)[0]), operands(carry)[0])
+        by_task = groupby(groups, lambda group: group.exprs[0].scope[depth].number)
+        tasks = ((n, tuple(self.block(own, depth + 1, {}))) for n, own in by_task)
+        own = {number: steps for number, steps in tasks if steps}
+        return [*before, For(loop, own)] if own else []
+
+    def _steps(self, group: SegmentedGroup) -> Sequence[Step]:
+        localizer, views, expr = self.localizer, self.views, group.exprs[0]
+        if not any(map(localizer.holds, (*group.inputs, *group.outputs))):
+            return []
+        if expr.op is COUNT_ROWS:
+            return [CountRows(expr, views[expr.inputs[0].name])]
+        if expr.op in OF_LOOPS:
+            return self._of_loop(expr) if localizer.holds(expr.outputs[0]) else []
+        if group.scheduler != COMMUNICATION:
+            return self._computing(localizer.localize(group))
+        communication = Communication.of(expr, self._rank)
+        if self._rank not in communication.team:
+            return []
+        (source, *others), (result,) = operands(expr), results(expr)
+        target = self._new_buffer(result) if localizer.holds(result) else None
+        read = tuple(views[tensor.name] for tensor in others)
+        return [Post(communication, views.get(source.name), target, read)]
+
+    def _of_loop(self, expr: Expr) -> Sequence[Step]:
+        (result,), views = results(expr), self.views
+        if expr.op is CARRY:
+            (handing_on,) = (use for use in result.consumers if use.op is NEXT)
+            return [Take(self._new_buffer(result), views[handing_on.outputs[0].name].buffer)]
+        if expr.op is NEXT:
+            return self._carried(views[result.name].buffer, operands(expr)[1])
+        copy = replace(expr, op=COPY_CHUNKS, attrs=Join(expr, self._rank).as_attrs())
+        return [LibraryCall(copy, (views[result.name], views[expr.inputs[0].name]), ())]
+
+    def _carried(self, buffer: TensorView, value: TensorView) -> list[Step]:
+        view = self.views[value.name]
+        if view.placement.is_row_major(view.tensor.extents):
+            return [Carry(buffer, view)]
+        copying = self.localizer.copying(value)
+        return [*self._computing(copying), Carry(buffer, self.views[copying.outputs()[0].name])]
+
+    def _computing(self, local: Fusion) -> Sequence[Step]:
+        self._dump("fusion_ir_presched", partial(print_math, local))
+        if self._verify:
+            verify_local(local)
+        placements = {x.name: self.views[x.name].placement for x in tensors(local.inputs())}
+        steps, made = self._schedule(local, placements)
+        self.views |= {view.tensor.name: view for view in made}
+        return steps
+
+    def _new_buffer(self, tensor: TensorView) -> TensorView:
+        shard = self.localizer.shard(tensor)
+        self.views[shard.name] = View(shard, Placement.dense(shard))
+        return shard
 
 
 def _verdicts(
@@ -123,7 +207,7 @@ def _verdicts(
     return {}, after(groups)
 
 
-def _updates(step: Work) -> bool:
+def _updates(step: Step) -> bool:
     return isinstance(step, Launch) and any(expr.op is ASSIGN for expr in step.kernel.exprs)
 
 

@@ -113,7 +113,7 @@ def _boxes(region: Region, strides: Sequence[int], start: int) -> list[_Box]:
         packed = math.prod(region.shape[axis + 1 :])
         places = itertools.accumulate(map(len, ranges), initial=0)
         runs = _joined(
-            _Box(((len(run), (stride, packed)),), (run.start * stride, place * packed))
+            _Box(((len(run), (run.step * stride, packed)),), (run.start * stride, place * packed))
             for run, place in zip(ranges, places, strict=False)
         )
         boxes = [

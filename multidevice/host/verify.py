@@ -6,7 +6,15 @@ from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr
-from shardfuse.multidevice.host.host_ir import Free, HostProgram, Post, Wait, allocated_by
+from shardfuse.multidevice.host.host_ir import (
+    Drain,
+    Free,
+    HostProgram,
+    Post,
+    Wait,
+    allocated_by,
+    walk,
+)
 from shardfuse.multidevice.verify import ensure, verify_ir
 from shardfuse.runtime.scheduling.steps import View
 from shardfuse.segmenter.segmented_fusion import SegmentedFusion
@@ -25,12 +33,16 @@ def verify_local(fusion: Fusion) -> None:
 
 def verify_program(program: HostProgram, segmented: SegmentedFusion) -> None:
     """Collectives keep the global order, and no step touches memory that is not its to touch."""
-    posts = [step.communication.expr for step in program.steps if isinstance(step, Post)]
+    steps = [step for _, step in walk(program.steps)]
+    drained = {
+        x.post.communication.expr for x in steps if isinstance(x, Drain) and not x.keeps_results
+    }
+    posts = [step.communication.expr for step in steps if isinstance(step, Post)]
     order = iter(group.exprs[0] for group in segmented.groups)
     ensure(all(expr in order for expr in posts), "the collectives have left the global order")
     ready = {tensor.name for tensor in tensors(program.inputs)}
     in_flight: dict[Expr, Post] = {}
-    for step in program.steps:
+    for step in steps:
         if isinstance(step, Wait):
             was_posted = in_flight.pop(step.post.communication.expr, None) is not None
             ensure(was_posted, "{} has no collective in flight", step)
@@ -43,7 +55,7 @@ def verify_program(program: HostProgram, segmented: SegmentedFusion) -> None:
         ensure(travelling.isdisjoint(_names(changed)), "{} changes a buffer in flight", step)
         ready |= made
         ready -= _names(step.buffers if isinstance(step, Free) else [])
-        if isinstance(step, Post):
+        if isinstance(step, Post) and step.communication.expr not in drained:
             in_flight[step.communication.expr] = step
     ensure(not in_flight, "a collective is never waited for")
     returned = _names(output.buffer for output in program.outputs if isinstance(output, View))

@@ -26,6 +26,8 @@ Homes = dict[Expr, DeviceMesh]
 Pair = tuple[DeviceMesh, DeviceMesh]
 Pin = Expr | DeviceMesh | None
 Net = tuple[int, Sequence[Pin]]
+# The ops that one cut may move. A whole stage's would take minutes, and weights hold most of them.
+_MOST_MOVED = 256
 
 
 def propagate_over_stages(fusion: Fusion) -> Fusion:
@@ -110,33 +112,47 @@ def _nets(fusion: Fusion, homes: Homes, fixed: dict[TensorView, DeviceMesh]) -> 
 
 def _shorten_crossings(homes: Homes, pinned: set[Expr], nets: list[Net]) -> None:
     """Cuts afresh between each two meshes that exchange a tensor, until no cut gets cheaper."""
-    while True:
-        touching: dict[DeviceMesh, list[int]] = defaultdict(list)
-        pairs: dict[Pair, None] = {}
-        for number, (_, pins) in enumerate(nets):
-            meshes = list(dict.fromkeys(filter(None, (_mesh_of(pin, homes) for pin in pins))))
-            pairs |= dict.fromkeys(itertools.combinations(meshes, 2))
-            for mesh in meshes:
-                touching[mesh].append(number)
-        changed: set[DeviceMesh] = set()
-        for pair in pairs:
-            if changed.isdisjoint(pair):
-                between = [nets[n] for n in sorted({*touching[pair[0]], *touching[pair[1]]})]
-                if _recut(homes, pinned, between, pair):
-                    changed.update(pair)
-        if not changed:
-            return
+    nets_of: dict[Pin, list[int]] = defaultdict(list)
+    for number, (_, pins) in enumerate(nets):
+        for pin in pins:
+            nets_of[pin].append(number)
+
+    def nearest(crossing: list[int], pair: Pair) -> list[Expr]:
+        """The ops on the two meshes that may move, from the crossing nets outwards."""
+        found: dict[Expr, None] = {}
+        pending = list(crossing)
+        for pin in (pin for number in pending for pin in nets[number][1]):
+            if isinstance(pin, Expr) and pin not in pinned and pin not in found and homes[pin] in pair:
+                found[pin] = None
+                pending += nets_of[pin]
+            if len(found) == _MOST_MOVED:
+                break
+        return list(found)
+
+    suspects = set(range(len(nets)))
+    while suspects:
+        crossings: dict[Pair, list[int]] = defaultdict(list)
+        for number in sorted(suspects):
+            meshes = set(filter(None, (_mesh_of(pin, homes) for pin in nets[number][1])))
+            for pair in itertools.combinations(sorted(meshes, key=lambda x: (x.ranks, x.shape)), 2):
+                crossings[pair].append(number)
+        suspects = set()
+        for pair, crossing in crossings.items():
+            free = nearest(crossing, pair)
+            around = sorted({number for expr in free for number in nets_of[expr]})
+            if _recut(homes, set(free), [nets[number] for number in around], pair):
+                suspects.update(around, crossing)
 
 
 def _mesh_of(pin: Pin, homes: Homes) -> DeviceMesh | None:
     return homes[pin] if isinstance(pin, Expr) else pin
 
 
-def _recut(homes: Homes, pinned: set[Expr], nets: list[Net], pair: Pair) -> bool:
+def _recut(homes: Homes, movable: set[Expr], nets: list[Net], pair: Pair) -> bool:
     def node(pin: Pin) -> Pin:
         if (mesh := _mesh_of(pin, homes)) not in pair:
             return None
-        return pin if isinstance(pin, Expr) and pin not in pinned else mesh
+        return pin if pin in movable else mesh
 
     first, second = pair
     nodes = [(nbytes, list(filter(None, map(node, pins)))) for nbytes, pins in nets]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardfuse.errors import VerificationError
 from shardfuse.ir import ops
-from shardfuse.ir.extent import Sizes, evaluate_all
+from shardfuse.ir.extent import Extent, Sizes, evaluate, evaluate_all
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import operands, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.mesh import ParallelType
+from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.ir.tiling import mesh_axes, varying_axes
 from shardfuse.launch.transport import Collective, Kind
 from shardfuse.multidevice.resharding.regions import Region
@@ -103,18 +103,49 @@ class Communication:
 
     @property
     def cause(self) -> str:
-        source, target = str(self.source), str(self.target)
+        return self.cause_at({})
+
+    def cause_at(self, indices: Sizes) -> str:
+        source, target = (str(x.at_steps(indices)) for x in (self.source, self.target))
         if self.expr.op.kind is ops.OpKind.REDUCTION:
             source += f" partial over {', '.join(self.mesh_axes)}"
         if self.source.mesh != self.target.mesh:
-            source, target = f"{source} on {self.source.mesh}", f"{target} on {self.target.mesh}"
+            source, target = (
+                f"{source} on {_brief(self.source.mesh)}",
+                f"{target} on {_brief(self.target.mesh)}",
+            )
         return f"{self.expr.op} {source} -> {target} at {self.expr.source}"
+
+    def is_idle(self, sizes: Sizes) -> bool:
+        """Whether it is a ring's hop that stays on its rank in this step."""
+        return self._hop is not None and not evaluate(self._hop[1], sizes)
+
+    @cached_property
+    def _hop(self) -> tuple[ParallelType, Extent] | None:
+        """If it only takes a ring on: along which mesh axis, and by how many steps."""
+        pairs = zip(self.source.streams, self.target.streams, strict=False)
+        before, after = next(((a, b) for a, b in pairs if a != b), (None, None))
+        if before is None or after is None or before.ring is None:
+            return None
+        taken_on = replace(before, step=after.step)
+        axes = (tuple(taken_on if x == before else x for x in axis) for axis in self.source.axes)
+        is_all = Layout(self.source.mesh, tuple(axes)) == self.target and self.expr.op is ops.SET
+        return (before.ring, after.step - before.step) if is_all else None
+
+    def _neighbours(self, sizes: Sizes) -> list[int] | None:
+        """In a hop, this rank and the two that it deals with, however long the ring is."""
+        if self._hop is None:
+            return None
+        ring = self.source.mesh.team(self.rank, self._hop[:1])
+        place, steps = ring.index(self.rank), evaluate(self._hop[1], sizes)
+        return [ring[(place + n) % len(ring)] for n in (-steps, 0, steps)]
 
     def transfer(self, sizes: Sizes, is_overlapped: bool = False) -> Transfer:
         shape = evaluate_all(results(self.expr)[0].extents, sizes)
         team, kind = self.team, self.kind
+        ranks = self._neighbours(sizes) or team
         held, wanted = (
-            {rank: Region.held(layout, shape, rank, sizes) for rank in team if rank in layout.mesh}
+            {n: Region.held(layout, shape, n, sizes, True) for n in ranks if n in layout.mesh}
             for layout in (self.source, self.target)
         )
 
@@ -127,8 +158,12 @@ class Communication:
             return held[peer].part_of(wanted[self.rank]) if both else None
 
         if kind in (Kind.all_to_all, Kind.send_recv):
-            sends = [outgoing(peer) if self.serves(self.rank, peer) else None for peer in team]
-            receives = [incoming(peer) if self.serves(peer, self.rank) else None for peer in team]
+            sends = [
+                outgoing(n) if n in wanted and self.serves(self.rank, n) else None for n in team
+            ]
+            receives = [
+                incoming(n) if n in held and self.serves(n, self.rank) else None for n in team
+            ]
             sent, received = Pieces.tight(sends), Pieces.tight(receives)
             if self.rank in wanted and sum(received.slots) != wanted[self.rank].count:
                 raise VerificationError(f"{self.cause}: rank {self.rank} would lack some elements")
@@ -168,3 +203,7 @@ class Communication:
         here, there = mesh.coordinates(sender), mesh.coordinates(receiver)
         sharded = [axis for levels in self.source.axes for axis in varying_axes(levels)]
         return all(here[axis] == there[axis] for axis in mesh.axes if axis not in sharded)
+
+
+def _brief(mesh: DeviceMesh) -> str:
+    return str(mesh) if mesh.size <= 16 else f"DeviceMesh{{{mesh.ranks[0]} ... {mesh.ranks[-1]}}}"

@@ -18,15 +18,21 @@ from shardfuse.ir.tiling import owned_ranges
 
 @dataclass(frozen=True)
 class Region:
-    """For each axis, ascending ranges of positions. The region is their Cartesian product."""
+    """For each axis, ascending ranges of positions, which do not interleave.
+
+    The region is their Cartesian product.
+    """
 
     axes: tuple[tuple[range, ...], ...]
 
     @staticmethod
-    def held(layout: Layout, shape: Sequence[int], rank: int, sizes: Sizes) -> Region:
+    def held(
+        layout: Layout, shape: Sequence[int], rank: int, sizes: Sizes, may_skip: bool = False
+    ) -> Region:
+        """Only if it `may_skip` can a range have another step than 1."""
         at = layout.coordinates(rank)
         axes = zip(layout.axes, shape, strict=True)
-        return Region(tuple(tuple(owned_ranges(levels, n, at, sizes)) for levels, n in axes))
+        return Region(tuple(tuple(owned_ranges(*axis, at, sizes, may_skip)) for axis in axes))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +50,7 @@ class Region:
         """Where the region starts in a row-major tensor, if it is one unbroken run of memory."""
         start, may_be_wide = 0, True
         for ranges, size, length in zip(self.axes, shape, self.shape, strict=True):
-            if len(ranges) != 1 or (not may_be_wide and length != size):
+            if len(ranges) != 1 or ranges[0].step != 1 or (not may_be_wide and length != size):
                 return None
             start, may_be_wide = start * size + ranges[0].start, may_be_wide and length == 1
         return start
@@ -67,9 +73,18 @@ def _local_overlap(wanted: Sequence[range], held: Sequence[range]) -> tuple[rang
         first = bisect.bisect_right(held, span.start, key=lambda run: run.stop)
         last = bisect.bisect_left(held, span.stop, key=lambda run: run.start)
         for run, offset in zip(held[first:last], offsets[first:last], strict=True):
-            start = max(span.start, run.start) - run.start + offset
-            stop = min(span.stop, run.stop) - run.start + offset
-            if overlap and overlap[-1].stop == start:
+            if not (shared := _intersection(span, run)):
+                continue
+            start = run.index(shared.start) + offset
+            step = shared.step // run.step if len(shared) > 1 else 1
+            stop = start + step * (len(shared) - 1) + 1
+            if overlap and overlap[-1].stop == start and overlap[-1].step == step == 1:
                 start = overlap.pop().start
-            overlap.append(range(start, stop))
+            overlap.append(range(start, stop, step))
     return tuple(overlap)
+
+
+def _intersection(first: range, second: range) -> range:
+    step, stop = math.lcm(first.step, second.step), min(first.stop, second.stop)
+    candidates = first[bisect.bisect_left(first, second.start) :][: step // first.step]
+    return range(next((x for x in candidates if x in second), stop), stop, step)

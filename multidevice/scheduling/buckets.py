@@ -26,8 +26,11 @@ def bucket_all_reduces(fusion: Fusion, sizes: Sizes) -> Fusion:
     """Takes and returns a decomposed Fusion. `sizes` only choose; the result is right for any."""
     rounds = _rounds_after(fusion)
     teams: dict[Hashable, list[Expr]] = {}
-    # A stream's collectives, and those that it waits for, stay where they are.
-    early = set(fusion.ancestors(x for x in fusion.tensors() if layout_of(x).streams))
+    # A loop's collectives, and those that a loop or a ring waits for, stay where they are.
+    looped = (
+        x for x in fusion.tensors() if (x.producer and x.producer.scope) or layout_of(x).streams
+    )
+    early = set(fusion.ancestors(looped))
     for expr in fusion.exprs():
         if expr not in early and (team := _team_of_small_all_reduce(expr, sizes)):
             teams.setdefault((rounds[expr], team), []).append(expr)

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.extent import Extent, Requirement, Sizes, evaluate, floor_div, product
+from shardfuse.ir.extent import Requirement, Sizes, evaluate, exceeds, floor_div, product
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
+from shardfuse.ir.graph.loops import indices_of
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.tiling import canonical, has_window, is_ragged, stream_levels, ways
@@ -90,6 +91,8 @@ def _path_to_halves(start: Expr, live: Collection[Expr], outputs: Collection[Val
         if value in outputs or len(uses) != 1 or uses[0].op not in (ops.SET, ops.ADD, ops.CAST):
             return []
         (made,) = results(uses[0])
+        if indices_of(uses[0].scope) != indices_of(start.scope):
+            return []
         if (made.extents, layout_of(made)) != (whole.extents, layout_of(whole)):
             return []
         path += uses
@@ -104,21 +107,14 @@ def _scattered(collective: Expr, sizes: Sizes, guards: list[Requirement]) -> Lay
     layout, team = layout_of(total), sum(source.axes[: len(collective.axes)], ())
     steps = [math.prod(level.ways for level in stream_levels(held)) for held in layout.axes]
     pieces = [ways(held) * count for held, count in zip(layout.axes, steps, strict=True)]
-
-    def exceeds(size: Extent, limit: int) -> bool:
-        is_over = evaluate(size, sizes) > limit
-        low, high = (limit + 1, size) if is_over else (size, limit)
-        guards.append(Requirement(low, high, equal=False))
-        return is_over
-
     nbytes = product(total.extents) * total.data_type.itemsize
-    if not exceeds(nbytes, LARGEST_WHOLE_BYTES * math.prod(pieces)):
+    if not exceeds(nbytes, LARGEST_WHOLE_BYTES * math.prod(pieces), sizes, guards):
         return None
     for axis, (held, length) in enumerate(zip(layout.axes, total.extents, strict=True)):
         if has_window(held) or is_ragged(held):
             continue
         count = pieces[axis] * ways(team)
-        if not exceeds(length, _FEWEST_UNEVEN_ROWS * count - 1):
+        if not exceeds(length, _FEWEST_UNEVEN_ROWS * count - 1, sizes, guards):
             if evaluate(length, sizes) % count:
                 continue
             guards.append(Requirement(floor_div(length, count) * count, length, equal=True))
@@ -150,18 +146,20 @@ def _cut(build: Builder, addend: Val, layout: Layout, total: TensorView) -> Val:
 def _staggered(exprs: Sequence[Expr], chains: dict[Expr, _Chain]) -> list[Expr]:
     """A sum is gathered when it is needed, or else just before the next one starts.
 
-    So chunks, and gradients, make both trips while later ones are computed:
+    So gradients make both trips while later ones are computed:
 
         mm0  scatter0  mm1  gather0  scatter1  mm2  gather1  scatter2  gather2
     """
     ordered: dict[Expr, None] = {}
     deferred: dict[Expr, None] = {}
-    for expr in exprs:
+    for before, expr in zip([exprs[0], *exprs], exprs, strict=False):
+        if expr.scope != before.scope:
+            append_with_producers(ordered, deferred)
         follows = expr.op.passes_values_on and expr.inputs[0].producer in deferred
         if expr in chains and expr is chains[expr].exprs[0]:
             append_with_producers(ordered, deferred)
             append_with_producers(ordered, [expr])
-            deferred = dict.fromkeys(chains[expr].exprs[1:])
+            deferred = dict.fromkeys(x for x in chains[expr].exprs[1:] if x.scope == expr.scope)
         elif expr in deferred or (follows and not is_resharding(expr)):
             deferred[expr] = None
         else:

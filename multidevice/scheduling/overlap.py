@@ -18,10 +18,11 @@ from shardfuse.ir.ops.attrs import ProductAttrs
 from shardfuse.launch.transport import Kind
 from shardfuse.limits import MAX_CHUNKS
 from shardfuse.multidevice.cost import Rates, largest_shard, seconds_hidden
-from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
+from shardfuse.multidevice.plan_options import AUTO, RING, ZERO_BUBBLE, PlanOptions
 from shardfuse.multidevice.resharding.communication import Communication
-from shardfuse.multidevice.scheduling.streams import as_ring, cut, follow
-from shardfuse.multidevice.scheduling.unroll import unroll
+from shardfuse.multidevice.scheduling.chunks import loop_over_chunks
+from shardfuse.multidevice.scheduling.pipeline import is_transfer, loop_over_microbatches
+from shardfuse.multidevice.scheduling.streams import as_ring, cut, follow, follow_around_loops
 
 _COUNTS = (2, 4, 8)
 # A choice holds until the work has grown or shrunk this many times.
@@ -66,17 +67,26 @@ def _reduced_axis(result: TensorView, number: int) -> tuple[TensorView, int] | N
     return next(((tensor, axes[0]) for tensor, axes in places if axes), None)
 
 
-def unroll_streams(fusion: Fusion, marks: Sequence[Mark]) -> Fusion:
-    """Takes and returns a decomposed Fusion. Marks of one count and form are one stream."""
-    for form in dict.fromkeys((mark.count, mark.is_ring) for mark in marks):
+def loop_over_streams(fusion: Fusion, marks: Sequence[Mark], options: PlanOptions) -> Fusion:
+    """Takes and returns a decomposed Fusion. Marks of one count and form are one stream.
+
+    The first is a pipeline's if it is a batch's, or if it leads from one stage to another.
+    """
+    forms = sorted(dict.fromkeys((x.count, x.is_ring) for x in marks), key=lambda form: form[1])
+    for form in forms:
         named = {tensor.name: tensor for tensor in fusion.tensors()}
         seeds: dict[TensorView, Layout] = {}
         for mark in (mark for mark in marks if (mark.count, mark.is_ring) == form):
             tensor = named.get(mark.tensor)
             if tensor and (chunks := cut(layout_of(tensor), tensor.extents, mark.axis, mark.count)):
                 seeds.setdefault(tensor, chunks)
+        if form == forms[0] and not form[1]:
+            stream = follow_around_loops(fusion, seeds)
+            if options.microbatches > 1 or any(map(is_transfer, stream.strategies)):
+                fusion = loop_over_microbatches(fusion, stream, options.schedule == ZERO_BUBBLE)
+                continue
         stream = follow(fusion, seeds)
-        fusion = unroll(fusion, as_ring(fusion, stream) if form[1] else stream)
+        fusion = loop_over_chunks(fusion, as_ring(fusion, stream) if form[1] else stream)
     return fusion
 
 
@@ -129,7 +139,8 @@ def overlap(
 
     seeds = dict(filter(None, (pair.seed(count, sizes) for pair in pairs)))
     stream = follow(fusion, seeds, may_pass)
-    return unroll(fusion, as_ring(fusion, stream, may_pass) if wanted == RING else stream)
+    stream = as_ring(fusion, stream, may_pass) if wanted == RING else stream
+    return loop_over_chunks(fusion, stream)
 
 
 def _pairs(fusion: Fusion) -> Iterator[_Pair]:

@@ -2,25 +2,30 @@
 
     gather(w0) gather(w1) mm0  gather(w2) mm1  mm2  ...  mm2' gather(w0) mm1'  mm0'
 
-A layer, here, is the uses of gathered inputs up to and including the next library call.
+A layer, here, is the uses of gathered inputs up to and including the next library call. Each
+task of a pipeline gathers for itself, and any other loop finds its weights gathered.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import is_resharding
+from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of, set_layout
+from shardfuse.ir.graph.loops import Scope
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results
-from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.graph.values import Expr, Val, outermost_runs
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.transforms.rewrite import copy_values
 
-Layer = tuple[DeviceMesh | None, int]
+Place = tuple[DeviceMesh | None, Scope]
+Layer = tuple[Place, int]
 # A gathered tensor, and the first of the neighbouring layers that share this copy of it.
 Copy = tuple[TensorView, Layer]
 
@@ -28,7 +33,8 @@ Copy = tuple[TensorView, Layer]
 def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
     """Takes a decomposed Fusion. Adds the gathered tensors' names to `placed`."""
     roots = _gathered(fusion)
-    if (schedule := _schedule(fusion.exprs(), roots)) is None:
+    runs = _runs(fusion.exprs())
+    if not roots or (schedule := _schedule(runs, roots)) is None:
         return fusion
     new, values = copy_values(fusion)
     made: dict[tuple[TensorView, Copy], TensorView] = {}
@@ -36,6 +42,7 @@ def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
     # A weight that is cast before it is gathered is cast no sooner than that.
     sources = (operands(root.producer)[0] for root in set(roots.values()) if root.producer)
     casts = {source: source.producer for source in sources if source.producer}
+    casts = {} if any(map(_task_of, fusion.exprs())) else casts
     waiting = dict(casts)
 
     def copied(value: Val) -> Val:
@@ -52,7 +59,7 @@ def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
             given = again(source, copy) if source in roots else copied(source)
             made[tensor, copy] = result = new.new_tensor(tensor.data_type, tensor.extents)
             set_layout(result, layout_of(tensor))
-            new.append_like(expr, [given], [result])
+            Builder(new, expr.source, copy[1][0][1]).like(expr, [given], [result])
         return made[tensor, copy]
 
     def read(value: Val, expr: Expr) -> Val:
@@ -60,11 +67,11 @@ def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
             return again(value, schedule.reads[expr][roots[value]])
         return copied(value)
 
-    for expr in fusion.exprs():
-        for copy in schedule.gathers_before.get(expr, ()):
+    for run in runs:
+        for copy in schedule.gathers_before.get(run[0], ()):
             again(copy[0], copy)
-        if expr.outputs[0] not in roots and expr.outputs[0] not in casts:
-            inputs = [read(value, expr) for value in expr.inputs]
+        kept = [e for e in run if e.outputs[0] not in roots and e.outputs[0] not in casts]
+        for expr, inputs in [(e, [read(value, e) for value in e.inputs]) for e in kept]:
             new.append_like(expr, inputs, (values[value] for value in expr.outputs))
     placed.update(result.name for (tensor, copy), result in made.items() if tensor is copy[0])
     return new
@@ -75,27 +82,43 @@ class _Schedule(NamedTuple):
     gathers_before: Mapping[Expr, Sequence[Copy]]
 
 
-def _schedule(exprs: Sequence[Expr], roots: Mapping[TensorView, TensorView]) -> _Schedule | None:
+def _task_of(expr: Expr) -> Scope:
+    return expr.scope[:1] if expr.scope and expr.scope[0].loop.is_pipeline else ()
+
+
+def _runs(exprs: Sequence[Expr]) -> list[list[Expr]]:
+    """No gather goes inside one of these."""
+    tasks = itertools.groupby(exprs, _task_of)
+    return [run for task, own in tasks for run in outermost_runs(own, len(task))]
+
+
+def _schedule(
+    runs: Sequence[Sequence[Expr]], roots: Mapping[TensorView, TensorView]
+) -> _Schedule | None:
     """None unless there are two layers and two weights, so that something can go ahead."""
-    calls: Counter[DeviceMesh | None] = Counter()
+    calls: Counter[Place] = Counter()
     latest: dict[TensorView, tuple[Layer, int]] = {}
     reads: dict[Expr, dict[TensorView, Copy]] = defaultdict(dict)
     gathers: dict[Layer, list[Copy]] = defaultdict(list)
     # The layers whose gathers go before each Expr.
     starts: dict[Expr, list[Layer]] = defaultdict(list)
-    for expr in (e for e in exprs if e.outputs[0] not in roots and roots.keys() & e.inputs):
-        mesh = next(x.mesh for x in operands(expr) if x in roots)
-        layer = (mesh, number := calls[mesh])
+    openings: dict[Scope, Expr] = {(): runs[0][0]}
+    for opening, expr in ((run[0], expr) for run in runs for expr in run):
+        openings.setdefault(task := _task_of(expr), opening)
+        if expr.outputs[0] in roots or not roots.keys() & expr.inputs:
+            continue
+        place = next(x.mesh for x in operands(expr) if x in roots), task
+        layer = (place, number := calls[place])
         if number == 0 and layer not in gathers:
-            starts[exprs[0]].append(layer)
+            starts[openings[task]].append(layer)
         for root in (roots[x] for x in operands(expr) if x in roots):
             first, last = latest.get(root, (layer, -2))
-            if first[0] != mesh or number - last > 1:
+            if first[0] != place or number - last > 1:
                 gathers[first := layer].append((root, layer))
             latest[root], reads[expr][root] = (first, number), (root, first)
         if expr.op.kind is ops.OpKind.LIBRARY:
-            calls[mesh] += 1
-            starts[expr].append((mesh, number + 1))
+            calls[place] += 1
+            starts[opening].append((place, number + 1))
     if max(calls.values(), default=0) < 2 or len(latest) < 2:
         return None
     before = {expr: [copy for layer in starts[expr] for copy in gathers[layer]] for expr in starts}
@@ -108,6 +131,8 @@ def _gathered(fusion: Fusion) -> dict[TensorView, TensorView]:
     outputs = set(fusion.outputs())
     for expr in fusion.exprs():
         if expr.is_scalar or not expr.op.passes_values_on or expr.outputs[0] in outputs:
+            continue
+        if expr.scope:  # it takes a step's part
             continue
         (source,), (result,) = operands(expr), results(expr)
         if source in roots and not is_resharding(expr):

@@ -1,7 +1,7 @@
 """Works out which Exprs of a decomposed Fusion a stream axis passes through, and how.
 
 A stream cuts an axis as a mesh does, so it propagates by the same factor rules. Until it is
-unrolled, its level's step is OPEN. A collective passes it on if both of its sides can be cut into
+a loop, its level's step is OPEN. A collective passes it on if both of its sides can be cut into
 the same elements, which for an all-gather of blocks means a piece of every rank's block:
 
     [x > step]   --all-gather-->   [each block > step]
@@ -9,6 +9,7 @@ the same elements, which for an all-gather of blocks means a piece of every rank
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,8 +18,9 @@ from shardfuse.ir.assignment import Assignment, is_resharding, joins_parts
 from shardfuse.ir.extent import Extent, Shape, exact_quotient
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.loops import RING_INDEX, index_name
 from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
-from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.graph.values import Expr, outermost_runs
 from shardfuse.ir.mesh import ParallelType
 from shardfuse.ir.tiling import (
     Level,
@@ -49,7 +51,7 @@ def open_level(chunks: Layout) -> tuple[int, StreamLevel]:
     return next((axis, level) for axis, level in found if level.step == OPEN)
 
 
-def at_step(chunks: Layout, step: int) -> Layout:
+def at_step(chunks: Layout, step: Extent) -> Layout:
     axis, level = open_level(chunks)
     levels = (replace(level, step=step) if other == level else other for other in chunks.axes[axis])
     return chunks.with_axis(axis, tuple(levels))
@@ -74,9 +76,61 @@ class Stream:
     def collectives(self) -> list[Expr]:
         return list(filter(is_resharding, self.strategies))
 
+    def without_free_views(self) -> dict[Expr, ChunkStrategy]:
+        """A view of a whole tensor stays whole, and its readers cut what they need."""
+        kept: dict[Expr, ChunkStrategy] = {}
+        for expr in sorted(self.strategies, key=lambda expr: expr.number):
+            if expr.op.kind is ops.OpKind.VIEW and not is_resharding(expr):
+                source = expr.inputs[0].producer
+                if source is None or kept.get(source, [None])[-1] is None:
+                    continue
+            kept[expr] = self.strategies[expr]
+        return kept
 
-def follow(fusion: Fusion, seeds: Seeds, may_pass: MayPass = lambda expr: True) -> Stream:
+
+def indices_in(fusion: Fusion) -> set[str]:
+    return {task.loop.index for expr in fusion.exprs() for task in expr.scope}
+
+
+def new_index(fusion: Fusion) -> str:
+    taken = {RING_INDEX, *indices_in(fusion)}
+    return next(name for name in map(index_name, itertools.count()) if name not in taken)
+
+
+def follow_around_loops(fusion: Fusion, seeds: Seeds) -> Stream:
+    """A stream whose loop will lie around others. It passes through each whole, or not at all."""
+    loops = [run for run in outermost_runs(fusion.exprs()) if run[0].scope]
+    closed: set[Expr] = set()
+    while True:
+        stream = follow(fusion, seeds, lambda expr: expr not in closed, is_outermost=True)
+        strategies = stream.without_free_views()
+        if not (broken := [run for run in loops if not _passes_whole(run, strategies)]):
+            return stream
+        closed.update(*broken)
+
+
+def _passes_whole(loop: Sequence[Expr], strategies: Mapping[Expr, ChunkStrategy]) -> bool:
+    if not any(expr in strategies for expr in loop):
+        return True
+    made: dict[TensorView, Layout | None] = {}
+    for expr in loop:
+        slots = iter(strategies.get(expr) or [None] * len(involved(expr)))
+        if any(
+            made.get(x) not in (None, read) for x, read in zip(operands(expr), slots, strict=False)
+        ):
+            return False
+        made |= zip(results(expr), slots, strict=True)
+        is_whole = made[results(expr)[0]] is None
+        if is_whole and (expr in strategies or expr.op in ops.OF_LOOPS):
+            return False
+    return True
+
+
+def follow(
+    fusion: Fusion, seeds: Seeds, may_pass: MayPass = lambda expr: True, is_outermost: bool = False
+) -> Stream:
     """How chunks are cut changes no result, so the seeds' may give way to some that go further."""
+    may_pass = may_pass if is_outermost else _inside_loops(may_pass)
     first = _follow(fusion, seeds, may_pass)
     if (others := {x: _adapted(x, seeds[x], first.missed) for x in seeds}) == seeds:
         return first
@@ -88,7 +142,11 @@ def as_ring(fusion: Fusion, stream: Stream, may_pass: MayPass = lambda expr: Tru
     """With rings in the place of its all-gathers and sums, if any of them can be one."""
     found = (_ring_seed(expr, stream.strategies[expr]) for expr in stream.collectives)
     seeds = dict(filter(None, found))
-    return _follow(fusion, seeds, may_pass) if seeds else stream
+    return _follow(fusion, seeds, _inside_loops(may_pass)) if seeds else stream
+
+
+def _inside_loops(may_pass: MayPass) -> MayPass:
+    return lambda expr: expr.op not in ops.OF_LOOPS and may_pass(expr)
 
 
 def _follow(fusion: Fusion, seeds: Seeds, may_pass: MayPass) -> Stream:
@@ -99,7 +157,7 @@ def _follow(fusion: Fusion, seeds: Seeds, may_pass: MayPass) -> Stream:
         """The first that passes through the Expr. Each is a slot, and that tensor's chunks."""
         keeps_order = expr.op.fixes_memory_order and expr.outputs[0] in outputs
         stays_whole = keeps_order or expr.op.updates is not None
-        if candidates and not stays_whole and may_pass(expr):
+        if candidates and not stays_whole and may_pass(expr) and not _has_ragged_rows(expr):
             strategies = (_through(expr, *candidate, stream.missed) for candidate in candidates)
             if strategy := next(filter(None, strategies), None):
                 stream.strategies[expr] = strategy
@@ -126,6 +184,11 @@ def _follow(fusion: Fusion, seeds: Seeds, may_pass: MayPass) -> Stream:
         for slot, tensor in enumerate(operands(expr)):
             requested.setdefault(tensor, set()).add(strategy[slot] if strategy else None)
     return stream
+
+
+def _has_ragged_rows(expr: Expr) -> bool:
+    """It must wait until the rows are counted, and the rest of a loop could not."""
+    return any(is_ragged(levels) for x in involved(expr) for levels in layout_of(x).axes if levels)
 
 
 def _through(

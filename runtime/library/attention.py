@@ -105,10 +105,12 @@ class _Operands:
         for rows, keys, is_causal in _rectangles(query.shape[2], key.shape[2], diagonal):
             heads = _part(query, 2, rows), _part(key, 2, keys), _part(value, 2, keys)
             own_bias = None if bias is None else _part(_part(bias, 2, rows), 3, keys)
-            start, seed = first_key + keys.start, given.get("seed")
-            own = derived(self._seed, first_query + rows.start, start)
-            draws = attrs.dropout, own if seed is None else _part(seed, 2, rows), start
-            yield rows, keys, Tile(*heads, own_bias, is_causal, scale, *draws)
+            apart, seed = attrs.skipped + 1, given.get("seed")
+            start = first_key + apart * keys.start
+            own = derived(self._seed, first_query + apart * rows.start, start)
+            seeds = own if seed is None else _part(seed, 2, rows)
+            tile = Tile(*heads, own_bias, is_causal, scale, attrs.dropout, seeds, start, apart)
+            yield rows, keys, tile
 
 
 def _forward(tile: Tile, needs_sums: bool) -> Tensors:

@@ -29,6 +29,7 @@ class Tile:
     # For the tile, so that the kernel draws as it likes; or for each query, to go with `first_key`.
     seed: int | torch.Tensor
     first_key: int
+    key_step: int = 1  # from one key's position to the next one's
 
 
 class AttentionKernel(Protocol):
@@ -110,7 +111,7 @@ def _dropped(tile: Tile, seeds: torch.Tensor, count: int) -> torch.Tensor:
     def stirred(bits: torch.Tensor) -> torch.Tensor:
         return bits.bitwise_xor_(bits >> SHIFT).mul_(STIR)
 
-    keys = torch.arange(tile.first_key, tile.first_key + count, device=seeds.device).int()
+    keys = (tile.first_key + tile.key_step * torch.arange(count, device=seeds.device)).int()
     draws = stirred((stirred(keys * SPREAD) ^ seeds.int()).mul_((seeds >> 32).int() | 1))
     return draws < min(math.ceil(tile.dropout * 2**32), 2**32 - 1) - 2**31
 

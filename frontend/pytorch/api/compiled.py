@@ -32,7 +32,7 @@ from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.limits import MAX_CHUNKS, check_limit
 from shardfuse.multidevice.diagnostics.explain import Plan
-from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
+from shardfuse.multidevice.plan_options import AUTO, ONE_F_ONE_B, RING, SCHEDULES, PlanOptions
 from shardfuse.runtime.torch_private import tree_leaves
 from shardfuse.runtime.torch_types import DATA_TYPES
 
@@ -47,6 +47,7 @@ class Compiled:
         out_specs: Any = None,
         overlap: str | int = "auto",
         microbatches: int = 1,
+        schedule: str = ONE_F_ONE_B,
         partial_dtype: torch.dtype = torch.float32,
         cuda_graph: bool = False,
         fullgraph: bool = False,
@@ -56,7 +57,7 @@ class Compiled:
         for name, flag in (("cuda_graph", cuda_graph), ("fullgraph", fullgraph)):
             if not isinstance(flag, int):
                 raise OptionError(f"{name} is {flag!r}; give True or False")
-        plan_options = _plan_options(overlap, microbatches, partial_dtype)
+        plan_options = _plan_options(overlap, microbatches, schedule, partial_dtype)
         self._plan_options = plan_options = replace(plan_options, cuda_graph=bool(cuda_graph))
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
@@ -153,7 +154,9 @@ class Compiled:
         return as_if_compiled(result, (arguments, named), kind, self._out_specs)
 
 
-def _plan_options(overlap: str | int, microbatches: int, partial_dtype: torch.dtype) -> PlanOptions:
+def _plan_options(
+    overlap: str | int, microbatches: int, schedule: str, partial_dtype: torch.dtype
+) -> PlanOptions:
     named = AUTO if overlap is True else str(overlap).strip().lower()
     if named not in (AUTO, RING) and not (isinstance(overlap, int) and overlap >= 0):
         raise OptionError(
@@ -170,7 +173,9 @@ def _plan_options(overlap: str | int, microbatches: int, partial_dtype: torch.dt
             f"partial_dtype is {partial_dtype!r}; give torch.float32, torch.bfloat16 or "
             "torch.float16"
         )
-    return PlanOptions(chosen, None, operator.index(microbatches), DATA_TYPES[partial_dtype])
+    if (order := str(schedule).strip().lower().replace("-", "_")) not in SCHEDULES:
+        raise OptionError(f"schedule is {schedule!r}; give {' or '.join(map(repr, SCHEDULES))}")
+    return PlanOptions(chosen, None, operator.index(microbatches), order, DATA_TYPES[partial_dtype])
 
 
 class _Method:
@@ -189,6 +194,7 @@ def compile(
     out_specs: Any = None,
     overlap: str | int = "auto",
     microbatches: int = 1,
+    schedule: str = ONE_F_ONE_B,
     partial_dtype: torch.dtype = torch.float32,
     cuda_graph: bool = False,
     fullgraph: bool = False,
@@ -203,6 +209,7 @@ def compile(
         "out_specs": out_specs,
         "overlap": overlap,
         "microbatches": microbatches,
+        "schedule": schedule,
         "partial_dtype": partial_dtype,
         "cuda_graph": cuda_graph,
         "fullgraph": fullgraph,

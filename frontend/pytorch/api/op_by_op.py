@@ -73,7 +73,7 @@ def as_if_compiled(result: Any, arguments: Any, kind: Kind, out_specs: Any) -> A
 def plan_of_op_by_op(error: Exception) -> Plan:
     nothing = Program([], Ports({}, [], {}, source := calling_line()))
     step = LibraryCallReport("op by op", f"{source}, because {error}")
-    return replace(nothing.explain([], nothing.invocation()), steps=(step,))
+    return replace(nothing.explain([], nothing.invocation()), _outline=(step,))
 
 
 def tell_other_ranks(error: Exception, inputs: Sequence[Any]) -> None:

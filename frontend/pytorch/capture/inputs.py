@@ -71,7 +71,7 @@ class Inputs:
         sizes = list(shape)
         for axis in (axis for axis, varies in enumerate(is_dynamic) if varies):
             ranks = ways(distribution.layout.axes[axis]) if distribution else 1
-            sizes[axis] = self.symbols.size(shape[axis], ranks)
+            sizes[axis] = self.symbols.size(shape[axis], ranks, is_first=axis == 0)
         device = torch.device("cpu") if tensor.is_meta else tensor.device
         with self.mode:
             return torch.empty(

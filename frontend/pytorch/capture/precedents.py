@@ -52,7 +52,7 @@ def _has_form(tensor: Any) -> bool:
     return type(tensor) is FakeTensor and tensor.constant is None and not tensor.is_sparse
 
 
-def _form(given: Any) -> Hashable:
+def _form(given: Any) -> Any:
     if (kind := type(given)) in _PLAIN:
         return kind, given
     if kind in _SYMBOLS:
@@ -64,7 +64,9 @@ def _form(given: Any) -> Hashable:
     # torch makes its results' sizes afresh, and this is the first place to meet them.
     sizes = (*given.shape, *given.stride(), given.storage_offset())
     flags = given.dtype, given.fake_device, given.is_conj(), given.is_neg()
-    return flags, tuple([size if type(size) is int else remembering(size.node).expr for size in sizes])
+    return flags, tuple(
+        [size if type(size) is int else remembering(size.node).expr for size in sizes]
+    )
 
 
 def _another(result: Any) -> Any:

@@ -36,6 +36,7 @@ from shardfuse.frontend.pytorch.placed import Distribution, is_dtensor, placed
 from shardfuse.frontend.pytorch.specs import P
 from shardfuse.frontend.pytorch.state.guard import Change
 from shardfuse.frontend.pytorch.state.settings import torch_settings
+from shardfuse.garbage import collector_paused
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.options import read_options
@@ -92,7 +93,8 @@ class Function:
         context, roots = (structure, whole, torch_settings()), [self._function, *arguments.opaque]
         prepared = self._warm.get(signature := (context, *descriptions))
         if prepared is None or not prepared.serves(roots, tensors):
-            call = self._prepare(arguments, roots, context, runner)
+            with collector_paused():
+                call = self._prepare(arguments, roots, context, runner)
             if isinstance(call, PreparedCall) and not call.prepared.captured.subgraphs:
                 self._warm.put(signature, call.prepared)
             return call
@@ -239,13 +241,13 @@ class Function:
         tensors = [*request.tensors, *captured.lifted]
         _refuse_mixing(distributions := [placed(x).distribution for x in tensors])
         inputs = list(map(Held, locals_of(tensors, capture.argument_count), distributions))
-        return captured.subgraphs.walk(inputs, numbers, _extents(captured, numbers), runner)
+        return captured.subgraphs.walk(inputs, numbers, self._extents(captured, numbers), runner)
 
     def _call(self, captured: Captured, request: Request, walk: Walk) -> PreparedCall:
         capture, tensors, carried = captured.capture, [*request.tensors, *captured.lifted], []
         if captured.subgraphs is not None:
             capture, carried = captured.subgraphs.rest, walk.carried or []
-        extents, later = _extents(captured, walk.numbers), [x.distribution for x in carried]
+        extents, later = self._extents(captured, walk.numbers), [x.distribution for x in carried]
         if (key := (extents, *later)) not in captured.variants:
             distributions = [*(placed(x).distribution for x in tensors), *later]
             whole = request.key.is_whole
@@ -254,6 +256,16 @@ class Function:
         prepared = Prepared(captured, captured.variants[key], walk.numbers)
         tensors += (x.local for x in carried)
         return PreparedCall(prepared, request.arguments, tensors, captured.objects)
+
+    def _extents(self, captured: Captured, numbers: Numbers) -> Extents:
+        symbols, count = captured.capture.symbols, self._plan_options.microbatches
+        even = symbols.even_shares(
+            numbers, count, Communicator.instance().size() if count > 1 else 1
+        )
+        made: Extents = captured.extents.refresh(
+            even, lambda: _lazily("graph.symbols").Extents(symbols, dict(even))
+        )
+        return made
 
     def _variant(
         self,
@@ -308,15 +320,6 @@ def _broken_assumptions(captured: Captured, request: Request) -> list[Change]:
         path = captured.guard.nodes[capture.held_numbers[place].number].path
         return [Change(path, f"{path} was {broken.fixed}, and is now {captured.numbers[place]}")]
     return [Change("", broken.text)]
-
-
-def _extents(captured: Captured, numbers: Numbers) -> Extents:
-    symbols = captured.capture.symbols
-    even = symbols.even_shares(numbers)
-    made: Extents = captured.extents.refresh(
-        even, lambda: _lazily("graph.symbols").Extents(symbols, dict(even))
-    )
-    return made
 
 
 def _with_new_results(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -47,14 +47,16 @@ class Symbols:
         self._made: list[sympy.Symbol] = []
         self._sizes: dict[sympy.Symbol, Any] = {}
         self._sharded: list[tuple[Any, int]] = []
+        self._first_sizes: list[Any] = []  # one of these is the batch's
         # Each with its value in the capture, and the line that reads it.
         self._read: dict[sympy.Symbol, tuple[float, str]] = {}
         self._functions: dict[tuple[Any, ...], Callable[..., list[Any]]] = {}
 
-    def size(self, now: int, ranks: int) -> Any:
+    def size(self, now: int, ranks: int, is_first: bool) -> Any:
         """A SymInt for an axis that this many ranks share."""
         size = self.number(now)
         self._sizes[self._made[-1]] = size
+        self._first_sizes += [size] * is_first
         self._sharded += [(size, ranks)] * (ranks > 1)
         return size
 
@@ -168,12 +170,21 @@ class Symbols:
         place = () if fixed is None else (self._all.index(fixed.lhs), fixed.rhs)
         return Broken(f"{text}, and {now}", *place)
 
-    def even_shares(self, numbers: Numbers) -> tuple[tuple[sympy.Symbol, int], ...]:
-        """The sizes that their ranks divide, each with that divisor."""
+    def even_shares(
+        self, numbers: Numbers, microbatches: int, ranks: int
+    ) -> tuple[tuple[sympy.Symbol, int], ...]:
+        """The sizes that their ranks divide, each with that divisor.
+
+        A batch is also divided by its microbatches, and by as many of the job's ranks as may share
+        one. Every microbatch then has the same shape, so one launch serves them all.
+        """
         now = dict(zip(self._made, numbers, strict=False))
-        return tuple(
-            (size, count) for size, count in self._divisors.items() if not now[size] % count
-        )
+        even = {size: count for size, count in self._divisors.items() if not now[size] % count}
+        for size in (x.node.expr for x in self._first_sizes if microbatches > 1):
+            if size in now and not now[size] % microbatches:
+                shares = microbatches * math.gcd(int(now[size]) // microbatches, ranks)
+                even[size] = math.lcm(even.get(size, 1), shares)
+        return tuple(even.items())
 
     def compiled(self, formulas: Sequence[Any]) -> Callable[..., list[Any]]:
         """A function from the numbers to the formulas' values. The text is all torch's own."""

@@ -157,8 +157,7 @@ def test_the_cost_model_chunks_only_where_it_pays(rows, is_gpu, is_one_host, is_
     sizes = {"i0": rows, "i1": x.extents[1]}
     plan_options = PlanOptions(AUTO, rates_of(is_gpu, is_one_host))
     plan = Planner(fd.fusion, None).plan(sizes, plan_options, NO_DUMPS).plan
-    count = sum(group.scheduler == "communication" for group in plan.segmented.groups)
-    assert (count > 1) == is_chunked
+    assert bool(plan.loops) == is_chunked
     assert plan.serves(sizes | {"i0": 2 * rows})
     assert plan.serves(sizes | {"i0": 1000 * rows}) == (plan_options.rates is None)
 

@@ -87,7 +87,7 @@ def gathered_matrices(plan):
         source = x.producer.inputs[0]
         return x.ndim == 2 and x.producer.op.name == "set" and source.producer is None
 
-    return max(sum(map(is_one, live)) for live in live_tensors(plan))
+    return max(sum(is_one(x) for x, _ in live) for live in live_tensors(plan))
 
 
 @pytest.mark.parametrize("ranks", [4, pytest.param(64, marks=exhaustive)])
