@@ -9,11 +9,11 @@ from typing import Any, TypeVar, cast
 
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Shape, floor_div
-from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.layout import Form, Layout, form_of
 from shardfuse.ir.graph.tensor_view import involved, operands, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
-from shardfuse.ir.ops.attrs import Attrs
+from shardfuse.ir.mesh import DeviceMesh, ParallelType
+from shardfuse.ir.ops.attrs import Attrs, PartialAttrs, ReductionAttrs
 from shardfuse.ir.ops.factors import Factor
 from shardfuse.ir.tiling import (
     MeshLevel,
@@ -222,9 +222,14 @@ def _unsharded(
 
 def joins_parts(expr: Expr) -> bool:
     """Whether it reduces axes that hold one partial result for each rank, and nothing else."""
-    if expr.op.kind is not ops.OpKind.REDUCTION or expr.partial_axes:
+    is_laid_out = expr.op.kind is ops.OpKind.REDUCTION and operands(expr)[0].mesh is not None
+    return is_laid_out and _joins_parts(expr.op, expr.attrs, form_of(operands(expr)[0]))
+
+
+def _joins_parts(op: ops.Op, attrs: Attrs, source: Form) -> bool:
+    if op.kind is not ops.OpKind.REDUCTION or not isinstance(attrs, ReductionAttrs):
         return False
-    return all(operands(expr)[0].axes[axis].parallel_type in MESH_AXES for axis in expr.axes)
+    return not attrs.partial_axes and all(source.are_ranks[axis] for axis in attrs.axes)
 
 
 def is_resharding(expr: Expr) -> bool:
@@ -232,20 +237,25 @@ def is_resharding(expr: Expr) -> bool:
     given = involved(expr)
     if not given or expr.op.is_on_shards or any(tensor.mesh is None for tensor in given):
         return False
-    if expr.op.is_routed:
-        return True
-    layouts = [layout_of(tensor) for tensor in given]
+    return expr.op.is_routed or _is_resharding(expr.op, expr.attrs, *map(form_of, given))
+
+
+@lru_cache(maxsize=1 << 13)
+def _is_resharding(op: ops.Op, attrs: Attrs, *forms: Form) -> bool:
+    layouts, shapes = [form.layout for form in forms], [form.extents for form in forms]
     if all(layout.mesh == layouts[0].mesh and not any(layout.axes) for layout in layouts):
         return False
-    if expr.op is ops.SET:
+    if op is ops.SET:
         return not layouts[0].contains(layouts[1])
     if any(layout.streams for layout in layouts):  # only a decomposed Fusion has loops
-        return joins_parts(expr)
+        return _joins_parts(op, attrs, forms[0])
+    parts = attrs.partial_axes if isinstance(attrs, PartialAttrs) else 0
+    shapes[-1] = shapes[-1][parts:]
     mesh, result = layouts[-1].mesh, layouts[-1].axes
-    partial_over = Layout(mesh, result[: expr.partial_axes]).mesh_axes
+    partial_over = Layout(mesh, result[:parts]).mesh_axes
     if partial_over:
-        layouts[-1] = Layout(mesh, result[expr.partial_axes :])
-    assignment = Assignment.unsharded(expr, mesh)
+        layouts[-1] = Layout(mesh, result[parts:])
+    assignment = _unsharded(op, tuple(shapes), attrs, mesh, id(mesh))
     windowed = {
         n for layout in layouts for n, levels in enumerate(layout.axes) if has_window(levels)
     }

@@ -315,7 +315,8 @@ def owned_ranges(
         return list(filter(None, shifted))
     runs = [range(length)] if length else []
     for level in cuts_of(levels):
-        level = replace(level, block=(block := evaluate(level.block, sizes)))
+        if (block := evaluate(level.block, sizes)) is not level.block:
+            level = replace(level, block=block)
         if isinstance(level, StreamLevel):
             level = replace(level, step=evaluate(level.step, sizes))
         if isinstance(level, LocalLevel):

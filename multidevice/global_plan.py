@@ -22,6 +22,7 @@ from shardfuse.ir.transforms.concretize import concretize
 from shardfuse.multidevice.decomposition.across_shards import summarize_shards
 from shardfuse.multidevice.decomposition.attention_dropout import pin_dropout
 from shardfuse.multidevice.decomposition.decompose import decompose
+from shardfuse.multidevice.decomposition.equal_exprs import share_equal_exprs
 from shardfuse.multidevice.decomposition.experts import (
     count_rows,
     number_groupings,
@@ -77,11 +78,12 @@ class GlobalPlan:
         passes.run(verify_ir, number_groupings)
         passes.run(verify_propagated, propagate_over_stages)
         passes.run(verify_propagated, with_plain_outputs)
-        propagated = passes.fusion
+        propagated = passes.keep()
         dump("transform_propagator", partial(propagated_layouts, concrete, propagated))
         dump("fusion_ir", partial(print_fusion, propagated))
         dump("fusion_ir_math", partial(print_math, propagated))
 
+        passes.run(verify_propagated, share_equal_exprs)
         passes.run(verify_propagated, summarize_shards, sizes)
         passes.run(verify_propagated, pin_dropout)
         passes.run(verify_propagated, share_key_heads)
@@ -162,6 +164,12 @@ class _Passes:
     def __init__(self, fusion: Fusion, dump: Dumper, verify: bool) -> None:
         self.fusion = self._original = fusion
         self._dump, self._verify = dump, verify
+        self._kept = [fusion]
+
+    def keep(self) -> Fusion:
+        """The latest Fusion. Any other is taken apart once the next is there."""
+        self._kept.append(self.fusion)
+        return self.fusion
 
     def run(
         self,
@@ -172,6 +180,8 @@ class _Passes:
     ) -> None:
         if (result := step(self.fusion, *arguments, **named)) is self.fusion:
             return
+        if self.fusion not in self._kept:
+            self.fusion.take_apart()
         self.fusion = result
         self._dump("pre_segmenter_logging", lambda: f"After {step.__name__}:\n{print_math(result)}")
         try:

@@ -55,6 +55,7 @@ def _merge(search: Search) -> None:
     # A rule that is off must hold even where a scheduler could take everything.
     if search.can_merge is not None and not options.rules_off and merging.merge_whole(search):
         return
+    merging.merge_phases(search)
     merging.keep_casts_close(search)
     if options.run_combine_reductions:
         merging.combine_reductions(search)

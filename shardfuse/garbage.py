@@ -1,7 +1,7 @@
 """Holds Python's cycle collector back while a first call builds its graphs.
 
 Each full collection walks all of torch's objects and all of the graph so far, which took a third
-of a first call. It also runs other code's finalizers, which a capture would take for its function's.
+of a first call. It also runs other code's finalizers, which a capture would take for its own.
 """
 
 import gc

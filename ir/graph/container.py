@@ -13,10 +13,11 @@ class IrContainer:
         # Rises with every edit, so that a plan can tell that its definition has changed.
         self.revision = 0
 
-    def next_number(self, kind: str) -> int:
+    def next_number(self, kind: str, count: int = 1) -> int:
+        """The first of so many."""
         self.revision += 1
-        self._counts[kind] += 1
-        return self._counts[kind] - 1
+        self._counts[kind] = (first := self._counts[kind]) + count
+        return first
 
     def reserve(self, kind: str, number: int) -> None:
         """Marks a number that came from elsewhere as taken."""

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from shardfuse.errors import ShardingError
 from shardfuse.ir.extent import Extent, ceil_div
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.values import Scalar
 from shardfuse.ir.mesh import MESH_AXES, ParallelType
-
-if TYPE_CHECKING:
-    from shardfuse.ir.graph.layout import Layout
 
 
 @dataclass(eq=False, repr=False)
@@ -146,10 +142,6 @@ def new_axis(
 class TensorDomain:
     """Logical axes, reductions included, and the loops made from them. Positions are of loops."""
 
-    # A frozen domain is replaced and never changed, so copies of its tensor share it.
-    is_frozen = False
-    layout: Layout | None = None  # of a frozen one, as it was last read
-
     def __init__(self, logical: Iterable[IterDomain]) -> None:
         self.logical = tuple(logical)
         self.loop = list(self.logical)
@@ -205,13 +197,6 @@ class TensorDomain:
             return [axis]
         sources = next((step.ends[0] for step in self.transforms if axis in step.ends[1]), ())
         return [ancestor for source in sources for ancestor in self.logical_ancestors(source)]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether its loops are its logical axes, and all are serial."""
-        serial = ParallelType.serial
-        is_serial = all(axis.parallel_type is serial for axis in self.loop)
-        return is_serial and not self.transforms and self.logical == tuple(self.loop)
 
     def reset(self) -> None:
         """Forgets every transform and parallel type."""

@@ -11,13 +11,12 @@ from shardfuse.errors import DefinitionError
 from shardfuse.ir.dtypes import DataType, Number
 from shardfuse.ir.extent import Extent, Requirement
 from shardfuse.ir.graph.container import IrContainer
-from shardfuse.ir.graph.domain import TensorDomain, new_axis
 from shardfuse.ir.graph.loops import Scope
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr, Scalar, Val, live_exprs
 from shardfuse.ir.ops import ASSIGN, COUNT_ROWS, Op
 from shardfuse.ir.ops.attrs import NO_ATTRS, Attrs
-from shardfuse.ir.ops.shapes import Domain, Reduced
+from shardfuse.ir.ops.shapes import Domain
 
 V = TypeVar("V", bound=Val)
 Readers = Mapping[Val, Sequence[Expr | None]]
@@ -37,7 +36,9 @@ class Fusion:
         self.requirements: dict[Requirement, str] = {}
         self.computed_sizes: tuple[Scalar, ...] = ()  # see computed_sizes.py
         self.is_frozen = False
+        # Every pass asks for these several times. Each comes after what it was worked out from.
         self._live: tuple[object, list[Expr]] = (None, [])
+        self._used: tuple[object, list[Val]] = (None, [])
 
     @classmethod
     def over(
@@ -63,7 +64,13 @@ class Fusion:
         """From now on only `set_layout` changes a tensor's loops, which makes copies cheap."""
         self.is_frozen = True
         for tensor in tensors(self._values):
-            tensor.domain().is_frozen = True
+            tensor.is_frozen = True
+
+    def take_apart(self) -> None:
+        """For one that is no longer needed. Without cycles, its memory is free at once."""
+        for value in self._values:
+            del value.producer, value.consumers
+        vars(self).clear()
 
     def inputs(self) -> list[Val]:
         return list(self._inputs)
@@ -100,8 +107,11 @@ class Fusion:
         return found
 
     def vals(self) -> list[Val]:
-        used = (value for expr in self.exprs() for value in (*expr.inputs, *expr.outputs))
-        return list(dict.fromkeys([*self._inputs, *used]))
+        exprs = self.exprs()
+        if self._used[0] != (state := (self._live[1], self.inputs())):
+            used = [value for expr in exprs for value in expr.inputs + expr.outputs]
+            self._used = state, list(dict.fromkeys([*self._inputs, *used]))
+        return list(self._used[1])
 
     def tensors(self) -> list[TensorView]:
         return tensors(self.vals())
@@ -114,7 +124,8 @@ class Fusion:
         if isinstance(value, TensorView):
             value.fusion = self
         self._values.append(value)
-        self._on_rollback(self._values.pop)
+        if self.journal is not None:
+            self.journal.append(self._values.pop)
         return value
 
     def constant(self, dtype: DataType, number: Number) -> Scalar:
@@ -126,14 +137,8 @@ class Fusion:
         return self._constants[key]
 
     def new_tensor(self, dtype: DataType, domain: Domain, name: str | None = None) -> TensorView:
-        axes = (
-            new_axis(self.container, axis.size, reduced=True)
-            if isinstance(axis, Reduced)
-            else new_axis(self.container, axis)
-            for axis in domain
-        )
-        made = TensorView(self.container, dtype, TensorDomain(axes), name)
-        made.domain().is_frozen = self.is_frozen
+        made = TensorView(self.container, dtype, tuple(domain), name)
+        made.is_frozen = self.is_frozen
         return self.adopt(made)
 
     def append(
@@ -154,7 +159,8 @@ class Fusion:
         for value in expr.outputs:
             value.producer = expr
         self.recorded.append(expr)
-        self._on_rollback(self._remove_last_expr)
+        if self.journal is not None:
+            self.journal.append(self._remove_last_expr)
 
     def append_like(self, expr: Expr, inputs: Iterable[Val], outputs: Iterable[Val]) -> None:
         self.append(expr.op, inputs, outputs, expr.attrs, expr.source, expr.scope)
@@ -171,7 +177,7 @@ class Fusion:
     ) -> list[Val]:
         """Records an Expr and makes its results. If the shapes do not fit, nothing is recorded."""
         shapes = [tensor.extents for tensor in tensors(list(inputs))]
-        attrs = op.attrs() if attrs is NO_ATTRS else attrs
+        attrs = op.attrs() if attrs is NO_ATTRS and op.attrs is not Attrs else attrs
         outputs: list[Val]
         if shape is not None:
             outputs = [self.new_tensor(dtypes[0], shape)]

@@ -9,8 +9,18 @@ from typing import TYPE_CHECKING
 
 from shardfuse.errors import ShardingError
 from shardfuse.ir.extent import Extent, Requirement, Shape, Sizes, evaluate, substitute
-from shardfuse.ir.graph.domain import IterDomain, Merge, Resize, Split, Swizzle1D
+from shardfuse.ir.graph.container import IrContainer
+from shardfuse.ir.graph.domain import (
+    IterDomain,
+    Merge,
+    Resize,
+    Split,
+    Swizzle1D,
+    TensorDomain,
+    new_axis,
+)
 from shardfuse.ir.mesh import MESH_AXES, Coordinates, DeviceMesh, ParallelType
+from shardfuse.ir.ops.shapes import Domain, Reduced
 from shardfuse.ir.tiling import (
     Level,
     LocalLevel,
@@ -37,6 +47,13 @@ class Layout:
 
     mesh: DeviceMesh
     axes: tuple[Tiling, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.axes))
 
     @staticmethod
     def replicated(mesh: DeviceMesh, ndim: int) -> Layout:
@@ -139,13 +156,62 @@ def _renamed(levels: Tiling, axes: dict[ParallelType, ParallelType]) -> Tiling:
     )
 
 
+@dataclass(frozen=True, eq=False)
+class Form:
+    """All that passes read of a tensor's domain and mesh. Tensors that are alike mostly share one,
+    so what is worked out for it serves every layer."""
+
+    extents: Shape
+    layout: Layout
+    reductions: tuple[Tiling, ...]
+    is_sharded: bool  # if only over a mesh axis of one rank
+    # For each axis, whether it has one element on each rank, as one of partial results has.
+    are_ranks: tuple[bool, ...]
+    # What `write_loops` makes the domain from.
+    written: tuple[Sequence[Tiling], Sequence[Tiling]]
+
+
+def form_of(tensor: TensorView) -> Form:
+    if (form := tensor.form) is None or form.layout.mesh is not (mesh := tensor.mesh):
+        mesh = tensor.mesh
+        assert mesh is not None, f"{tensor} has no mesh"
+        if tensor.is_bare and form is None:
+            form = _written_form(
+                tensor.logical_shape, Layout.replicated(mesh, tensor.ndim), (), id(mesh)
+            )
+        else:
+            form = _read_form(tensor.domain(), mesh)
+        tensor.form = form if tensor.is_frozen else None
+    return form
+
+
 def layout_of(tensor: TensorView) -> Layout:
-    assert tensor.mesh is not None, f"{tensor} has no mesh"
-    domain = tensor.domain()
-    if (layout := domain.layout) is None or layout.mesh is not tensor.mesh:
-        layout = Layout(tensor.mesh, tilings_of(tensor, tensor.axes))
-        domain.layout = layout if domain.is_frozen else None
-    return layout
+    if (form := tensor.form) is not None and form.layout.mesh is tensor.mesh:
+        return form.layout
+    return form_of(tensor).layout
+
+
+def _read_form(domain: TensorDomain, mesh: DeviceMesh) -> Form:
+    kept, reduced = ([a for a in domain.logical if a.reduced is side] for side in (False, True))
+    axes, reductions = (_tilings(domain, mesh, side) for side in (kept, reduced))
+    is_sharded = any(axis.parallel_type in MESH_AXES for axis in domain.loop)
+    are_ranks = tuple(axis.parallel_type in MESH_AXES for axis in kept)
+    extents = tuple(axis.size for axis in kept)
+    return Form(extents, Layout(mesh, axes), reductions, is_sharded, are_ranks, (axes, reductions))
+
+
+@lru_cache(maxsize=1 << 12)
+def _written_form(
+    shape: Domain, layout: Layout, reductions: tuple[Tiling, ...], identity: int
+) -> Form:
+    """`identity` is the mesh's, as equal meshes may differ in their names."""
+    container = IrContainer()
+    domain = TensorDomain(
+        new_axis(container, x.size, True) if isinstance(x, Reduced) else new_axis(container, x)
+        for x in shape
+    )
+    write_loops(domain, layout.axes, reductions)
+    return replace(_read_form(domain, layout.mesh), written=(layout.axes, reductions))
 
 
 def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
@@ -156,9 +222,15 @@ def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
 
 
 def tilings_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Tiling, ...]:
-    if not axes or all(x.parallel_type is ParallelType.serial for x in tensor.domain().loop):
+    return _tilings(tensor.domain(), tensor.mesh, axes)
+
+
+def _tilings(
+    domain: TensorDomain, mesh: DeviceMesh | None, axes: Sequence[IterDomain]
+) -> tuple[Tiling, ...]:
+    if not axes or all(axis.parallel_type is ParallelType.serial for axis in domain.loop):
         return ((),) * len(axes)
-    uses = {step.ends[0][0]: step for step in tensor.domain().transforms}
+    uses = {step.ends[0][0]: step for step in domain.transforms}
 
     def swizzled(axis: IterDomain) -> IterDomain:
         return step.result if isinstance(step := uses.get(axis), Swizzle1D) else axis
@@ -166,8 +238,8 @@ def tilings_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Tiling, 
     def read(axis: IterDomain, unit: Extent) -> Tiling:
         """`unit` is the number of elements in one step along this axis."""
         if (along := axis.parallel_type) in MESH_AXES:
-            assert tensor.mesh is not None
-            cut = (along, tensor.mesh.axis_size(along), unit)
+            assert mesh is not None
+            cut = (along, mesh.axis_size(along), unit)
             return (RaggedLevel(*cut, axis.grouping) if axis.grouping else MeshLevel(*cut),)
         ring = step.along if isinstance(step := uses.get(axis), Swizzle1D) else None
         if (loop := swizzled(axis)).step is not None:
@@ -187,18 +259,18 @@ def tilings_of(tensor: TensorView, axes: Sequence[IterDomain]) -> tuple[Tiling, 
 
 def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Tiling] = ()) -> None:
     """Writes a layout, and the levels of the reduction axes, as loop transforms."""
-    domain = tensor.domain()
-    tensor.set_device_mesh(layout.mesh)
-    if domain.is_plain and not any(layout.axes) and not any(reductions):
-        return
-    if domain.is_frozen:
-        tensor.set_domain(domain := domain.copy(tensor.container, lambda size: size))
-        domain.is_frozen = True
+    tensor.set_device_mesh(mesh := layout.mesh)
+    if tensor.is_frozen:
+        cuts = tuple(reductions) if any(reductions) else ()
+        tensor.set_form(_written_form(tensor.logical_shape, layout, cuts, id(mesh)))
+    else:
+        write_loops(tensor.domain(), layout.axes, reductions)
+
+
+def write_loops(domain: TensorDomain, axes: Sequence[Tiling], reductions: Sequence[Tiling]) -> None:
     domain.reset()
-    wanted = [
-        *zip(tensor.axes, layout.axes, strict=True),
-        *zip(tensor.reduction_axes, reductions, strict=False),
-    ]
+    kept, reduced = ([a for a in domain.logical if a.reduced is side] for side in (False, True))
+    wanted = [*zip(kept, axes, strict=True), *zip(reduced, reductions, strict=False)]
     for axis, levels in wanted:
         first = domain.loop.index(axis)
         if levels and isinstance(levels[0], Window):
@@ -220,6 +292,8 @@ def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Tiling] 
 
 def check_sharding(tensor: TensorView) -> dict[Requirement, str]:
     """Raises unless the transforms describe a sharding. Returns what only sizes can settle."""
+    if tensor.is_bare:
+        return {}
     domain = tensor.domain()
     mixed: set[IterDomain] = set()
     for step in domain.transforms:

@@ -13,6 +13,7 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.domain import IterDomain, TensorDomain
+from shardfuse.ir.graph.layout import Form, write_loops
 from shardfuse.ir.graph.rfactor import rfactor
 from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
@@ -28,13 +29,30 @@ _HAVE_ROOTS = (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.CAT)
 
 
 class TensorView(Val):
+    __slots__ = (
+        *("_domain", "_first_axis", "extents", "form", "fusion", "is_frozen", "is_global"),
+        *("is_host_scalar", "logical_shape", "mesh", "mesh_is_inherited", "pins_ops"),
+    )
+
     fusion: Fusion  # the one that made it
+    form: Form | None
 
     def __init__(
-        self, container: IrContainer, dtype: DataType, domain: TensorDomain, name: str | None = None
+        self,
+        container: IrContainer,
+        dtype: DataType,
+        domain: TensorDomain | Domain,
+        name: str | None = None,
     ) -> None:
+        """Most tensors are never asked for their axes, so given sizes it only makes them then."""
         super().__init__(container, name or f"T{container.next_number('tensor')}", dtype)
-        self.set_domain(domain)
+        # A frozen tensor's loops only change through `set_layout`, so it can remember its `form`.
+        self.is_frozen, self._first_axis = False, 0
+        if isinstance(domain, TensorDomain):
+            self.set_domain(domain)
+        else:
+            self.set_shape(domain)
+            self._first_axis = container.next_number("axis", len(domain))
         self.mesh: DeviceMesh | None = None
         # True while the mesh is only an operand's, copied when the op was recorded.
         self.mesh_is_inherited = False
@@ -46,49 +64,83 @@ class TensorView(Val):
         self.pins_ops: bool | None = None
 
     def set_domain(self, domain: TensorDomain) -> None:
-        self._domain = domain
-        self.axes = tuple([axis for axis in domain.logical if not axis.reduced])
-        self.reduction_axes = tuple([axis for axis in domain.logical if axis.reduced])
-        self.extents: Shape = tuple([axis.size for axis in self.axes])
+        self.set_shape(tuple(Reduced(a.size) if a.reduced else a.size for a in domain.logical))
+        self._domain: TensorDomain | None = domain
+
+    def set_shape(self, shape: Domain) -> None:
+        """With no transforms."""
+        self.logical_shape, self._domain, self.form = shape, None, None
+        self.extents: Shape = tuple([size for size in shape if not isinstance(size, Reduced)])
+
+    def set_form(self, form: Form) -> None:
+        """Its transforms are then those that `set_layout` would write."""
+        if self._domain is not None and self._domain.logical:
+            self._first_axis = self.container.next_number("axis", len(self.logical_shape))
+        self.form, self._domain = form, None
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether nothing has looked at its axes or laid it out."""
+        return self._domain is None and (self.form is None or not any(map(any, self.form.written)))
+
+    def domain(self) -> TensorDomain:
+        if self._domain is None:
+            self._domain = TensorDomain(
+                IterDomain(self.container, number, size.size, reduced=True)
+                if isinstance(size, Reduced)
+                else IterDomain(self.container, number, size)
+                for number, size in enumerate(self.logical_shape, self._first_axis)
+            )
+            if self.form is not None:
+                write_loops(self._domain, *self.form.written)
+        return self._domain
+
+    @property
+    def axes(self) -> tuple[IterDomain, ...]:
+        return tuple([axis for axis in self.domain().logical if not axis.reduced])
+
+    @property
+    def reduction_axes(self) -> tuple[IterDomain, ...]:
+        return tuple([axis for axis in self.domain().logical if axis.reduced])
 
     def twin(self, container: IrContainer) -> TensorView:
         """The same tensor with no definition and no uses. It shares the domain."""
         twin = object.__new__(TensorView)
-        vars(twin).update(vars(self), container=container, producer=None, consumers={})
-        twin.is_global = False
+        twin.container, twin.name, twin.data_type = container, self.name, self.data_type
+        twin.producer, twin.consumers, twin.is_global = None, {}, False
+        twin.logical_shape, twin.extents, twin.form = self.logical_shape, self.extents, self.form
+        twin._domain, twin._first_axis, twin.is_frozen = (
+            self._domain,
+            self._first_axis,
+            self.is_frozen,
+        )
+        twin.mesh, twin.mesh_is_inherited = self.mesh, self.mesh_is_inherited
+        twin.is_host_scalar, twin.pins_ops = self.is_host_scalar, self.pins_ops
         return twin
 
     @property
-    def logical_shape(self) -> Domain:
-        """What a new tensor like this one is made from."""
-        return tuple(Reduced(a.size) if a.reduced else a.size for a in self._domain.logical)
-
-    @property
     def ndim(self) -> int:
-        return len(self.axes)
+        return len(self.extents)
 
     def size(self, dim: int) -> Scalar:
-        return self.axes[self._position(dim, self.ndim)].extent()
+        return Scalar.of_extent(self.container, self.extents[self._position(dim, self.ndim)])
 
     def shape(self) -> list[Scalar]:
-        return [axis.extent() for axis in self.axes]
-
-    def domain(self) -> TensorDomain:
-        return self._domain
+        return [Scalar.of_extent(self.container, size) for size in self.extents]
 
     def get_logical_domain(self) -> list[IterDomain]:
-        return list(self._domain.logical)
+        return list(self.domain().logical)
 
     def get_loop_domain(self) -> list[IterDomain]:
-        return list(self._domain.loop)
+        return list(self.domain().loop)
 
     def has_root(self) -> bool:
         return bool(self.get_root_domain())
 
     def get_root_domain(self) -> list[IterDomain]:
         """The axes that the logical ones were made from, if an op or a transform changed them."""
-        if self._domain.root is not None:
-            return list(self._domain.root)
+        if self.domain().root is not None:
+            return list(self.domain().root)
         if self.producer is None or self.producer.op not in _HAVE_ROOTS:
             return []
         # Beside a pad's operand there are only constants.
@@ -97,7 +149,7 @@ class TensorView(Val):
         return list(next(given, pieces[0]).axes)
 
     def axis(self, index: int) -> IterDomain:
-        return self._domain.loop[self._loop_position(index)]
+        return self.domain().loop[self._loop_position(index)]
 
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh):
@@ -108,7 +160,7 @@ class TensorView(Val):
     def split(self, axis: int, factor: int, inner_split: bool = True) -> TensorView:
         if operator.index(factor) <= 0:
             raise ShardingError(f"{self}: cannot split by {factor}; use a positive factor")
-        self._domain.split(self._serial_position(axis), operator.index(factor), inner_split)
+        self.domain().split(self._serial_position(axis), operator.index(factor), inner_split)
         return self
 
     def inner_split(self, axis: int, factor: int) -> TensorView:
@@ -124,14 +176,14 @@ class TensorView(Val):
                 f"{self}: cannot merge axes {axis_o} and {axis_i}; pick two different axes that "
                 "are both reductions or both not"
             )
-        self._domain.merge(outer, inner)
+        self.domain().merge(outer, inner)
         return self
 
     def reorder(self, old2new: Mapping[int, int]) -> TensorView:
         moves = {self._loop_position(old): self._loop_position(new) for old, new in old2new.items()}
         if len(set(moves.values())) != len(old2new):
             raise ShardingError(f"{self}: {old2new} names a position twice; name each one once")
-        self._domain.reorder(moves)
+        self.domain().reorder(moves)
         return self
 
     def swizzle1d(self, x: int, parallel_type: ParallelType) -> TensorView:
@@ -140,7 +192,7 @@ class TensorView(Val):
             raise ShardingError(
                 f"{self}: cannot swizzle by {parallel_type}; use a mesh type, such as mesh_x"
             )
-        self._domain.swizzle(self._serial_position(x), parallel_type)
+        self.domain().swizzle(self._serial_position(x), parallel_type)
         return self
 
     def swizzle(self, x: int, y: int) -> TensorView:
@@ -152,7 +204,7 @@ class TensorView(Val):
     def rfactor(self, axes: Sequence[int]) -> TensorView:
         """Returns a new producer that reduces only these loops. This tensor reduces the others."""
         producer = rfactor(self, {self.axis(index) for index in axes})
-        self.set_domain(self._domain)
+        self.set_domain(self.domain())
         return producer
 
     def set_memory_type(self, memory_type: MemoryType) -> None:
@@ -167,22 +219,22 @@ class TensorView(Val):
                 f"{self}: only the result of ops.set can change its logical domain, before its "
                 "first use; make a new one"
             )
-        self._domain.commit()
-        self.set_domain(self._domain)
+        self.domain().commit()
+        self.set_domain(self.domain())
         self.container.revision += 1
 
     def set_allocation_domain(
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool
     ) -> None:
         """An output's memory order, outermost first. It is dense, whatever the contiguity."""
-        ancestors = list(map(self._domain.logical_ancestors, new_allocation_domain))
+        ancestors = list(map(self.domain().logical_ancestors, new_allocation_domain))
         order = tuple(dict.fromkeys(axis for axes in ancestors for axis in axes))
         if not all(ancestors) or not set(self.axes) <= set(order):
             raise ShardingError(
                 f"{self}: {list(new_allocation_domain)} is not an order of its axes; "
                 "list all of its logical axes, or all of its loop axes"
             )
-        self._domain.allocation = order
+        self.domain().allocation = order
         self.container.revision += 1
 
     def _position(self, index: int, count: int) -> int:
@@ -193,7 +245,7 @@ class TensorView(Val):
         return operator.index(index) % count
 
     def _loop_position(self, index: int) -> int:
-        return self._position(index, len(self._domain.loop))
+        return self._position(index, len(self.domain().loop))
 
     def _serial_position(self, index: int) -> int:
         if self.axis(index).parallel_type is not ParallelType.serial:
@@ -205,7 +257,7 @@ class TensorView(Val):
     def __repr__(self) -> str:
         memory = "g" if self.is_global else "l"
         mesh = "" if self.mesh is None else f" ({self.mesh})"
-        return f"{self.name}_{memory}_{self.data_type.label}{self._domain}{mesh}"
+        return f"{self.name}_{memory}_{self.data_type.label}{self.domain()}{mesh}"
 
 
 def tensors(values: Iterable[object]) -> list[TensorView]:
@@ -227,6 +279,13 @@ def before_sets(tensor: TensorView) -> TensorView:
     return tensor
 
 
+def viewed(tensor: TensorView) -> TensorView:
+    """The tensor whose memory it may have."""
+    while tensor.producer is not None and tensor.producer.op.kind is ops.OpKind.VIEW:
+        tensor = operands(tensor.producer)[0]
+    return tensor
+
+
 def involved(expr: Expr) -> list[TensorView]:
     """The operands, then the results. A tensor's place in this list is its slot."""
-    return tensors((*expr.inputs, *expr.outputs))
+    return [value for value in expr.inputs + expr.outputs if isinstance(value, TensorView)]

@@ -17,6 +17,8 @@ A = TypeVar("A", bound=Attrs)
 
 
 class Val:
+    __slots__ = ("__weakref__", "consumers", "container", "data_type", "name", "producer")
+
     def __init__(self, container: IrContainer, name: str, dtype: DataType) -> None:
         self.container = container
         self.name = name
@@ -66,9 +68,9 @@ class Scalar(Val):
         return self.name
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Expr:
-    """One use of an op. `source` is the user's file and line."""
+    """One use of an op. It is never changed. `source` is the user's file and line."""
 
     number: int
     op: Op

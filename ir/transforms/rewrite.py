@@ -5,8 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from shardfuse.ir.extent import Extent, Symbolic
 from shardfuse.ir.graph.builder import Builder
@@ -15,13 +14,13 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr, Scalar, Val, outermost_runs
 from shardfuse.ir.ops.attrs import Attrs
+from shardfuse.ir.ops.shapes import Reduced
 
 Resize = Callable[[Extent], Extent]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """An Expr of the original, and the copies of its values, which a rule must connect."""
 
     expr: Expr
@@ -51,16 +50,31 @@ def _same(size: Extent) -> Extent:
 def copy_value(value: Val, into: Fusion, resize: Resize = _same) -> Val:
     """The same value under the same name, with no definition yet."""
     if isinstance(value, TensorView):
-        tensor, domain = value.twin(into.container), value.domain()
-        is_shared = into.is_frozen and domain.is_frozen
-        if not is_shared or (resize is not _same and domain.is_resized_by(resize)):
-            tensor.set_domain(domain.copy(into.container, resize))
-            tensor.domain().is_frozen = into.is_frozen
+        tensor, is_shared = value.twin(into.container), into.is_frozen and value.is_frozen
+        if is_shared and resize is _same:
+            return into.adopt(tensor)
+        tensor.is_frozen = into.is_frozen
+        if value.is_bare:
+            if not is_shared or _is_resized(value, resize):
+                shape = (
+                    Reduced(resize(x.size)) if isinstance(x, Reduced) else resize(x)
+                    for x in value.logical_shape
+                )
+                tensor.set_shape(tuple(shape))
+        elif not is_shared or _is_resized(value, resize):
+            tensor.set_domain(value.domain().copy(into.container, resize))
         return into.adopt(tensor)
     assert isinstance(value, Scalar)
     if isinstance(value.value, Symbolic):
         return into.adopt(Scalar(into.container, value.data_type, resize(value.value)))
     return into.adopt(Scalar(into.container, value.data_type, value.value, value.name))
+
+
+def _is_resized(tensor: TensorView, resize: Resize) -> bool:
+    sizes = [x.size if isinstance(x, Reduced) else x for x in tensor.logical_shape]
+    if any(resize(size) != size for size in sizes):
+        return True
+    return not tensor.is_bare and tensor.domain().is_resized_by(resize)
 
 
 def copy_values(
@@ -88,8 +102,7 @@ def rewrite(
     """A copy in which the rule has recorded each live Expr. An `order` puts producers first."""
     copy, values = copy_values(fusion, container, resize)
     for expr in fusion.exprs() if order is None else order:
-        inputs, outputs = ([values[v] for v in side] for side in (expr.inputs, expr.outputs))
-        rule(Site(expr, copy, inputs, outputs))
+        rule(Site(expr, copy, [values[x] for x in expr.inputs], [values[x] for x in expr.outputs]))
     return copy
 
 

@@ -16,7 +16,7 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Requirement, Sizes, exceeds
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.layout import Layout, layout_of, set_layout, tilings_of
+from shardfuse.ir.graph.layout import Layout, form_of, layout_of, set_layout
 from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.ops.attrs import PartialAttrs, ProductAttrs, ReductionAttrs
@@ -238,7 +238,7 @@ class _Decomposer:
 
     def _holder(self, tensor: TensorView, layout: Layout) -> TensorView:
         """A tensor for a local result: the user's own, if it is laid out so."""
-        if layout_of(tensor) == layout and not any(tilings_of(tensor, tensor.reduction_axes)):
+        if layout_of(tensor) == layout and not any(form_of(tensor).reductions):
             return tensor
         return self._build.tensor(tensor.data_type, tensor.logical_shape, layout)
 

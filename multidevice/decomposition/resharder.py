@@ -47,7 +47,7 @@ class Resharder:
         holds_it = next((held for held in reversed(copies) if held.contains(layout)), None)
         before_last = holds_it or [layout_of(tensor), *route(layout_of(tensor), layout)][-2]
         # The reduction is done, so its axes no longer say anything.
-        if output.reduction_axes:
+        if len(output.logical_shape) > output.ndim:
             set_layout(output, layout)
         build.define(output, ops.SET, self.moved(build, tensor, before_last))
         copies.setdefault(layout, output)

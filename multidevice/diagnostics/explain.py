@@ -237,6 +237,7 @@ class _Reporter:
     def __init__(self, sizes: Sizes, gpu: Gpu) -> None:
         self._sizes, self._gpu = sizes, gpu
         self._kernels: dict[Hashable, KernelReport] = {}
+        self._staged: dict[Hashable, bool] = {}
 
     def report(self, step: Work, at: Sizes) -> Report:
         sizes = {**self._sizes, **at}
@@ -255,9 +256,21 @@ class _Reporter:
             communication.mesh_axes,
             self.nbytes(step, at),
             communication.cause_at(at),
-            communication.is_routed or _is_staged(step, sizes),
+            communication.is_routed or self._is_staged(step, sizes),
             step.is_overlapped,
         )
+
+    def _is_staged(self, post: Post, sizes: Sizes) -> bool:
+        source, own, shapes = post.source, post.communication, post.local_shapes(sizes)
+        if source is not None and not source.placement.is_row_major(source.tensor.extents):
+            return True
+        steps = evaluate_all((x.step for x in (*own.source.streams, *own.target.streams)), sizes)
+        key = own.kind, own.source, own.target, results(own.expr)[0].extents, steps
+        if key not in self._staged:
+            transfer = own.transfer(sizes)
+            sides = zip((transfer.sent, transfer.received), shapes, strict=True)
+            self._staged[key] = not all(is_direct(*side) for side in sides if side[1] is not None)
+        return self._staged[key]
 
     def nbytes(self, post: Post, at: Sizes) -> int:
         shapes = post.local_shapes({**self._sizes, **at})
@@ -315,14 +328,6 @@ def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
         kernel.cpu_source(schedule_cpu(nest, sizes).variant).text,
         kernel.cuda_source(schedule_cuda(nest, sizes, gpu).variant).text,
     )
-
-
-def _is_staged(post: Post, sizes: Sizes) -> bool:
-    source, transfer = post.source, post.communication.transfer(sizes)
-    if source is not None and not source.placement.is_row_major(source.tensor.extents):
-        return True
-    sides = zip((transfer.sent, transfer.received), post.local_shapes(sizes), strict=True)
-    return not all(is_direct(pieces, shape) for pieces, shape in sides if shape is not None)
 
 
 def _bytes(count: float) -> str:

@@ -53,7 +53,7 @@ def size_symbols(fusion: Fusion) -> frozenset[str]:
     extents += [side for demand in fusion.requirements for side in (demand.left, demand.right)]
     operands = (scalar.value for scalar in scalar_ancestry(fusion.computed_sizes))
     extents += [value for value in operands if isinstance(value, Symbolic)]
-    return frozenset().union(*map(symbols_of, extents))
+    return frozenset().union(*map(symbols_of, set(extents)))
 
 
 class _TensorInput:

@@ -13,6 +13,7 @@ import torch
 
 from shardfuse.cache import Cache
 from shardfuse.errors import InputError
+from shardfuse.garbage import collector_paused
 from shardfuse.ir.formats.printer import print_fusion
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
@@ -194,6 +195,7 @@ class Executor:
         """Plans without compiling, running, or waiting for another rank."""
         return self.rehearse(inputs, known, None)[0]
 
+    @collector_paused()
     def rehearse(
         self, inputs: Sequence[object], known: KnownSizes, courier: Rehearsal | None
     ) -> tuple[Plan, GlobalPlan]:
@@ -268,6 +270,7 @@ class Executor:
         plan_options = self._plan_options(request.arguments.device, request.options)
         return self._planner.plan(request.arguments.sizes, plan_options, request.dump)
 
+    @collector_paused()
     def _prepare(self, inputs: Sequence[object], how: How, key: Key) -> BoundCall:
         device, switches, known, _ = how
         planner = self._planner

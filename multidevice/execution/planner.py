@@ -13,7 +13,6 @@ import torch
 
 from shardfuse.cache import Cache
 from shardfuse.dump import NO_DUMPS, Dumper
-from shardfuse.garbage import collector_paused
 from shardfuse.ir.extent import Sizes
 from shardfuse.ir.formats.printer import print_fusion
 from shardfuse.ir.formats.serialization import digest
@@ -142,7 +141,7 @@ class Planner:
         dump("fusion_ir_original", partial(print_fusion, self.fusion))
         if isinstance(self._source, Fusion):
             verify = read_options().verify
-            with progress("planning"), collector_paused():
+            with progress("planning"):
                 plan = GlobalPlan.make(self.fusion, sizes, plan_options, dump, verify)
         else:
             plan = GlobalPlan.following(self._source)
@@ -159,8 +158,7 @@ class Planner:
         key = (arguments.strides, options.rules_off)
         if key not in planned.programs:
             segmented, rules = planned.plan.segmented, self._rules(options)
-            logging = dump.lines("segmenter_logging")
-            with progress("planning kernels"), collector_paused(), logging as log:
+            with progress("planning kernels"), dump.lines("segmenter_logging") as log:
                 program = project(
                     segmented, rank, arguments.strides, planned.plan_options, rules, log, dump,
                     options.verify,

@@ -8,8 +8,8 @@ from shardfuse.ir import ops
 from shardfuse.ir.extent import Extent, Shape, evaluate, floor_div, product, row_major_strides
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.layout import layout_of, tilings_of
-from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results, tensors
+from shardfuse.ir.graph.layout import Form, form_of, layout_of
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results, tensors, viewed
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.mesh import Coordinates
 from shardfuse.ir.ops.attrs import (
@@ -38,9 +38,10 @@ class Localizer:
         self._outputs = set(whole.outputs())
         self._updated = {expr.inputs[1] for expr in whole.exprs() if expr.op is ops.ASSIGN}
         # By the tensor whose memory they have: the outputs, and how many there are.
-        self._returned = {_viewed(tensor): tensor for tensor in whole.returned()}
-        self._sharers = Counter(map(_viewed, dict.fromkeys(whole.returned())))
+        self._returned = {viewed(tensor): tensor for tensor in whole.returned()}
+        self._sharers = Counter(map(viewed, dict.fromkeys(whole.returned())))
         self._boundary = Fusion(whole.container.fork())
+        self._domains: dict[Form, Domain] = {}
 
     def holds(self, value: Val) -> bool:
         return not isinstance(value, TensorView) or self._rank in (value.mesh or ())
@@ -78,10 +79,16 @@ class Localizer:
         return fusion
 
     def _domain(self, tensor: TensorView) -> Domain:
-        logical, at = tensor.domain().logical, layout_of(tensor).coordinates(self._rank)
-        pairs = zip(logical, tilings_of(tensor, logical), strict=True)
-        sizes = ((axis, local_length(levels, axis.size, at)) for axis, levels in pairs)
-        return tuple(Reduced(size) if axis.reduced else size for axis, size in sizes)
+        if (form := form_of(tensor)) not in self._domains:
+            at = form.layout.coordinates(self._rank)
+            kept, reduced = iter(form.layout.axes), iter(form.reductions)
+            self._domains[form] = tuple(
+                Reduced(local_length(next(reduced), axis.size, at))
+                if isinstance(axis, Reduced)
+                else local_length(next(kept), axis, at)
+                for axis in tensor.logical_shape
+            )
+        return self._domains[form]
 
     def _append(self, fusion: Fusion, expr: Expr, inputs: list[Val], outputs: list[Val]) -> None:
         build, result = Builder(fusion, expr.source), outputs[0]
@@ -108,7 +115,7 @@ class Localizer:
             return output is not None and not (expr.op is ops.UNPACK_SHARD and output.pins_ops)
         if expr.op not in (ops.SET, ops.SEGMENT_SET) or result not in self._outputs:
             return False
-        holder = _viewed(result)
+        holder = viewed(result)
         return view is ops.PICK or holder.producer is None or self._sharers[holder] > 1
 
     def _local_form(
@@ -201,9 +208,3 @@ class Localizer:
         return tuple(
             source_position(wanted, len(held), n, at, POSITION) for held, wanted, n in axes
         )
-
-
-def _viewed(tensor: TensorView) -> TensorView:
-    while tensor.producer is not None and tensor.producer.op.kind is ops.OpKind.VIEW:
-        tensor = operands(tensor.producer)[0]
-    return tensor

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.layout import Layout, layout_of, set_layout, tilings_of
-from shardfuse.ir.graph.tensor_view import TensorView, operands, results
+from shardfuse.ir.graph.layout import Layout, form_of, layout_of, set_layout
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.mesh import MESH_AXES, DeviceMesh
+from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.ir.tiling import RaggedLevel, Tiling, has_window, in_blocks, is_ragged, mesh_axes
 from shardfuse.ir.transforms.rewrite import copy_fusion
@@ -37,7 +37,7 @@ def propagate(original: Fusion, moves: Mapping[str, DeviceMesh] | None = None) -
         layouts = _Propagation(fusion, ragged | pinned, default).run(moves or {})
     reductions = {}
     for expr in fusion.exprs():
-        if expr.op.combine:
+        if expr.op.combine and expr.outputs[0] not in fixed:
             assignment, result = operand_assignment(expr, layouts), results(expr)[0]
             if assignment.mesh == layouts[result].mesh:
                 reductions[result] = assignment.reductions
@@ -53,7 +53,7 @@ def operand_assignment(
     """How the operands that have a layout would have the Expr run, after the user's own choice."""
     claims = by_priority(expr, layouts)
     result = results(expr)[0]
-    chosen = tilings_of(result, result.reduction_axes) if is_chosen(result) else ()
+    chosen = form_of(result).reductions if is_chosen(result) else ()
     mesh = layouts[result].mesh if any(chosen) or not claims else claims[0][1].mesh
     assignment = Assignment.unsharded(expr, mesh).reducing(chosen)
     for slot, layout in claims:
@@ -74,8 +74,7 @@ def by_priority(expr: Expr, layouts: Mapping[TensorView, Layout]) -> list[tuple[
 
 
 def is_chosen(tensor: TensorView) -> bool:
-    is_sharded = any(axis.parallel_type in MESH_AXES for axis in tensor.domain().loop)
-    return tensor.mesh is not None and (is_sharded or not tensor.mesh_is_inherited)
+    return tensor.mesh is not None and (not tensor.mesh_is_inherited or form_of(tensor).is_sharded)
 
 
 class _Propagation:
@@ -83,7 +82,7 @@ class _Propagation:
 
     def __init__(self, fusion: Fusion, fixed: Layouts, default: DeviceMesh) -> None:
         self._fusion, self._fixed, self._default = fusion, fixed, default
-        self._exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
+        self._exprs = [x for x in fusion.exprs() if not all(map(fixed.__contains__, involved(x)))]
         self._layouts, self._outputs = dict(fixed), set(fusion.outputs())
         self._requested_layouts: dict[TensorView, list[Layout]] = {}
         # Results of a collective, which can leave them sharded for less.
@@ -91,7 +90,7 @@ class _Propagation:
         # By grouping, the Exprs that compute its offsets.
         self._before_offsets = {
             number: set(fusion.ancestors([product.inputs[2]]))
-            for number, product in grouped_products(self._exprs).items()
+            for number, product in grouped_products(fusion.exprs()).items()
         }
 
     def run(self, moves: Mapping[str, DeviceMesh]) -> Layouts:

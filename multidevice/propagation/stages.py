@@ -57,9 +57,13 @@ def _is_on_all(tensor: TensorView, stages: Collection[DeviceMesh]) -> bool:
 def _first_homes(
     fusion: Fusion, placed: dict[TensorView, DeviceMesh], fixed: Collection[TensorView]
 ) -> tuple[Homes, set[Expr]]:
-    """Each op follows its weight, or else its latest operand. Also returns those with a weight."""
+    """Each op follows its weight, or else the operand that met one last.
+
+    Also returns the ops with a weight.
+    """
     homes, pinned, where = Homes(), set(), dict(placed)
     weights = {x for x in placed if x.producer is None and x.pins_ops is not False}
+    met: dict[TensorView, int] = {}  # the number of the latest op with a weight that led to it
     for expr in fusion.exprs():
         given = [x for x in operands(expr) if x in where]
         order = (operands(expr)[n : n + 1] for n in expr.op.priority or range(len(expr.inputs)))
@@ -68,7 +72,9 @@ def _first_homes(
         is_move = expr.op is ops.SET and expr.outputs[0] in fixed
         if expr.op.updates is not None and expr.inputs[expr.op.updates] not in placed:
             continue
-        latest = max(given, key=lambda x: x.producer.number if x.producer else -1, default=None)
+        latest = max(given, key=lambda x: met.get(x, -1), default=None)
+        number = met[latest] if latest in met and not weight and not is_move else expr.number
+        met |= dict.fromkeys(results(expr), number)
         home = where[source] if (source := weight or latest) else asked
         if home is not None and not is_move:
             homes[expr] = home
@@ -122,7 +128,12 @@ def _shorten_crossings(homes: Homes, pinned: set[Expr], nets: list[Net]) -> None
         found: dict[Expr, None] = {}
         pending = list(crossing)
         for pin in (pin for number in pending for pin in nets[number][1]):
-            if isinstance(pin, Expr) and pin not in pinned and pin not in found and homes[pin] in pair:
+            if (
+                isinstance(pin, Expr)
+                and pin not in pinned
+                and pin not in found
+                and homes[pin] in pair
+            ):
                 found[pin] = None
                 pending += nets_of[pin]
             if len(found) == _MOST_MOVED:

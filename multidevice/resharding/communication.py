@@ -132,10 +132,17 @@ class Communication:
         is_all = Layout(self.source.mesh, tuple(axes)) == self.target and self.expr.op is ops.SET
         return (before.ring, after.step - before.step) if is_all else None
 
-    def _neighbours(self, sizes: Sizes) -> list[int] | None:
-        """In a hop, this rank and the two that it deals with, however long the ring is."""
+    def _partners(self, sizes: Sizes) -> Sequence[int]:
+        """This rank, and all that it may deal with. A ring's hop has few, however large its team,
+        and so has a tensor that keeps its layout from one stage to the next."""
+        meshes = self.source.mesh, self.target.mesh
+        if self.kind is Kind.send_recv and self.source.axes == self.target.axes:
+            are_alike = meshes[0].shape == meshes[1].shape
+            if are_alike and set(meshes[0].ranks).isdisjoint(meshes[1].ranks):
+                place = next(x.ranks.index(self.rank) for x in meshes if self.rank in x)
+                return [mesh.ranks[place] for mesh in meshes]
         if self._hop is None:
-            return None
+            return self.team
         ring = self.source.mesh.team(self.rank, self._hop[:1])
         place, steps = ring.index(self.rank), evaluate(self._hop[1], sizes)
         return [ring[(place + n) % len(ring)] for n in (-steps, 0, steps)]
@@ -143,7 +150,7 @@ class Communication:
     def transfer(self, sizes: Sizes, is_overlapped: bool = False) -> Transfer:
         shape = evaluate_all(results(self.expr)[0].extents, sizes)
         team, kind = self.team, self.kind
-        ranks = self._neighbours(sizes) or team
+        ranks = self._partners(sizes)
         held, wanted = (
             {n: Region.held(layout, shape, n, sizes, True) for n in ranks if n in layout.mesh}
             for layout in (self.source, self.target)

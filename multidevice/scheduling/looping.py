@@ -19,7 +19,7 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, maximum, minimum, symbol
 from shardfuse.ir.graph.builder import Builder, identity
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.layout import Layout, layout_of, set_layout, tilings_of
+from shardfuse.ir.graph.layout import Layout, form_of, layout_of, set_layout
 from shardfuse.ir.graph.loops import Loop, Scope, Task
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.graph.values import Expr, Val, outermost_runs
@@ -269,5 +269,5 @@ def _neutral(
 
 
 def _like(build: Builder, tensor: TensorView, layout: Layout) -> TensorView:
-    reductions = tilings_of(tensor, tensor.reduction_axes)
+    reductions = form_of(tensor).reductions
     return build.tensor(tensor.data_type, tensor.logical_shape, layout, reductions)

@@ -16,7 +16,6 @@ from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.loops import Loop
 from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
 from shardfuse.ir.graph.values import Expr, outermost_runs
-from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.multidevice.scheduling.looping import Looper
 from shardfuse.multidevice.scheduling.schedules import Slot, arrange
 from shardfuse.multidevice.scheduling.streams import ChunkStrategy, Stream, new_index

@@ -1,84 +1,105 @@
 """Lowers each distinct group of ops once. A model's layers then share their kernels."""
 
 import re
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 from shardfuse.codegen.lowering.indexing import Placements
 from shardfuse.codegen.lowering.lower import NotOneKernel, lower
+from shardfuse.codegen.lowering.nest import Pointer
 from shardfuse.ir.graph.tensor_view import TensorView
-from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.graph.values import Expr, Val, scalar_ancestry
 from shardfuse.runtime.kernels.kernel import Kernel
 from shardfuse.runtime.scheduling.steps import Launch
 from shardfuse.segmenter.options import Refusal
 
 
 class Lowered:
-    """For the Fusions of one program, in which a scalar's name says what it is."""
+    """What has been made for the Fusions of one program, by their forms.
+
+    Each entry also has the tensors of the first that had its form, in the order of `wiring`.
+    """
 
     def __init__(self) -> None:
+        self.kernels: dict[Hashable, tuple[Kernel | Refusal, list[TensorView]]] = {}
+        self.schedules: dict[Hashable, tuple[Any, list[TensorView]]] = {}
         self._numbers: dict[Hashable, int] = {}
-        # By a group's form: what became of the first such group, and that one's values in order.
-        self._groups: dict[Hashable, tuple[Kernel | Refusal, list[Val]]] = {}
 
     def number(self, description: Hashable) -> int:
         """The same for equal descriptions, and quicker to compare."""
         return self._numbers.setdefault(description, len(self._numbers))
 
-    def find(self, group: "Group") -> tuple[Kernel | Refusal, list[Val]]:
-        if (found := self._groups.get(group.form)) is None:
-            found = self._groups[group.form] = group.lower(), group.values
-        return found
+
+def wiring(uses: Iterable[TensorView]) -> tuple[tuple[int, ...], list[TensorView]]:
+    """Which of the uses are of one tensor, and the distinct tensors."""
+    places: dict[TensorView, int] = {}
+    return tuple([places.setdefault(x, len(places)) for x in uses]), list(places)
 
 
-class Forms:
-    """All that lowering reads of each Expr of one Fusion."""
+def form_of_expr(expr: Expr) -> Hashable:
+    """All but which tensors it has."""
+    values = map(_form_of_value, (*expr.inputs, *expr.outputs))
+    return expr.op, expr.attrs, expr.source, len(expr.inputs), *values
+
+
+def _form_of_value(value: Val) -> Hashable:
+    """The name of a constant, a size or an input says what it is."""
+    if isinstance(value, TensorView):
+        return value.data_type, value.extents
+    if value.producer is None:
+        return value.data_type, value.name
+    places = {x: place for place, x in enumerate(scalar_ancestry([value]))}
+    return tuple(
+        (x.data_type, x.producer.op, x.producer.source, *map(places.get, x.producer.inputs))
+        if x.producer
+        else (x.data_type, x.name)
+        for x in places
+    )
+
+
+class Lowerer:
+    """For the groups of one Fusion."""
 
     def __init__(self, placements: Placements, lowered: Lowered) -> None:
-        self.placements, self.lowered = placements, lowered
-        self._known: dict[Expr, tuple[int, list[Val]]] = {}
+        self._placements, self._lowered = placements, lowered
+        self._forms: dict[Expr, tuple[int, list[TensorView]]] = {}
 
-    def __getitem__(self, expr: Expr) -> tuple[int, list[Val]]:
-        """A number for its form, and its tensors, each followed by the buffer that holds it."""
-        if (known := self._known.get(expr)) is None:
-            parts: list[Hashable] = [expr.op, expr.attrs, expr.source, len(expr.inputs)]
-            values: list[Val] = []
-            for value in (*expr.inputs, *expr.outputs):
-                if not isinstance(value, TensorView):
-                    parts.append((value.data_type, value.name))
-                    continue
-                buffer = (at := self.placements[value]).buffer
-                parts.append((value.data_type, value.extents, at.strides, at.offset))
-                parts.append((buffer.data_type, buffer.extents))
-                values += value, buffer
-            known = self._known[expr] = self.lowered.number(tuple(parts)), values
+    def scheduler(self, exprs: Sequence[Expr], stored: Sequence[TensorView]) -> str | Refusal:
+        outcome, first, own = self._find(exprs, stored)
+        if isinstance(outcome, Kernel):
+            return outcome.nest.scheduler
+        names = {theirs.name: ours.name for theirs, ours in zip(first, own, strict=True)}
+        return Refusal(re.sub(r"^T\d+", lambda name: names[name[0]], outcome.reason))
+
+    def launch(self, exprs: Sequence[Expr], stored: Sequence[TensorView]) -> Launch:
+        kernel, first, own = self._find(exprs, stored)
+        assert isinstance(kernel, Kernel)
+        buffers = dict(zip(first, own, strict=True))
+        pointers = (Pointer(buffers[x.buffer], x.offset) for x in kernel.nest.pointers)
+        return Launch(kernel, tuple(pointers))
+
+    def _find(
+        self, exprs: Sequence[Expr], stored: Sequence[TensorView]
+    ) -> tuple[Kernel | Refusal, list[TensorView], list[TensorView]]:
+        numbers, used = zip(*map(self._form, exprs), strict=True)
+        links, own = wiring(x for tensors in (*used, stored) for x in tensors)
+        if (key := (numbers, links)) not in self._lowered.kernels:
+            self._lowered.kernels[key] = self._lower(exprs, stored), own
+        return *self._lowered.kernels[key], own
+
+    def _form(self, expr: Expr) -> tuple[int, list[TensorView]]:
+        """A number for all that lowering reads of it; and its tensors, each with its buffer."""
+        if (known := self._forms.get(expr)) is None:
+            parts, used = [form_of_expr(expr)], []
+            for tensor in (x for x in (*expr.inputs, *expr.outputs) if isinstance(x, TensorView)):
+                at = self._placements[tensor]
+                parts.append((at.strides, at.offset, at.buffer.data_type, at.buffer.extents))
+                used += [tensor, at.buffer]
+            known = self._forms[expr] = self._lowered.number(tuple(parts)), used
         return known
 
-
-class Group:
-    def __init__(self, exprs: Sequence[Expr], stored: Sequence[TensorView], forms: Forms) -> None:
-        self._exprs, self._stored, self._placements = tuple(exprs), stored, forms.placements
-        numbers, used = zip(*map(forms.__getitem__, exprs), strict=True)
-        places: dict[Val, int] = {}
-        wiring = [places.setdefault(x, len(places)) for values in (*used, stored) for x in values]
-        self.form, self.values = (numbers, tuple(wiring)), list(places)
-        self._outcome, self._models = forms.lowered.find(self)
-
-    def lower(self) -> Kernel | Refusal:
+    def _lower(self, exprs: Sequence[Expr], stored: Sequence[TensorView]) -> Kernel | Refusal:
         try:
-            return Kernel(lower(self._exprs, self._stored, self._placements), self._exprs)
+            return Kernel(lower(exprs, stored, self._placements), tuple(exprs))
         except NotOneKernel as reason:
             return Refusal(str(reason))
-
-    @property
-    def scheduler(self) -> str | Refusal:
-        if isinstance(self._outcome, Kernel):
-            return self._outcome.nest.scheduler
-        names = {a.name: b.name for a, b in zip(self._models, self.values, strict=True)}
-        return Refusal(re.sub(r"^T\d+", lambda x: names.get(x[0], x[0]), self._outcome.reason))
-
-    def launch(self) -> Launch:
-        assert isinstance(kernel := self._outcome, Kernel)
-        own = dict(zip(self._models, self.values, strict=True))
-        pointers = [replace(x, buffer=own[x.buffer]) for x in kernel.nest.pointers]  # type: ignore[arg-type]
-        return Launch(kernel, tuple(pointers))

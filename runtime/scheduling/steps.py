@@ -1,5 +1,8 @@
 """The steps of a host program that stay on one device. Their tensors are local."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +13,8 @@ from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops.attrs import ForeignAttrs
 from shardfuse.runtime.kernels.kernel import Kernel
+
+Rename = Callable[[TensorView], TensorView]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,10 @@ class View:
     @property
     def is_whole(self) -> bool:
         return self.tensor.name == self.buffer.name
+
+    def renamed(self, rename: Rename) -> View:
+        at = self.placement
+        return View(rename(self.tensor), Placement(rename(at.buffer), at.strides, at.offset))
 
     def __str__(self) -> str:
         if self.is_whole:
@@ -52,6 +61,9 @@ class Alloc:
     def written(self) -> list[TensorView]:
         return self.buffers
 
+    def renamed(self, rename: Rename) -> Alloc:
+        return Alloc(rename(self.buffer), self.reuse and rename(self.reuse), self.strides)
+
     def __str__(self) -> str:
         buffer = self.buffer
         if self.reuse is not None:
@@ -76,6 +88,11 @@ class Launch:
         nest = self.kernel.nest
         return [self.pointers[nest.pointers.index(store.pointer)].buffer for store in nest.stores]
 
+    def renamed(self, rename: Rename) -> Launch:
+        return Launch(
+            self.kernel, tuple(Pointer(rename(x.buffer), x.offset) for x in self.pointers)
+        )
+
     def __str__(self) -> str:
         written = self.written
         inputs = ", ".join(buffer.name for buffer in self.buffers if buffer not in written)
@@ -87,7 +104,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class LibraryCall:
-    """A library call. It allocates its results, of which it computes the leading `outputs`."""
+    """A library call. It allocates its results, of which it computes the leading `outputs`.
+
+    Calls may share an Expr, whose tensors are then only the first one's.
+    """
 
     expr: Expr
     inputs: tuple[View, ...]
@@ -106,6 +126,12 @@ class LibraryCall:
     @property
     def written(self) -> list[TensorView]:
         return [view.buffer for view in self.outputs]
+
+    def renamed(self, rename: Rename) -> LibraryCall:
+        given, made = (
+            tuple(x.renamed(rename) for x in side) for side in (self.inputs, self.outputs)
+        )
+        return LibraryCall(self.expr, given, made)
 
     def __str__(self) -> str:
         arguments = ", ".join([*map(str, self.inputs), *self.expr.attrs.describe()])

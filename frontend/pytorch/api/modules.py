@@ -144,12 +144,15 @@ def _chosen(
     spellings = [(name, x) for name in state for x in {name, _WRAPPERS.sub("", name)}]
     for pattern, entry in plan.items():
         spec, where = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, mesh)
-        if not (names := [name for name, x in spellings if fnmatch.fnmatchcase(x, pattern)]):
+        start = re.split(r"[*?[]", pattern)[0]  # a plan may have a pattern for each parameter
+        likely = (pair for pair in spellings if pair[1].startswith(start))
+        if not (names := [name for name, x in likely if fnmatch.fnmatchcase(x, pattern)]):
             near = difflib.get_close_matches(pattern, state, n=3, cutoff=0)
             raise ShardingError(
                 f"the pattern {pattern!r} matches no parameter; the nearest names are {near}"
             )
-        by_name = dict.fromkeys(names, (checked_spec(spec), where)) | by_name
+        choice = checked_spec(spec), where
+        by_name |= {name: choice for name in names if name not in by_name}
     first: dict[int, str] = {}
     for name, choice in by_name.items():
         other = first.setdefault(id(state[name]), name)

@@ -26,3 +26,4 @@ def mark_batch(fusion: Fusion, candidates: Sequence[TensorView], count: int) -> 
             at = max(n for n, loop in loops if tensor.axes[0] in domain.logical_ancestors(loop))
             if tensor.axis(at).parallel_type is ParallelType.serial:
                 tensor.outer_split(at, count).axis(at).parallelize(ParallelType.stream)
+                tensor.set_domain(domain)  # it is frozen, and would keep its old form

@@ -84,6 +84,7 @@ class Invocation:
 
 
 class Program:
+    @collector_paused()
     def __init__(
         self,
         nodes: Sequence[Node],
@@ -102,17 +103,16 @@ class Program:
         self._cast_shards: dict[Value, TensorView] = {}
         token = RECORDED_LINE.set(ports.source)
         try:
-            with collector_paused():
-                targets = self._record(nodes)
+            targets = self._record(nodes)
         finally:
             RECORDED_LINE.reset(token)
         for scalar in translation.floats.values():
             fusion.add_input(scalar)
         self._floats = extents.symbols.compiled(list(translation.floats)) if extents else None
+        fusion.freeze()
         self._has_mesh = self._place()
         if count > 1:
             mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
-        fusion.freeze()
         fetched = ((n, ports.fetched[x]) for n, x in enumerate(ports.inputs) if x in ports.fetched)
         self.handoffs = Handoffs(tuple(fetched), tuple(ports.delivered.items()))
         donated = tuple(n for n, value in enumerate(ports.inputs) if value in ports.donated)

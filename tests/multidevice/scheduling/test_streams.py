@@ -77,8 +77,11 @@ def test_all_gather_as_a_ring(ranks, spare):
 @pytest.mark.parametrize("rows", [24, 13, 3])
 @pytest.mark.parametrize("kind", ["reduce_scatter", "all_reduce"])
 def test_a_sum_in_chunks(kind, rows):
-    for plan in simulate_program(product_then_sum(4, rows, 3, False, kind != "all_reduce"), 4):
-        assert kinds(plan) == [kind] * 3 and outline(plan) == "c(c(c()))"
+    plans = simulate_program(product_then_sum(4, rows, 3, False, kind != "all_reduce"), 4)
+    for rank, plan in enumerate(plans):
+        gets_rows = kind == "all_reduce" or rank < rows  # or else nothing of its own needs a wait
+        assert kinds(plan) == [kind] * 3
+        assert outline(plan) == ("c(c(c()))" if gets_rows else "c(c)(c)()")
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8, MANY])
