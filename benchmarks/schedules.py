@@ -28,11 +28,11 @@ WIDTH = 16
 
 def multiplications(call, sizes):
     """Of a matrix product, or of the pairs that a block of attention sees."""
+    if not call.name.startswith(("linear", "matmul", "attention")):
+        return 0
     first, *others = (evaluate_all(view.tensor.extents, sizes) for view in call.inputs)
     if call.name in ("linear", "matmul"):
         return math.prod(evaluate_all(call.outputs[0].tensor.extents, sizes)) * first[-1]
-    if not call.name.startswith("attention"):
-        return 0
     queries, keys, attrs = first[-2], others[0][-2], call.expr.attrs
     diagonal = evaluate(attrs.diagonal, sizes) if attrs.causal else keys
     return sum(min(max(query + diagonal + 1, 0), keys) for query in range(queries))

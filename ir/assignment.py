@@ -161,10 +161,12 @@ class Assignment:
         """From a factor's levels to those of its axes in one tensor."""
         shape = self._shape_of(factor, slot)
         if slot in factor.ragged:
-            (cut, *rest) = levels
-            if rest or type(cut) is not MeshLevel or not isinstance(cut.block, int):
-                return None
-            return ((RaggedLevel(cut.axis, cut.ways, cut.block, factor.grouping),),)
+            cuts = [x for x in levels if type(x) is MeshLevel and isinstance(x.block, int)]
+            ragged = (
+                RaggedLevel(cut.axis, cut.ways, cut.block, factor.grouping, tuple(cuts[:depth]))
+                for depth, cut in enumerate(cuts)
+            )
+            return (tuple(ragged),) if len(cuts) == len(levels) else None
         if is_ragged(levels) and not _is_one_axis(factor):
             return None
         if factor.windows:
@@ -180,10 +182,12 @@ class Assignment:
             return ()
         shape = self._shape_of(factor, slot)
         if slot in factor.ragged:
-            cut = axes[0][0]
-            if isinstance(cut, RaggedLevel) and cut.grouping == factor.grouping:
-                return (cut.of_groups,)
-            return ()
+            ragged = (x for x in axes[0] if isinstance(x, RaggedLevel))
+            is_ragged_first = isinstance(axes[0][0], RaggedLevel)
+            return (
+                tuple(x.of_groups for x in ragged if x.grouping == factor.grouping)
+                * is_ragged_first
+            )
         if any(map(is_ragged, axes)) and not _is_one_axis(factor):
             return ()
         if factor.windows:

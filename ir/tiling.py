@@ -86,21 +86,25 @@ class RaggedLevel(MeshLevel):
     """
 
     grouping: int = 0
+    above: tuple[MeshLevel, ...] = ()  # the cuts of the groups that this one cuts further
 
     @property
     def of_groups(self) -> MeshLevel:
         return MeshLevel(self.axis, self.ways, self.block)
 
-    @property
-    def row_counts(self) -> Shape:
-        name = f"load{self.grouping}_{self.axis.name}_{self.ways}_{self.block}"
+    def row_counts(self, at: Coordinates) -> Shape:
+        """Of the ranks along its axis, at the place `at` along those above."""
+        name = f"load{self.grouping}"
+        for level in self.above:
+            name += f"_{level.axis.name}_{level.ways}_{level.block}_{at[level.axis]}"
+        name += f"_{self.axis.name}_{self.ways}_{self.block}"
         return tuple(symbol(f"{name}_{place}") for place in range(self.ways))
 
     def piece(self, run: Extent) -> Extent:
         return run
 
     def kept(self, run: Extent, at: Coordinates) -> tuple[Extent, Extent]:
-        *before, own = self.row_counts[: at[self.axis] + 1]
+        *before, own = self.row_counts(at)[: at[self.axis] + 1]
         return sum(before), own
 
 
@@ -202,6 +206,9 @@ def canonical(levels: Tiling, length: Extent) -> Tiling:
                 level = replace(level, block=1)
             elif isinstance(piece, int):
                 level = replace(level, block=piece)
+        if isinstance(level, RaggedLevel):
+            above = (x.of_groups for x in result if isinstance(x, RaggedLevel))
+            level = replace(level, above=tuple(above))
         result.append(level)
         all_equal = all_equal and exact_quotient(longest, piece) is not None
         longest = piece

@@ -33,7 +33,7 @@ from shardfuse.ir.graph.values import Scalar, Val, scalar_ancestry
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
 from shardfuse.ir.ops.attention_roles import SAVED, operand_roles
 from shardfuse.ir.ops.attrs import POSITION, AttentionAttrs, Attrs, AxisAttrs, RowCountAttrs
-from shardfuse.ir.tiling import RaggedLevel
+from shardfuse.ir.tiling import MeshLevel, RaggedLevel
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 
 Json = Any
@@ -154,8 +154,8 @@ def _attrs_json(attrs: Attrs) -> Json:
     if isinstance(attrs, AxisAttrs):
         given["axis"] = (attrs.axis,)
     if level := given.pop("level", None):
-        cut = MESH_AXES.index(level.axis), level.ways, level.block
-        given |= {"axes": cut, "grouping": level.grouping}
+        cuts = ((MESH_AXES.index(x.axis), x.ways, x.block) for x in (level, *level.above))
+        given |= {"axes": sum(cuts, ()), "grouping": level.grouping}
 
     def entry(value: Any) -> Json:
         if isinstance(value, tuple):
@@ -183,8 +183,10 @@ def _attrs(kind: type[Attrs], data: Json) -> Attrs:
     if issubclass(kind, AxisAttrs):
         (given["axis"],) = axes
     if kind is RowCountAttrs:
-        along, ways, block = axes
-        given["level"] = RaggedLevel(MESH_AXES[along], ways, block, grouping)
+        own, *above = (
+            (MESH_AXES[axes[n]], axes[n + 1], axes[n + 2]) for n in range(0, len(axes), 3)
+        )
+        given["level"] = RaggedLevel(*own, grouping, tuple(MeshLevel(*cut) for cut in above))
     if _attrs_json(attrs := kind(**given)) != data:
         raise ValueError(f"{data} are not {kind.__name__}")
     return attrs

@@ -13,11 +13,14 @@ class IrContainer:
         # Rises with every edit, so that a plan can tell that its definition has changed.
         self.revision = 0
 
-    def next_number(self, kind: str, count: int = 1) -> int:
-        """The first of so many."""
+    def next_number(self, kind: str) -> int:
         self.revision += 1
-        self._counts[kind] = (first := self._counts[kind]) + count
-        return first
+        self._counts[kind] += 1
+        return self._counts[kind] - 1
+
+    def next_numbers(self, kind: str, count: int) -> range:
+        self._counts[kind] += count
+        return range(self._counts[kind] - count, self._counts[kind])
 
     def reserve(self, kind: str, number: int) -> None:
         """Marks a number that came from elsewhere as taken."""

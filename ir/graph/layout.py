@@ -167,8 +167,9 @@ class Form:
     is_sharded: bool  # if only over a mesh axis of one rank
     # For each axis, whether it has one element on each rank, as one of partial results has.
     are_ranks: tuple[bool, ...]
-    # What `write_loops` makes the domain from.
+    # What `new_domain` makes the domain from, and how many axes that adds to the logical ones.
     written: tuple[Sequence[Tiling], Sequence[Tiling]]
+    added_axes: int = 0
 
 
 def form_of(tensor: TensorView) -> Form:
@@ -205,13 +206,23 @@ def _written_form(
     shape: Domain, layout: Layout, reductions: tuple[Tiling, ...], identity: int
 ) -> Form:
     """`identity` is the mesh's, as equal meshes may differ in their names."""
+    domain = new_domain(shape, layout.axes, reductions)
+    written, added = (layout.axes, reductions), len(domain.all_axes()) - len(shape)
+    return replace(_read_form(domain, layout.mesh), written=written, added_axes=added)
+
+
+def new_domain(
+    shape: Domain, axes: Sequence[Tiling] = (), reductions: Sequence[Tiling] = ()
+) -> TensorDomain:
+    """In a container of its own."""
     container = IrContainer()
     domain = TensorDomain(
         new_axis(container, x.size, True) if isinstance(x, Reduced) else new_axis(container, x)
         for x in shape
     )
-    write_loops(domain, layout.axes, reductions)
-    return replace(_read_form(domain, layout.mesh), written=(layout.axes, reductions))
+    if any(axes) or any(reductions):
+        _write_loops(domain, axes, reductions)
+    return domain
 
 
 def layout_at(tensor: TensorView, shape: tuple[int, ...]) -> Layout:
@@ -264,10 +275,12 @@ def set_layout(tensor: TensorView, layout: Layout, reductions: Sequence[Tiling] 
         cuts = tuple(reductions) if any(reductions) else ()
         tensor.set_form(_written_form(tensor.logical_shape, layout, cuts, id(mesh)))
     else:
-        write_loops(tensor.domain(), layout.axes, reductions)
+        _write_loops(tensor.domain(), layout.axes, reductions)
 
 
-def write_loops(domain: TensorDomain, axes: Sequence[Tiling], reductions: Sequence[Tiling]) -> None:
+def _write_loops(
+    domain: TensorDomain, axes: Sequence[Tiling], reductions: Sequence[Tiling]
+) -> None:
     domain.reset()
     kept, reduced = ([a for a in domain.logical if a.reduced is side] for side in (False, True))
     wanted = [*zip(kept, axes, strict=True), *zip(reduced, reductions, strict=False)]

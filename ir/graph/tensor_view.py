@@ -13,7 +13,7 @@ from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Shape
 from shardfuse.ir.graph.container import IrContainer
 from shardfuse.ir.graph.domain import IterDomain, TensorDomain
-from shardfuse.ir.graph.layout import Form, write_loops
+from shardfuse.ir.graph.layout import Form, new_domain
 from shardfuse.ir.graph.rfactor import rfactor
 from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.mesh import MESH_AXES, DeviceMesh, ParallelType
@@ -30,7 +30,7 @@ _HAVE_ROOTS = (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.CAT)
 
 class TensorView(Val):
     __slots__ = (
-        *("_domain", "_first_axis", "extents", "form", "fusion", "is_frozen", "is_global"),
+        *("_domain", "_numbers", "extents", "form", "fusion", "is_frozen", "is_global"),
         *("is_host_scalar", "logical_shape", "mesh", "mesh_is_inherited", "pins_ops"),
     )
 
@@ -47,12 +47,13 @@ class TensorView(Val):
         """Most tensors are never asked for their axes, so given sizes it only makes them then."""
         super().__init__(container, name or f"T{container.next_number('tensor')}", dtype)
         # A frozen tensor's loops only change through `set_layout`, so it can remember its `form`.
-        self.is_frozen, self._first_axis = False, 0
+        self.is_frozen = False
+        self._numbers: Sequence[int] = ()  # of the axes that `domain` will make
         if isinstance(domain, TensorDomain):
             self.set_domain(domain)
         else:
             self.set_shape(domain)
-            self._first_axis = container.next_number("axis", len(domain))
+            self._numbers = container.next_numbers("axis", len(domain))
         self.mesh: DeviceMesh | None = None
         # True while the mesh is only an operand's, copied when the op was recorded.
         self.mesh_is_inherited = False
@@ -74,8 +75,10 @@ class TensorView(Val):
 
     def set_form(self, form: Form) -> None:
         """Its transforms are then those that `set_layout` would write."""
-        if self._domain is not None and self._domain.logical:
-            self._first_axis = self.container.next_number("axis", len(self.logical_shape))
+        logical = self._numbers[: len(self.logical_shape)]
+        if self._domain is not None:
+            logical = [axis.number for axis in self._domain.logical]
+        self._numbers = (*logical, *self.container.next_numbers("axis", form.added_axes))
         self.form, self._domain = form, None
 
     @property
@@ -85,14 +88,9 @@ class TensorView(Val):
 
     def domain(self) -> TensorDomain:
         if self._domain is None:
-            self._domain = TensorDomain(
-                IterDomain(self.container, number, size.size, reduced=True)
-                if isinstance(size, Reduced)
-                else IterDomain(self.container, number, size)
-                for number, size in enumerate(self.logical_shape, self._first_axis)
-            )
-            if self.form is not None:
-                write_loops(self._domain, *self.form.written)
+            self._domain = new_domain(self.logical_shape, *self.form.written if self.form else ())
+            for axis, number in zip(self._domain.all_axes(), self._numbers, strict=False):
+                axis.container, axis.number = self.container, number
         return self._domain
 
     @property
@@ -109,9 +107,9 @@ class TensorView(Val):
         twin.container, twin.name, twin.data_type = container, self.name, self.data_type
         twin.producer, twin.consumers, twin.is_global = None, {}, False
         twin.logical_shape, twin.extents, twin.form = self.logical_shape, self.extents, self.form
-        twin._domain, twin._first_axis, twin.is_frozen = (
+        twin._domain, twin._numbers, twin.is_frozen = (
             self._domain,
-            self._first_axis,
+            self._numbers,
             self.is_frozen,
         )
         twin.mesh, twin.mesh_is_inherited = self.mesh, self.mesh_is_inherited
@@ -139,8 +137,8 @@ class TensorView(Val):
 
     def get_root_domain(self) -> list[IterDomain]:
         """The axes that the logical ones were made from, if an op or a transform changed them."""
-        if self.domain().root is not None:
-            return list(self.domain().root)
+        if (root := self.domain().root) is not None:
+            return list(root)
         if self.producer is None or self.producer.op not in _HAVE_ROOTS:
             return []
         # Beside a pad's operand there are only constants.

@@ -8,6 +8,7 @@ shard travel by one all-to-all.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -57,7 +58,7 @@ def with_plain_outputs(fusion: Fusion) -> Fusion:
             axes = tuple(in_blocks(cuts) if is_ragged(cuts) else cuts for cuts in layout.axes)
             tensor = Builder(plain, tensor.producer.source).moved(tensor, Layout(layout.mesh, axes))
         plain.add_output(tensor)
-    return plain
+    return rewrite(plain, Site.keep)  # with statements of its own
 
 
 def count_rows(fusion: Fusion) -> Fusion:
@@ -71,6 +72,10 @@ def count_rows(fusion: Fusion) -> Fusion:
             users.setdefault(level, []).append(expr)
     if not users:
         return fusion
+    # One counting gives the levels above its own too, as their counts must change together.
+    for level in sorted(users, key=lambda level: len(level.above)):
+        for outer in _levels_above(level):
+            users[level] += users.pop(outer, [])
     fusion = Fusion.over(fusion.container, fusion.inputs(), exprs, fusion.outputs(), fusion)
     after: dict[Expr, list[Expr]] = {}
     for level, using in users.items():
@@ -88,12 +93,30 @@ def count_rows(fusion: Fusion) -> Fusion:
     return rewrite(fusion, Site.keep, order=deferring([*added, *exprs], after))
 
 
+def _levels_above(level: RaggedLevel) -> list[RaggedLevel]:
+    return [
+        RaggedLevel(cut.axis, cut.ways, cut.block, level.grouping, level.above[:depth])
+        for depth, cut in enumerate(level.above)
+    ]
+
+
 def row_counts(counting: RowCountAttrs, ends: Sequence[int], sizes: Sizes) -> dict[str, int]:
     """`ends` starts with a 0. The rows past the last group are the last rank's."""
-    level = counting.level
-    firsts = (level.of_groups.kept(len(ends) - 1, {level.axis: n})[0] for n in range(level.ways))
-    bounds = [*(ends[first] for first in evaluate_all(firsts, {})), evaluate(counting.rows, sizes)]
-    return {str(count): bounds[n + 1] - bounds[n] for n, count in enumerate(level.row_counts)}
+    level, counts = counting.level, dict[str, int]()
+    for outer in _levels_above(level)[-1:]:
+        counts |= row_counts(replace(counting, level=outer), ends, sizes)
+    for places in itertools.product(*(range(cut.ways) for cut in level.above)):
+        at = {cut.axis: place for cut, place in zip(level.above, places, strict=True)}
+        first, groups = 0, len(ends) - 1
+        for cut in level.above:
+            start, groups = evaluate_all(cut.kept(groups, at), {})
+            first += start
+        starts = (level.of_groups.kept(groups, {level.axis: n})[0] for n in range(level.ways))
+        is_last = all(at[cut.axis] == cut.ways - 1 for cut in level.above)
+        end = evaluate(counting.rows, sizes) if is_last else ends[first + groups]
+        bounds = [*(ends[first + start] for start in evaluate_all(starts, {})), end]
+        counts |= {str(x): bounds[n + 1] - bounds[n] for n, x in enumerate(level.row_counts(at))}
+    return counts
 
 
 def even_row_counts(countings: Sequence[Expr], sizes: Sizes) -> dict[str, int]:

@@ -48,7 +48,7 @@ def _form_of_value(value: Val) -> Hashable:
         return value.data_type, value.extents
     if value.producer is None:
         return value.data_type, value.name
-    places = {x: place for place, x in enumerate(scalar_ancestry([value]))}
+    places: dict[Val, int] = {x: place for place, x in enumerate(scalar_ancestry([value]))}
     return tuple(
         (x.data_type, x.producer.op, x.producer.source, *map(places.get, x.producer.inputs))
         if x.producer

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from shardfuse.multidevice.plan_options import RING, PlanOptions
+from shardfuse.multidevice.plan_options import RING, SCHEDULES, PlanOptions
 from shardfuse.multidevice.simulator import simulate
 from tests.programs import check_on_rank, random_program, scheduled_program, seeds
 
@@ -22,7 +22,8 @@ def test_random_program(seed):
 
 def test_random_schedule(seed):
     ranks = RANKS[seed % 7]
-    plan_options = PlanOptions([1, 2, 3, RING][seed % 4], microbatches=1 + (seed % 5 == 0))
+    overlap, microbatches = [1, 2, 3, RING][seed % 4], 1 + (seed % 5 < 2)
+    plan_options = PlanOptions(overlap, None, microbatches, SCHEDULES[seed % 3 == 0])
     simulate(
         ranks, partial(check_on_rank, scheduled_program(seed, ranks), plan_options=plan_options)
     )

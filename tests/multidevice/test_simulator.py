@@ -5,7 +5,8 @@ import torch
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.transport import Collective, Kind
-from shardfuse.multidevice.host import in_flight
+from shardfuse.multidevice.host import projection
+from shardfuse.multidevice.host.host_ir import Post, Wait
 from shardfuse.multidevice.simulator import simulate
 from tests.multidevice.scheduling import test_streams
 
@@ -69,10 +70,10 @@ def test_planted_faults(program, message):
 
 
 def test_a_wait_that_comes_too_late_is_caught(monkeypatch):
-    def all_at_the_end(steps):
-        return [*steps, *(in_flight.Wait(x) for x in steps if isinstance(x, in_flight.Post))]
+    def all_at_the_end(steps, *_):
+        return [*steps, *(Wait(x) for x in steps if isinstance(x, Post))]
 
     monkeypatch.delenv("NVFUSER_ENABLE")  # the verifier would see it first
-    monkeypatch.setattr(in_flight, "_with_waits", all_at_the_end)
+    monkeypatch.setattr(projection, "with_waits", all_at_the_end)
     with pytest.raises(CommunicationError, match="written before the wait"):
         test_streams.test_an_input_is_not_updated_while_it_is_being_sent()

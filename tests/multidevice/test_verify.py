@@ -9,7 +9,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.graph.layout import Layout, set_layout
 from shardfuse.ir.transforms.rewrite import Site, copy_fusion, rewrite
 from shardfuse.multidevice import global_plan
-from shardfuse.multidevice.host import in_flight, localize
+from shardfuse.multidevice.host import localize, projection
 from shardfuse.multidevice.host.host_ir import Free, Post, Wait
 from shardfuse.multidevice.propagation.propagate import propagate
 from shardfuse.segmenter import search
@@ -142,7 +142,7 @@ def frees_the_results(steps):
     ],
 )
 def test_a_broken_host_program_is_caught(broken, complaint, monkeypatch):
-    real = in_flight._with_frees
-    monkeypatch.setattr(in_flight, "_with_frees", lambda *given: tuple(broken(real(*given))))
+    real = projection.with_frees
+    monkeypatch.setattr(projection, "with_frees", lambda *given: tuple(broken(real(*given))))
     with pytest.raises(VerificationError, match=complaint):
         run()

@@ -142,7 +142,7 @@ def resealed(text, old, new):
         (lambda text: "[1, 2]", "not a saved fusion"),
         (lambda text: "\x80\x04pickle", "not a saved fusion"),
         (lambda text: '{"format": "onnx"}', "not a saved fusion"),
-        (lambda text: text.replace('"version":1', '"version":99'), "version 99.*upgrade shardfuse"),
+        (lambda text: text.replace('"version":2', '"version":99'), "version 99.*upgrade shardfuse"),
         (lambda text: text.replace('"exp"', '"log"'), "changed since it was saved"),
         (lambda text: resealed(text, '"exp"', '"system"'), "not a valid saved fusion"),
         (lambda text: resealed(text, '"T0"', '"print(1)"'), "not a name that shardfuse makes"),

@@ -42,7 +42,10 @@ _NEED_REAL_TENSORS: dict[Any, str] = {
     ),
     _tensor.grad.__set__: "assigns to .grad",
     _tensor.data.__set__: "assigns to .data",
-    Tensor.data_ptr: "reads a tensor's address",
+    **dict.fromkeys(
+        (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.is_set_to),
+        "reads a tensor's address",
+    ),
     Tensor.register_post_accumulate_grad_hook: "adds a hook to a leaf",
 }
 # Whether these return a view or a copy depends on strides, which a stand-in does not have.

@@ -108,7 +108,7 @@ def test_every_op_of_the_ir_has_its_code_and_its_reference():
     not_from_fd_ops |= {op for op in ops.BY_NAME.values() if op.is_on_shards}
     not_from_fd_ops |= {ops.ATTENTION_BLOCK, ops.ATTENTION_BLOCK_BACKWARD, *ops.ROUTED.values()}
     assert set(ops.BY_NAME.values()) - recorded == not_from_fd_ops
-    by_the_host = ops.SEED, ops.COUNT_ROWS, ops.JOIN_CHUNKS, *ops.OF_LOOPS
+    by_the_host = ops.SEED, ops.COUNT_ROWS, ops.JOIN_CHUNKS, ops.JOIN_STEP
     tables = {
         ops.OpKind.POINTWISE: {*SPELLINGS, ops.CAST, ops.COPY, ops.FULL},
         ops.OpKind.REDUCTION: {*REDUCERS, ops.WELFORD},

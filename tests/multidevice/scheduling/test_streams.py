@@ -252,13 +252,15 @@ SCHEDULED = {
 }
 
 
-@pytest.mark.parametrize("name", ["ring", "experts"])
-def test_a_file_of_version_1_with_a_schedule_opens_and_runs(name):
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "ring"), (1, "experts"), (2, "ring"), (2, "stages")]
+)
+def test_an_old_file_with_a_schedule_opens_and_runs(version, name):
     program = SCHEDULED[name]()
 
     def run(job):
         executor, shards = check_on_rank(program, job)
-        saved = SegmentedFusion.load(SAVED / f"v1_{name}.json")
+        saved = SegmentedFusion.load(SAVED / f"v{version}_{name}.json")
         torch.testing.assert_close(Executor(saved, job).run(shards), executor.run(shards))
 
     simulate(2, run)

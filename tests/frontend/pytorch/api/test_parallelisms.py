@@ -309,8 +309,7 @@ RINGS = [(4, 16, 16, None), (4, 5, 13, None), (3, 11, 4, torch.bool), (2, 7, 7, 
     ("ranks", "queries", "keys", "mask", "causal"),
     [
         *((*ring, causal) for ring in RINGS for causal in (False, True)),
-        # One interpreter plans 64 steps for each of 64 ranks.
-        pytest.param(64, 150, 150, None, True, marks=[exhaustive, pytest.mark.timeout(2400)]),
+        pytest.param(64, 150, 150, None, True, marks=exhaustive),
     ],
 )
 def test_attention_over_a_sharded_sequence(ranks, queries, keys, mask, causal, monkeypatch):
@@ -405,6 +404,32 @@ def test_experts_beside_another_mesh_axis(names):
     batch = drawn([21, 4], [21, 4], dtype=torch.float32)
     for forward, _ in trained(4, Mixture([0, 1, 0, -9], False), batch, parallelize):
         assert kinds(forward)["all_to_all"] == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "bias"),
+    [
+        ((2, 2), [0, 1, 0, -9, 0, 0, 2]),
+        pytest.param((2, 3), [0] * 12, marks=exhaustive),
+        pytest.param((3, 2), [9, -9, 0, 0], marks=exhaustive),
+    ],
+)
+def test_experts_over_two_mesh_axes(shape, bias):
+    def parallelize(model):
+        mesh, both = (
+            sf.DeviceMesh(torch.arange(math.prod(shape)).view(shape), ["a", "b"]),
+            ("a", "b"),
+        )
+        return sf.parallelize(model, mesh, {"up": P(both), "down": P(both)}, in_specs=P(both))
+
+    torch.manual_seed(0)
+    model, batch = Mixture(bias, False), drawn([21, 4], [21, 4], dtype=torch.float32)
+    for forward, loss in trained(math.prod(shape), model, batch, parallelize):
+        for plan in (forward, backward_plan(loss)):
+            exchanges = [c.mesh_axes for c in plan.collectives if c.kind == "all_to_all"]
+            assert set(exchanges) == {("a", "b")} and not kinds(plan)["reduce_scatter"], plan
+            gathers = [c.cause for c in plan.collectives if c.kind == "all_gather"]
+            assert all("for topk" in cause for cause in gathers), plan
 
 
 @on_ranks(2)
