@@ -24,6 +24,7 @@ from shardfuse.ir.ops.shapes import Reduced
 from shardfuse.ir.tiling import MeshLevel
 from shardfuse.ir.transforms.rewrite import copy_values
 from shardfuse.multidevice.cost import bytes_received, bytes_reduced
+from shardfuse.multidevice.decomposition.addends import with_addend
 from shardfuse.multidevice.decomposition.experts import routing
 from shardfuse.multidevice.decomposition.ordered_integers import as_carried, from_carried
 from shardfuse.multidevice.decomposition.resharder import Resharder
@@ -225,16 +226,7 @@ class _Decomposer:
     ) -> TensorView:
         """Adds the op's last operand to its result, whose slot is `slot`."""
         axes = [f.axes[slot][0] for f in assignment.factors if f.axes[slot - 1]]
-        mesh, tilings = layout_of(total).mesh, layout_of(total).axes
-        shape = tuple(size if axis in axes else 1 for axis, size in enumerate(total.extents))
-        # An axis of size 1 cannot stay sharded through a broadcast, so it is cut afterwards.
-        kept = tuple(() if n == 1 else levels for n, levels in zip(shape, tilings, strict=True))
-        placed = self._moved(addend, Layout(mesh, tuple(kept[axis] for axis in sorted(axes))))
-        spread = self._build.record(ops.BROADCAST, placed, shape=shape, layout=Layout(mesh, kept))
-        matching = zip(shape, total.extents, tilings, strict=True)
-        cut = tuple(levels if size == whole else () for size, whole, levels in matching)
-        widened = self._build.cast(self._moved(spread, Layout(mesh, cut)), total.data_type)
-        return self._build.pointwise(ops.ADD, total, widened)
+        return with_addend(self._build, total, addend, axes, self._moved)
 
     def _holder(self, tensor: TensorView, layout: Layout) -> TensorView:
         """A tensor for a local result: the user's own, if it is laid out so."""

@@ -25,6 +25,7 @@ from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensor
 from shardfuse.ir.graph.values import Expr, Val, outermost_runs
 from shardfuse.ir.ops.attrs import AxisAttrs, ProductAttrs
 from shardfuse.ir.transforms.rewrite import copy_values
+from shardfuse.multidevice.decomposition.addends import with_addend
 from shardfuse.multidevice.scheduling.streams import ChunkStrategy, at_step, open_level
 
 Chunk = tuple[TensorView, Layout]
@@ -146,13 +147,8 @@ class Looper:
         dtype = result.data_type.widened
         total = _neutral(build, expr.op.combiner, dtype, result, layout_of(result))
         for addend in tensors(map(self._whole, expr.inputs[expr.op.addend or len(expr.inputs) :])):
-            units, held = result.ndim - addend.ndim, layout_of(addend)
-            shape, layout = (
-                (1,) * units + addend.extents,
-                Layout(held.mesh, ((),) * units + held.axes),
-            )
-            spread = build.record(ops.BROADCAST, addend, shape=shape, layout=layout)
-            total = build.pointwise(ops.ADD, total, build.cast(spread, dtype))
+            axes = [*range(addend.ndim - 1), result.ndim - 1]  # a stack's, and the columns
+            total = with_addend(build, total, addend, axes, build.moved)
         return total
 
     def _reads_terms(self, expr: Expr) -> bool:
