@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Shape, floor_div
 from shardfuse.ir.graph.layout import Form, Layout, form_of
-from shardfuse.ir.graph.tensor_view import involved, operands, results
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.ir.ops.attrs import Attrs, PartialAttrs, ReductionAttrs
@@ -60,8 +60,8 @@ class Assignment:
     @staticmethod
     def unsharded(expr: Expr, mesh: DeviceMesh) -> Assignment:
         parts = expr.partial_axes
-        shapes = [tensor.extents for tensor in operands(expr)]
-        shapes += [tensor.extents[parts:] for tensor in results(expr)]
+        shapes = [x.extents for x in expr.inputs if isinstance(x, TensorView)]
+        shapes += [x.extents[parts:] for x in expr.outputs if isinstance(x, TensorView)]
         return _unsharded(expr.op, tuple(shapes), expr.attrs, mesh, id(mesh))
 
     @cached_property

@@ -111,6 +111,7 @@ class GlobalPlan:
                 passes.fusion, options=first_cut, log=log, phases=phases(passes.fusion, placed)
             )
         verify_segments(segmented)  # always, as a collective that is missed gives a wrong result
+        concrete.take_apart()
         return GlobalPlan(propagated, segmented, tuple(dict.fromkeys(guards)))
 
     @staticmethod

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context
+from functools import cache
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -61,6 +62,11 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 PARAMETER_MARK = "_is_param"
 # In torch.utils.checkpoint: the saved-tensor hooks of a frame, which has a `recompute_fn`.
 CHECKPOINT_HOOKS = "_checkpoint_hook"
+
+
+@cache
+def can_decompose(op: Any) -> bool:
+    return bool(op._can_decompose())
 
 
 def count_hooks(hooks: Collection[Any] | None) -> int:

@@ -38,9 +38,18 @@ def _unless_settled(name: str) -> Callable[..., bool]:
 class _RememberingNode(SymNode):
     """Autograd compares and multiplies the same few sizes for every op, at 50 us each time."""
 
+    known: tuple[object, Any] = ("not yet", None)
     wrap_int, add, sub, mul = map(_remembering, ("wrap_int", "add", "sub", "mul"))
     eq, ne, lt, le, gt, ge = map(_remembering, ("eq", "ne", "lt", "le", "gt", "ge"))
     sym_max, sym_and, sym_or = map(_remembering, ("sym_max", "sym_and", "sym_or"))
+
+    @property
+    def expr(self) -> Any:
+        """torch's own asks sympy each time whether it is a number."""
+        version = len(self.shape_env.replacements) if self.shape_env else None
+        if self.known[0] != version:
+            self.known = version, super().expr
+        return self.known[1]
 
     def maybe_as_int(self) -> int | None:
         return int(formula) if (formula := self.expr).is_Integer else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from shardfuse.errors import ShardingError
 from shardfuse.ir import ops
@@ -71,7 +71,8 @@ class TensorView(Val):
     def set_shape(self, shape: Domain) -> None:
         """With no transforms."""
         self.logical_shape, self._domain, self.form = shape, None, None
-        self.extents: Shape = tuple([size for size in shape if not isinstance(size, Reduced)])
+        kept = tuple([size for size in shape if not isinstance(size, Reduced)])
+        self.extents: Shape = cast(Shape, shape) if len(kept) == len(shape) else kept
 
     def set_form(self, form: Form) -> None:
         """Its transforms are then those that `set_layout` would write."""

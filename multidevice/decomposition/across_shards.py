@@ -23,7 +23,7 @@ from shardfuse.ir.tiling import MeshLevel, in_blocks, is_ragged
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 from shardfuse.multidevice.decomposition.stacking import builder_for, longest_shard, stacked
 from shardfuse.multidevice.decomposition.statistics import merge_statistics
-from shardfuse.multidevice.propagation.propagate import propagate
+from shardfuse.multidevice.propagation.propagate import lay_out
 from shardfuse.segmenter.rewrites import welford_in_two_passes
 
 _REDUCTION_OF = {scan: reduction for reduction, scan in ops.SCANS.items()}
@@ -52,7 +52,7 @@ def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
             (_topk if site.expr.op is ops.TOPK else _scan)(site)
 
     if chosen := set(filter(pays, fusion.exprs())):
-        fusion = propagate(rewrite(fusion, rule))
+        fusion = lay_out(rewrite(fusion, rule))
     return merge_statistics(fusion, sizes)
 
 

@@ -7,7 +7,7 @@ What is left to communicate is a `set`, or a reduction of axes that hold one par
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from shardfuse.ir import ops
@@ -29,7 +29,11 @@ from shardfuse.multidevice.decomposition.experts import routing
 from shardfuse.multidevice.decomposition.ordered_integers import as_carried, from_carried
 from shardfuse.multidevice.decomposition.resharder import Resharder
 from shardfuse.multidevice.decomposition.ring_attention import Ring, record_ring, ring_for
-from shardfuse.multidevice.propagation.propagate import operand_assignment, result_assignment
+from shardfuse.multidevice.propagation.propagate import (
+    is_chosen,
+    operand_assignment,
+    result_assignment,
+)
 from shardfuse.multidevice.resharding.reshard import after_reduction
 
 
@@ -65,6 +69,8 @@ class _Decomposer:
         self._resharder = Resharder(sizes)
         # For each sum across ranks, what the ranks hold before it.
         self._summands: dict[TensorView, TensorView] = {}
+        # By an Expr's form, how it runs, where there is nothing to weigh.
+        self._only_options: dict[Hashable, Assignment] = {}
         self._readers = original.readers()
 
     def run(self, is_long: Callable[[Extent, int], bool]) -> Fusion:
@@ -92,6 +98,9 @@ class _Decomposer:
             # It runs where its target lies, or its result, as a collective would lose the order.
             target = self._layouts[involved(expr)[slot]]
             return Assignment.unsharded(expr, target.mesh).following(slot, target)
+        key = expr.op, expr.attrs, *map(form_of, involved(expr)), is_chosen(results(expr)[0])
+        if (known := self._only_options.get(key)) is not None:
+            return known
         options = [result_assignment(expr, self._layouts)]
         if operands(expr):
             options.append(theirs := operand_assignment(expr, self._layouts))
@@ -100,7 +109,7 @@ class _Decomposer:
                 # An operand moves either way, and moving another may spare the partial results.
                 options.append(result_assignment(expr, self._layouts, keeps_reductions=False))
         if all(option == options[0] for option in options):
-            return options[0]
+            return self._only_options.setdefault(key, options[0])
         return min(options, key=lambda option: self._bytes_moved(expr, option))
 
     def _compute(self, expr: Expr, inputs: list[Val], outputs: list[TensorView]) -> None:

@@ -24,7 +24,7 @@ from shardfuse.ir.ops.shapes import with_size
 from shardfuse.ir.tiling import is_ragged, ways
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 from shardfuse.multidevice.decomposition.stacking import builder_for, longest_shard, stacked
-from shardfuse.multidevice.propagation.propagate import propagate
+from shardfuse.multidevice.propagation.propagate import lay_out
 
 _KEEPING_AN_AXIS = (ops.BROADCAST, ops.RESHAPE)
 
@@ -46,7 +46,7 @@ def merge_statistics(fusion: Fusion, sizes: Sizes) -> Fusion:
         else:
             site.keep()
 
-    return propagate(rewrite(fusion, rule))
+    return lay_out(rewrite(fusion, rule))
 
 
 def _first_pass(second: Expr) -> Expr | None:

@@ -21,9 +21,15 @@ from shardfuse.multidevice.resharding.reshard import beyond_common
 Layouts = dict[TensorView, Layout]
 
 
-def propagate(original: Fusion, moves: Mapping[str, DeviceMesh] | None = None) -> Fusion:
-    """`moves` names the results of `set`s that have a mesh, and a sharding that is still open."""
-    fusion = copy_fusion(original)
+def propagate(original: Fusion) -> Fusion:
+    return lay_out(copy_fusion(original))
+
+
+def lay_out(fusion: Fusion, moves: Mapping[str, DeviceMesh] | None = None) -> Fusion:
+    """The same in place, for a pass that has just made the Fusion.
+
+    `moves` names the results of `set`s that have a mesh, and a sharding that is still open.
+    """
     meshed = {tensor: layout_of(tensor) for tensor in fusion.tensors() if tensor.mesh is not None}
     fixed = {tensor: layout for tensor, layout in meshed.items() if is_chosen(tensor)}
     default = next(iter(meshed.values())).mesh if meshed else DeviceMesh([0])
@@ -64,6 +70,8 @@ def operand_assignment(
 def by_priority(expr: Expr, layouts: Mapping[TensorView, Layout]) -> list[tuple[int, Layout]]:
     """The slots and layouts of the operands that have one, in the order that they claim."""
     claims = [(slot, layouts[x]) for slot, x in enumerate(operands(expr)) if x in layouts]
+    if len(claims) < 2:
+        return claims
     if (priority := expr.op.priority) is not None:
         return sorted(claims, key=lambda claim: priority.index(claim[0]))
 
@@ -122,13 +130,15 @@ class _Propagation:
         known = [x for x in made if x in layouts or x in self._requested_layouts] or made
         for tensor in known:
             self._settle(tensor)
-        for tensor in made:
-            layouts.setdefault(tensor, Layout.replicated(layouts[known[0]].mesh, tensor.ndim))
+        for tensor in (tensor for tensor in made if tensor not in layouts):
+            layouts[tensor] = Layout.replicated(layouts[known[0]].mesh, tensor.ndim)
 
     def _settle(self, tensor: TensorView) -> None:
         requested = self._requested_layouts.get(tensor, [])
         mesh = requested[0].mesh if requested else self._default
-        layout = self._layouts.setdefault(tensor, Layout.replicated(mesh, tensor.ndim))
+        layout = self._layouts[tensor] = self._layouts.get(tensor) or Layout.replicated(
+            mesh, tensor.ndim
+        )
         if tensor not in self._fixed and tensor.producer is not None:
             self._layouts[tensor] = _refined(layout, requested, tensor not in self._outputs)
 
@@ -140,8 +150,7 @@ class _Propagation:
             if is_reduced and wanted == self._layouts[tensor]:
                 continue  # it would do as well with shards
             # What a cat takes of a piece is no layout to keep it in.
-            axes = tuple(() if has_window(levels) else levels for levels in wanted.axes)
-            allowed = self._allowed(tensor, Layout(wanted.mesh, axes))
+            allowed = self._allowed(tensor, _without_windows(wanted))
             self._requested_layouts.setdefault(tensor, []).append(allowed)
 
     def _allowed(self, tensor: TensorView, layout: Layout) -> Layout:
@@ -155,6 +164,14 @@ class _Propagation:
         if not self._before_offsets:
             return layout
         return Layout(layout.mesh, tuple(map(allowed, layout.axes)))
+
+
+def _without_windows(layout: Layout) -> Layout:
+    if not any(map(has_window, layout.axes)):
+        return layout
+    return Layout(
+        layout.mesh, tuple(() if has_window(levels) else levels for levels in layout.axes)
+    )
 
 
 def grouped_products(exprs: Sequence[Expr]) -> dict[int, Expr]:
@@ -181,6 +198,8 @@ def result_assignment(
 
 def _refined(layout: Layout, candidates: Sequence[Layout], unanimous: bool) -> Layout:
     """Adds the candidates' shardings. An axis that one consumer wants whole is best left so."""
+    if all(candidate.axes in (layout.axes, ((),) * len(layout.axes)) for candidate in candidates):
+        return layout
     axes = list(layout.axes)
     # Ragged rows are worth a move for the readers that would take blocks.
     for axis in range(len(axes)):

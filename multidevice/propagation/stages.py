@@ -20,7 +20,7 @@ from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.transforms.rewrite import Site, rewrite
 from shardfuse.multidevice.cost import typical_bytes
 from shardfuse.multidevice.propagation.min_cut import min_cut
-from shardfuse.multidevice.propagation.propagate import is_chosen, propagate
+from shardfuse.multidevice.propagation.propagate import is_chosen, lay_out, propagate
 
 Homes = dict[Expr, DeviceMesh]
 Pair = tuple[DeviceMesh, DeviceMesh]
@@ -46,7 +46,7 @@ def propagate_over_stages(fusion: Fusion) -> Fusion:
     _shorten_crossings(homes, pinned, _nets(fusion, homes, fixed))
     ranks = set().union(*meshes.values())
     everyone = next((m for m, own in meshes.items() if own == ranks), DeviceMesh(sorted(ranks)))
-    return propagate(*_with_moves(fusion, homes, fixed, everyone))
+    return lay_out(*_with_moves(fusion, homes, fixed, everyone))
 
 
 def _is_on_all(tensor: TensorView, stages: Collection[DeviceMesh]) -> bool:

@@ -10,14 +10,15 @@ the same elements, which for an all-gather of blocks means a piece of every rank
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment, is_resharding, joins_parts
 from shardfuse.ir.extent import Extent, Shape, exact_quotient
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.layout import Layout, layout_of
+from shardfuse.ir.graph.layout import Layout, form_of, layout_of
 from shardfuse.ir.graph.loops import RING_INDEX, index_name
 from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
 from shardfuse.ir.graph.values import Expr, outermost_runs
@@ -52,6 +53,12 @@ def open_level(chunks: Layout) -> tuple[int, StreamLevel]:
 
 
 def at_step(chunks: Layout, step: Extent) -> Layout:
+    return _at_step(chunks, step, id(chunks.mesh))
+
+
+@lru_cache(maxsize=1 << 10)
+def _at_step(chunks: Layout, step: Extent, identity: int) -> Layout:
+    """`identity` is the mesh's, as equal meshes may differ in their names."""
     axis, level = open_level(chunks)
     levels = (replace(level, step=step) if other == level else other for other in chunks.axes[axis])
     return chunks.with_axis(axis, tuple(levels))
@@ -152,15 +159,19 @@ def _inside_loops(may_pass: MayPass) -> MayPass:
 def _follow(fusion: Fusion, seeds: Seeds, may_pass: MayPass) -> Stream:
     stream, outputs = Stream(), set(fusion.outputs())
     exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
+    known: dict[Hashable, ChunkStrategy | None] = {}
 
     def take(expr: Expr, candidates: Sequence[tuple[int, Layout]]) -> None:
         """The first that passes through the Expr. Each is a slot, and that tensor's chunks."""
         keeps_order = expr.op.fixes_memory_order and expr.outputs[0] in outputs
         stays_whole = keeps_order or expr.op.updates is not None
-        if candidates and not stays_whole and may_pass(expr) and not _has_ragged_rows(expr):
+        if not candidates or stays_whole or not may_pass(expr):
+            return
+        if (key := (expr.op, expr.attrs, *map(form_of, involved(expr)), *candidates)) not in known:
             strategies = (_through(expr, *candidate, stream.missed) for candidate in candidates)
-            if strategy := next(filter(None, strategies), None):
-                stream.strategies[expr] = strategy
+            known[key] = None if _has_ragged_rows(expr) else next(filter(None, strategies), None)
+        if strategy := known[key]:
+            stream.strategies[expr] = strategy
 
     # Forward: what is made in chunks is read in them.
     made: dict[TensorView, Layout] = {}

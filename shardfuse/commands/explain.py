@@ -1,6 +1,7 @@
 """`shardfuse explain`: runs a script as one rank of a job of any size, and prints its plans."""
 
 import atexit
+import gc
 import re
 import runpy
 import sys
@@ -33,6 +34,8 @@ def main(size: int, rank: int, program: Sequence[str], is_module: bool, html: Pa
         is_command = sys.argv[1:2] == ["explain"]
         sandbox = Sandbox(is_final=is_command)
         (atexit.register if is_command else stack.callback)(sandbox.close)
+        if is_command:  # the last collection would spend seconds on the plans of a large model
+            atexit.register(gc.freeze)
         if (folder := read_options().dump_dir) is not None:
             stack.callback(_keep, sandbox, folder.absolute() / f"rank{rank}.txt")
         try:

@@ -23,6 +23,7 @@ from shardfuse.frontend.pytorch.torch_private import (
     DynamicOutputShapeException,
     TorchDispatchMode,
     UnsupportedOperatorException,
+    can_decompose,
     current_autograd_node,
     disable_current_modes,
     has_kernel,
@@ -199,9 +200,10 @@ class Recording(TorchDispatchMode):
             return self._in_place(op, arguments, named)
         if is_mutable and (outs := [a.name for a in schema_of(op).arguments if a.is_out]):
             return self._into(op, arguments, named, outs)
-        with self:  # autograd spells most such ops out, but not inside a decomposition
-            if (composed := op.decompose(*arguments, **named)) is not NotImplemented:
-                return composed
+        if can_decompose(op):  # autograd spells most such ops out, but not inside a decomposition
+            with self:
+                if (composed := op.decompose(*arguments, **named)) is not NotImplemented:
+                    return composed
         if _is_effect(op, [*arguments, *named.values()]):
             return self._effect(op, arguments, named)
         if name == "index_put" and self.readings and self.readings.knows_masks(arguments[1]):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,12 +51,16 @@ class Node:
     is_effect: bool = False
     # For a random op that may run again: what it draws from, instead of a new seed.
     seed: tuple[Value, ...] = ()
+    operands: list[Value] = field(init=False, repr=False)
 
-    @cached_property
-    def operands(self) -> list[Value]:
-        given = (*self.arguments, *self.named.values(), self.seed)
-        items = (item for x in given for item in (x if isinstance(x, list | tuple) else [x]))
-        return [item for item in items if isinstance(item, Value)]
+    def __post_init__(self) -> None:
+        operands: list[Value] = []
+        for given in (*self.arguments, *self.named.values(), self.seed):
+            if type(given) is Value:
+                operands.append(given)
+            elif isinstance(given, list | tuple):
+                operands += [item for item in given if type(item) is Value]
+        object.__setattr__(self, "operands", operands)
 
     @property
     def name(self) -> str:
@@ -80,6 +84,7 @@ class Node:
         return not self.is_random and (self.is_view or is_elementwise or is_made)
 
 
+@cache
 def name_of(op: Any) -> str:
     """The key of its rule: `add` for every overload of aten.add, but `prims.add` and `mine.add`."""
     return op if isinstance(op, str) else str(op.overloadpacket).removeprefix("aten.")

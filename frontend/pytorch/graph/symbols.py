@@ -207,10 +207,15 @@ class Extents:
         self.symbols = symbols
         self._even_shares = even_shares
         self._names: dict[Any, str] = {}
+        self._extents: dict[Any, Extent] = {}
         self._evaluate: Callable[..., list[Any]] | None = None
 
     def of(self, size: Any) -> Extent:
-        return self._translated(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        if (formula := size.node.expr) not in self._extents:
+            self._extents[formula] = self._translated(formula)
+        return self._extents[formula]
 
     def known(self, numbers: Numbers) -> KnownSizes:
         self._evaluate = self._evaluate or self.symbols.compiled(list(self._names))
