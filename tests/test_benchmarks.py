@@ -153,3 +153,18 @@ def test_a_checkout_against_itself():
 def test_a_benchmark_of_memory_runs(ranks, command, report):
     job = launch("mpirun" if ranks > 1 else "python", ranks, *f"benchmarks/{command}".split())
     assert report in succeeded(job)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["first_step", "microbatches", "ring"])
+def test_the_benchmark_of_loops(case):
+    launcher, ranks = ("mpirun", 2) if case == "first_step" else ("python", 1)
+    printed = succeeded(launch(launcher, ranks, "benchmarks/loops.py", case, "4"))
+    assert len(list(map(float, printed.split()))) == ranks
+
+
+@pytest.mark.exhaustive
+def test_a_pipeline_of_large_layers_sends_one_tensor_each_way():
+    script = ["benchmarks/explain/llama_405b.py", "--layers", "14", "--stages", "4"]
+    printed = succeeded(launch("python", 1, "-m", "shardfuse", "explain", "-n", "64", *script))
+    assert "32 steps of t1" in printed and printed.count("send_recv") == 2

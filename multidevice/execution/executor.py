@@ -31,8 +31,9 @@ from shardfuse.multidevice.execution.planner import Planned, Planner, Request
 from shardfuse.multidevice.execution.sharding import Sharding
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.handoffs import Courier, Rehearsal
+from shardfuse.multidevice.host.binding import Binding
 from shardfuse.multidevice.host.call_seed import CallSeed
-from shardfuse.multidevice.host.emit import Binding, EmittedProgram
+from shardfuse.multidevice.host.emit import EmittedProgram
 from shardfuse.multidevice.plan_options import AUTO, PlanOptions
 from shardfuse.multidevice.propagation.unit_dimensions import widened_output_layouts
 from shardfuse.options import Options, read_options

@@ -25,7 +25,8 @@ from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops.attrs import ProductAttrs, SeedAttrs
 from shardfuse.multidevice.decomposition.attention_dropout import draws_by_shard
 from shardfuse.multidevice.global_plan import GlobalPlan
-from shardfuse.multidevice.host.emit import Binding, EmittedProgram, function_source
+from shardfuse.multidevice.host.binding import Binding
+from shardfuse.multidevice.host.emit import EmittedProgram, function_source
 from shardfuse.multidevice.host.host_ir import CountRows, Free, Step, allocated_by
 from shardfuse.runtime.cuda.graph import GraphedProgram, callers_own
 from shardfuse.runtime.kernels.kernel import Run

@@ -6,7 +6,6 @@ In a loop, such a global has an entry for each step, as has a variable that outl
 
 from __future__ import annotations
 
-import reprlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,20 +16,16 @@ from typing import Any, cast
 import torch
 
 from shardfuse.codegen.lowering.nest import Pointer
-from shardfuse.dump import Dumper
-from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all, product
+from shardfuse.ir.extent import Sizes, evaluate, product
 from shardfuse.ir.formats.printer import indented
 from shardfuse.ir.graph.loops import Loop, Scope, Task, indices_of
-from shardfuse.ir.graph.tensor_view import TensorView, results
-from shardfuse.ir.graph.values import Expr, Val
-from shardfuse.ir.ops import SEED
-from shardfuse.ir.ops.attrs import RowCountAttrs, SeedAttrs
+from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Val
 from shardfuse.launch.communicator import Communicator
-from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTransport
-from shardfuse.launch.transport import Kind, Transport
-from shardfuse.multidevice.decomposition.experts import row_counts
-from shardfuse.multidevice.host.call_seed import CallSeed
-from shardfuse.multidevice.host.exchange import IN_PLACE, Exchange
+from shardfuse.launch.transport import Kind
+from shardfuse.multidevice.host import binding as bound
+from shardfuse.multidevice.host.binding import Binding
+from shardfuse.multidevice.host.exchange import IN_PLACE
 from shardfuse.multidevice.host.failures import Failures
 from shardfuse.multidevice.host.host_ir import (
     Carry,
@@ -50,43 +45,11 @@ from shardfuse.multidevice.host.host_ir import (
     Wait,
     walk,
 )
-from shardfuse.multidevice.host.routed_exchange import RoutedExchange
 from shardfuse.multidevice.host.variables import ByStep, indexed_variables, wait_name
-from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.cpu.backend import for_results
-from shardfuse.runtime.cuda.uploads import uploaded
-from shardfuse.runtime.kernels.kernel import Backend, Run, Strided
-from shardfuse.runtime.library.calls import LIBRARY
-from shardfuse.runtime.library.grouped_products import group_ends
+from shardfuse.runtime.kernels.kernel import Run
 from shardfuse.runtime.scheduling.failures import can_fail
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
-from shardfuse.runtime.seeds import derived, seed_tensor
-from shardfuse.runtime.torch_types import TORCH_DTYPES
-
-# Wraps what runs a step, to measure it.
-Wrap = Callable[[Launch | LibraryCall | Post, Callable[..., Any], Sizes], Callable[..., Any]]
-
-
-@dataclass(frozen=True)
-class Binding:
-    sizes: Sizes
-    backend: Backend
-    transport: Callable[[bool], Transport]  # given whether it must be a private one
-    recorder: FlightRecorder
-    dump: Dumper
-    seed: CallSeed | None  # renewed before each call
-    # A user may destroy a borrowed backend, which would wait for a graph that captured it.
-    is_graphed: bool = False
-    wrap: Wrap = lambda step, function, sizes: function
-
-    def shape(self, tensor: TensorView) -> tuple[int, ...]:
-        return evaluate_all(tensor.extents, self.sizes)
-
-    def differs_only_in_sizes(self, other: Binding) -> bool:
-        def fixed(at: Binding) -> tuple[object, ...]:
-            return at.backend, at.recorder, at.wrap, at.seed, at.is_graphed
-
-        return not self.dump.names and not other.dump.names and fixed(self) == fixed(other)
 
 
 class _WatchedSizes(dict[str, int]):
@@ -161,7 +124,9 @@ class EmittedProgram:
         if self._latest is None:  # all at once, so that they compile side by side
             calls = {s.expr.op: s for s in self._steps if isinstance(s, LibraryCall)}
             with ThreadPoolExecutor() as pool:
-                routines = [pool.submit(_library_call, call, binding) for call in calls.values()]
+                routines = [
+                    pool.submit(bound.library_call, call, binding) for call in calls.values()
+                ]
                 binding.backend.bind(self.program.kernels, binding.sizes)
             for routine in routines:
                 routine.result()
@@ -212,7 +177,7 @@ class EmittedProgram:
 
     def _output(self, output: View | TensorView | None) -> str:
         if isinstance(output, TensorView):
-            return f"{self._global('zeros', partial(_zeros, output))}()"
+            return f"{self._global('zeros', partial(bound.zeros, output))}()"
         return "None" if output is None else self._view(output)
 
     def _maker(
@@ -231,7 +196,7 @@ class EmittedProgram:
             kind = "complex" if dtype.is_complex else "float" if dtype.is_floating else "int"
             return f"{name} = {kind}({name})"
         if value.is_host_scalar:
-            return f"{name} = {self._global('upload', _uploader)}({name})"
+            return f"{name} = {self._global('upload', bound.uploader)}({name})"
         return None
 
     def _statement(self, step: Step) -> str:
@@ -242,8 +207,7 @@ class EmittedProgram:
             case For():
                 return self._loop(step)
             case Carry(buffer, view) if view.buffer in self.program.inputs:  # it may be released
-                viewer = self._global("view", partial(_viewer, view))
-                return f"{variable(buffer)} = {viewer}({variable(view.buffer)})"
+                return f"{variable(buffer)} = {self._new_view(view)}"
             case Carry(buffer, view):
                 return f"{variable(buffer)} = {self._view(view)}"
             case Take(buffer, carried):
@@ -254,7 +218,7 @@ class EmittedProgram:
             case Alloc(buffer, reuse) if reuse is not None:
                 return f"{variable(buffer)} = {variable(reuse)}"
             case Alloc(buffer, _, strides):
-                allocator = partial(_allocator, self._shaped_as.get(buffer, buffer), strides)
+                allocator = partial(bound.allocator, self._shaped_as.get(buffer, buffer), strides)
                 return f"{variable(buffer)} = {self._maker('empty', step, allocator)}()"
             case Launch(kernel, pointers):
                 launch = self._global("launch", partial(self._launcher, step))
@@ -274,7 +238,7 @@ class EmittedProgram:
                 self._in_flight += [wait_name(step)] * (not self._scope)
                 return f"{self._variable(wait_name(step))} = {poster}({', '.join(given)})"
             case CountRows(expr, offsets):
-                count = self._global("count", partial(_counter, expr))
+                count = self._global("count", partial(bound.counter, expr))
                 return f"resize({count}({self._view(offsets)}))"
             case Wait(post):
                 self._in_flight = [name for name in self._in_flight if name != wait_name(post)]
@@ -317,16 +281,16 @@ class EmittedProgram:
         return at.wrap(step, launch, at.sizes)
 
     def _caller(self, step: LibraryCall, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
-        call = _library_call(step, at)
+        call = bound.library_call(step, at)
         if self._failures and can_fail(step.expr):
-            made = [_strided(view, at) for view in step.outputs]
-            call = self._failures.deferring(call, lambda: [_filled(x, at) for x in made])
+            made = [bound.strided(view, at) for view in step.outputs]
+            call = self._failures.deferring(call, lambda: [bound.filled(x, at) for x in made])
         return at.wrap(step, call, at.sizes)
 
     def _poster(self, step: Post, at: Binding) -> Callable[..., object]:
         if step.communication.is_idle(at.sizes):
             return lambda source: lambda: source
-        return at.wrap(step, _poster(step, at, self._failures), at.sizes)
+        return at.wrap(step, bound.poster(step, at, self._failures), at.sizes)
 
     def _verdict(self, step: Verdict, at: Binding) -> Callable[..., None]:
         assert self._failures is not None
@@ -351,7 +315,11 @@ class EmittedProgram:
         has_same_shape = view.tensor.extents == view.buffer.extents
         if view.is_whole or (has_same_shape and self._is_row_major(view)):
             return self._variable(view.buffer.name)
-        return f"{self._global('view', partial(_viewer, view))}({self._variable(view.buffer.name)})"
+        return self._new_view(view)
+
+    def _new_view(self, view: View) -> str:
+        viewer = self._global("view", partial(bound.viewer, view))
+        return f"{viewer}({self._variable(view.buffer.name)})"
 
     def _is_row_major(self, view: View) -> bool:
         """Whether both it and its buffer are."""
@@ -422,108 +390,3 @@ def _reduced_in_place(steps: Sequence[Step]) -> dict[TensorView, TensorView]:
         if step.source and step.target and step.source.is_whole and step.may_overwrite
         if seen[step.source.buffer] == 1
     }
-
-
-def _uploader(at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
-    return partial(uploaded, device=at.backend.device)
-
-
-def _allocator(
-    tensor: TensorView, strides: Shape | None, at: Binding
-) -> Callable[[], torch.Tensor]:
-    shape = at.shape(tensor)
-    empty = at.backend.allocator(shape, TORCH_DTYPES[tensor.data_type])
-    if strides is None:
-        return empty
-    steps = evaluate_all(strides, at.sizes)
-    return lambda: empty().as_strided(shape, steps)
-
-
-def _zeros(tensor: TensorView, at: Binding) -> Callable[[], torch.Tensor]:
-    """For another mesh's result. It has the shape of a shard, and takes no memory."""
-    shape, zero = at.shape(tensor), at.backend.allocator((), TORCH_DTYPES[tensor.data_type])
-    return lambda: zero().zero_().expand(shape)
-
-
-def _counter(expr: Expr, at: Binding) -> Callable[[torch.Tensor], Sizes]:
-    counting = expr.attrs_as(RowCountAttrs).resized(lambda size: evaluate(size, at.sizes))
-    rows = evaluate(counting.rows, {})
-    return lambda offsets: row_counts(counting, group_ends(offsets, rows), {})
-
-
-def _viewer(view: View, at: Binding) -> Callable[[torch.Tensor], torch.Tensor]:
-    shape, offset = at.shape(view.tensor), evaluate(view.placement.offset, at.sizes)
-    if 0 in shape:
-        return lambda buffer: buffer.new_empty(shape)
-    strides = evaluate_all(view.placement.strides, at.sizes)
-    return lambda buffer: buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
-
-
-def _library_call(step: LibraryCall, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
-    if step.expr.op is SEED:
-        seed, number = at.seed, step.expr.attrs_as(SeedAttrs).number
-        assert seed is not None
-        if number:
-            return lambda: [seed_tensor(derived(seed.number, number), at.backend.device)]
-        return lambda: [seed.tensor.clone()]
-    function = LIBRARY[step.expr.op]
-    attrs = step.expr.attrs.resized(lambda size: evaluate(size, at.sizes))
-    given, made = ([_strided(view, at) for view in side] for side in (step.inputs, step.outputs))
-    if routine := at.backend.routine(step.expr.op, attrs, given, made):
-        return routine
-
-    def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        return list(map(_as_planned, function(inputs, attrs, len(made)), made))
-
-    return call
-
-
-def _strided(view: View, at: Binding) -> Strided:
-    strides = evaluate_all(view.placement.strides, at.sizes)
-    return Strided(at.shape(view.tensor), strides, TORCH_DTYPES[view.tensor.data_type])
-
-
-def _filled(planned: Strided, at: Binding) -> torch.Tensor:
-    shape, strides, dtype = planned
-    return torch.empty_strided(shape, strides, dtype=dtype, device=at.backend.device).zero_()
-
-
-def _as_planned(tensor: torch.Tensor, planned: Strided) -> torch.Tensor:
-    """A library chooses its result's order and precision, and later kernels count on the plan's."""
-    shape, strides, dtype = planned
-    is_in_order = (actual := tensor.stride()) == strides or all(
-        n == 1 or a == b for n, a, b in zip(shape, actual, strides, strict=True)
-    )
-    if is_in_order and tensor.dtype is dtype:
-        return tensor
-    return tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)
-
-
-def _waiting_in(communication: Communication) -> str:
-    team = reprlib.repr(list(communication.team))
-    return f"in {communication.kind} with ranks {team}, for {communication.cause}"
-
-
-def _poster(step: Post, at: Binding, failures: Failures | None) -> Callable[..., object]:
-    communication, transport = step.communication, at.transport(at.is_graphed)
-    watched = WatchedTransport(transport, at.recorder, partial(_waiting_in, communication))
-    result = results(communication.expr)[0]
-    exchange: Exchange | RoutedExchange
-    if communication.is_routed:
-        exchange = RoutedExchange(communication, at.sizes, watched, step.is_overlapped, failures)
-        traffic = ""
-    else:
-        transfer = communication.transfer(at.sizes, step.is_overlapped)
-        shapes, dtype = step.local_shapes(at.sizes), TORCH_DTYPES[result.data_type]
-        exchange = Exchange(transfer, shapes, dtype, at.backend, watched, step.may_overwrite)
-        sent, received = (sum(x.slots) * dtype.itemsize for x in (transfer.sent, transfer.received))
-        traffic = f", {sent} bytes in, {received} bytes out"
-    if "communication" not in at.dump.names:
-        return exchange.post
-    line = f"{step}\n  backend={transport.name}{traffic}\n  {communication.cause}"
-
-    def post_and_dump(*given: Any) -> object:
-        at.dump("communication", lambda: line)
-        return exchange.post(*given)
-
-    return post_and_dump

@@ -189,3 +189,13 @@ def test_a_loop_leaves_its_inputs_as_they_were_and_updates_after_it():
     for _ in range(2):
         torch.testing.assert_close(compiled(*shards, own).full(), step(x, weight, total))
     torch.testing.assert_close([own, *(shard.full() for shard in shards)], [total, x, weight])
+
+
+def test_a_residual_follows_its_layers_through_many_stages():
+    """In halves, the residual's cast is recorded after the layer's result, and must not lead."""
+    with dry_run(0, 3, print):
+        model, stages = Regressor(48, 4).bfloat16(), [sf.DeviceMesh([n]) for n in range(3)]
+        plan = {f"blocks.{n}.*": (P(), stages[n // 16]) for n in range(48)}
+        model = sf.parallelize(model, sf.DeviceMesh(range(3)), plan, microbatches=2)
+        batch = torch.ones(2, 64, 4, dtype=torch.bfloat16)
+        assert len(model.explain(*batch).collectives) == 2 * 2 + 1  # and the loss
