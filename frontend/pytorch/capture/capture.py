@@ -133,7 +133,7 @@ class _Run:
         self._reach = Reach(inputs.snapshot)
         self._tracer = Tracer(self._reach, for_real, inputs.symbols.is_of_sizes)
         self._readings = breaking and Readings(breaking, inputs.symbols)
-        self.recording = FollowedRecording(inputs.lifted, self._readings, self._tracer)
+        self.recording = FollowedRecording(inputs, self._readings, self._tracer)
         self._stand_ins = StandIns(self.recording, self._tracer)
         # For each input: the real tensor, its stand-in, its value, and its history at the start.
         self._real: list[torch.Tensor] = []

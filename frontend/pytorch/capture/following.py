@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardfuse.frontend.pytorch.capture.aliases import Contents
 from shardfuse.frontend.pytorch.capture.attention import unannounced
+from shardfuse.frontend.pytorch.capture.inputs import Inputs
 from shardfuse.frontend.pytorch.capture.readings import Readings
 from shardfuse.frontend.pytorch.capture.recording import Recording
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
@@ -83,10 +84,8 @@ _WITH_SYMBOLS: dict[Any, Callable[..., Any]] = {
 
 
 class FollowedRecording(Recording):
-    def __init__(
-        self, stand_in: Callable[[Tensor], Tensor], readings: Readings | None, tracer: Tracer
-    ) -> None:
-        super().__init__(stand_in, readings)
+    def __init__(self, inputs: Inputs, readings: Readings | None, tracer: Tracer) -> None:
+        super().__init__(inputs.lifted, inputs.symbols, readings)
         self._tracer = tracer
 
     def __torch_dispatch__(

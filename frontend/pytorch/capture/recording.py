@@ -17,6 +17,7 @@ from shardfuse.frontend.pytorch.capture.precedents import Precedents
 from shardfuse.frontend.pytorch.capture.readings import Readings, is_never_true
 from shardfuse.frontend.pytorch.capture.reruns import Reruns
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, name_of
+from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.lowering.rules import RULES
 from shardfuse.frontend.pytorch.torch_private import (
     DataDependentOutputException,
@@ -53,7 +54,10 @@ class Recording(TorchDispatchMode):
     """
 
     def __init__(
-        self, stand_in: Callable[[torch.Tensor], torch.Tensor], readings: Readings | None
+        self,
+        stand_in: Callable[[torch.Tensor], torch.Tensor],
+        symbols: Symbols,
+        readings: Readings | None,
     ) -> None:
         super().__init__()
         self.readings = readings
@@ -62,7 +66,7 @@ class Recording(TorchDispatchMode):
         # Real tensors in the order that they were met, each with its value at the start.
         self.lifted_inputs: list[tuple[torch.Tensor, Value]] = []
         self.constants: set[int] = set()  # the ids of those that nothing else can change
-        self._stand_in = stand_in
+        self._stand_in, self._symbols = stand_in, symbols
         self._precedents = Precedents()
         # By id. Holding each tensor keeps its id from being used again.
         self._contents: dict[int, tuple[torch.Tensor, Contents]] = {}
@@ -127,6 +131,7 @@ class Recording(TorchDispatchMode):
         is_row_major = named.get("memory_format") is torch.contiguous_format or not node.operands
         for tensor, value in zip(results, node.results, strict=True):
             if value is not None:
+                self._symbols.fix_if_tangled(value.shape)
                 contents = Contents(value, base, node if base else None)
                 self._contents[id(tensor)] = tensor, contents
                 if is_row_major or len(value.shape) < 2:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import sympy
@@ -30,6 +30,7 @@ from shardfuse.multidevice.execution.arguments import KnownSizes
 # A value for each symbol, in the order that they were made. Those read at breaks come last.
 Numbers = Sequence[float]
 _DIVISIONS = (FloorDiv, Mod, PythonMod)
+_MOST_DIVISIONS = 4  # in one size that has a remainder
 
 
 class Broken(NamedTuple):
@@ -84,6 +85,13 @@ class Symbols:
     def is_of_sizes(self, number: Any) -> bool:
         """Whether it follows from the sizes of the inputs alone."""
         return bool(number.node.expr.free_symbols <= self._sizes.keys())
+
+    def fix_if_tangled(self, sizes: Iterable[Any]) -> None:
+        """Windows with padding nest divisions, and torch then takes seconds over each reshape. To
+        capture again for another size of image is far quicker."""
+        for formula in (size.node.expr for size in sizes if isinstance(size, torch.SymInt)):
+            for symbol in _tangled(formula):
+                int(self._sizes.get(symbol, 0))  # torch notes what is asked
 
     def is_true(self, relation: Any) -> bool:
         """In the call being captured. The capture serves only calls with the same answer."""
@@ -193,6 +201,14 @@ class Symbols:
             text = f"lambda {', '.join(map(str, self._all))}: [{printed}]"
             self._functions[key] = eval(text, dict(SYMPY_INTERP))
         return self._functions[key]
+
+
+@lru_cache(maxsize=1 << 10)
+def _tangled(formula: Any) -> tuple[sympy.Symbol, ...]:
+    divisions = formula.atoms(*_DIVISIONS)
+    symbols = {symbol for division in divisions for symbol in division.free_symbols}
+    is_tangled = len(divisions) > _MOST_DIVISIONS and formula.has(Mod, PythonMod)
+    return tuple(sorted(symbols, key=str)) if is_tangled else ()
 
 
 def _fixed_by(guard: Any) -> sympy.Symbol | None:

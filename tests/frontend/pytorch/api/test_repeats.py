@@ -12,7 +12,7 @@ from torch import nn
 import shardfuse as sf
 from examples.training import Regressor
 from tests.frontend.pytorch.one_device import as_on_one_device, filled
-from tests.frontend.pytorch.ranks import drawn, kinds, on_ranks
+from tests.frontend.pytorch.ranks import captures, drawn, kinds, on_ranks
 
 P = sf.P
 
@@ -117,3 +117,16 @@ def test_a_first_call_leaves_the_collector_as_it_was(is_enabled):
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("paddings", "count"), [(1, 1), (4, 2)])
+def test_a_size_that_is_padded_again_and_again_is_fixed(paddings, count):
+    def windows(x):
+        for width in (3, 2, 5, 4)[:paddings]:
+            x = F.pad(x, (0, -x.shape[0] % width)).view(-1, width).sum(1)
+        return x
+
+    compiled = sf.compile(windows, fullgraph=True)
+    for x in drawn([1000], [2080]):
+        torch.testing.assert_close(compiled(x), windows(x))
+    assert captures(compiled) == count
