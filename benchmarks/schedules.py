@@ -78,17 +78,17 @@ def chain(x, *weights):
     return x.square().mean()
 
 
-def pipeline_plans(ranks, microbatches, turns=1, schedule="1f1b"):
+def pipeline_plan(ranks, microbatches, turns=1, schedule="1f1b"):
     """Each rank has `turns` stages of one layer. The input has a gradient, so all do the same."""
+    stages = [sf.DeviceMesh([rank]) for rank in range(ranks)] * turns
+    weights = [sf.shard(torch.ones(WIDTH, WIDTH), stage, sf.P()) for stage in stages]
+    x = sf.shard(torch.ones(2 * microbatches, WIDTH), stages[0], sf.P())
+    step = sf.compile(chain, microbatches=microbatches, schedule=schedule)
+    return step.explain(*(tensor.requires_grad_() for tensor in (x, *weights)))
 
-    def explain(job):
-        stages = [sf.DeviceMesh([rank]) for rank in range(ranks)] * turns
-        weights = [sf.shard(torch.ones(WIDTH, WIDTH), stage, sf.P()) for stage in stages]
-        x = sf.shard(torch.ones(2 * microbatches, WIDTH), stages[0], sf.P())
-        step = sf.compile(chain, microbatches=microbatches, schedule=schedule)
-        return step.explain(*(tensor.requires_grad_() for tensor in (x, *weights)))
 
-    return simulate(ranks, explain)
+def pipeline_plans(ranks, microbatches, **options):
+    return simulate(ranks, lambda job: pipeline_plan(ranks, microbatches, **options))
 
 
 def idle_share(plans):

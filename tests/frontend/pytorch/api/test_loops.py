@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,11 @@ from shardfuse.errors import OptionError
 from shardfuse.multidevice.execution.dry_run import dry_run
 from shardfuse.multidevice.host.emit import EmittedProgram
 from shardfuse.multidevice.host.host_ir import Take, walk
+from shardfuse.multidevice.host.projection import project
+from shardfuse.multidevice.plan_options import PlanOptions
+from shardfuse.multidevice.scheduling.phases import phases
 from shardfuse.multidevice.simulator import simulate
+from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
 from tests.frontend.pytorch.api.test_parallelisms import seeded, trained
 from tests.frontend.pytorch.ranks import drawn, kinds, on_ranks
 from tests.schedules import backward_plan, most_microbatches_live
@@ -67,7 +72,7 @@ def test_a_schedule_is_idle_as_its_formula_says(name):
 
 @exhaustive
 @pytest.mark.parametrize("name", SCHEDULES)
-@pytest.mark.parametrize(("ranks", "microbatches"), [(2, 3), (3, 2), (5, 7), (16, 32), (64, 5)])
+@pytest.mark.parametrize(("ranks", "microbatches"), [(2, 3), (3, 2), (5, 7), (16, 17)])
 def test_a_schedule_runs_to_its_end(name, ranks, microbatches):
     """The simulator would report a deadlock under NCCL's order of matching."""
     options = dict(SCHEDULES[name][0])
@@ -82,6 +87,21 @@ def test_a_schedule_runs_to_its_end(name, ranks, microbatches):
         torch.testing.assert_close([x.local for x in found], gradients[job.rank() :: ranks])
 
     simulate(ranks, run)
+
+
+@exhaustive
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_on_64_ranks_has_no_deadlock(name):
+    """One plan is projected onto each rank, as 64 simulated ones would each make it for itself."""
+    options, formula = schedules.formulas(64, 128)[name]
+    with dry_run(0, 64, print):
+        plan = schedules.pipeline_plan(64, 128, **options)
+    fusion, rules = plan._fusion, SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
+    segmented = SegmentCandidateFinder.segment(fusion, options=rules, phases=phases(fusion, ()))
+    given = [None] * len(fusion.inputs()), PlanOptions(), rules, None
+    programs = (project(segmented, rank, *given, verify=True) for rank in range(64))
+    plans = [replace(plan, _program=program) for program in programs]
+    assert schedules.idle_share(plans) == pytest.approx(formula)
 
 
 @pytest.mark.parametrize(("layers", "schedule"), [(4, "1F1B"), (4, "zero-bubble")])
