@@ -221,7 +221,7 @@ def test_check_finds_copies_that_differ():
 
 def test_check_names_the_first_value_that_differs(monkeypatch):
     planted = {ops.SCANS[ops.SUM]: lambda given, *_: [given[0].cumsum(1) + (len(given[0]) < 4)]}
-    monkeypatch.setattr("shardfuse.multidevice.host.emit.LIBRARY", planted)
+    monkeypatch.setattr("shardfuse.multidevice.host.binding.LIBRARY", planted)
     line = scaled_sums.__code__.co_firstlineno + 2
 
     @on_ranks(2)
