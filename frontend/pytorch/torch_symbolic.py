@@ -1,9 +1,10 @@
 """torch's private and experimental names for symbolic sizes. They take seconds to import."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property, partial
+from itertools import repeat
+from typing import Any, cast
 
-import sympy
 from torch._dynamo.source import ConstantSource, EphemeralSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
@@ -16,21 +17,31 @@ from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 
-def _remembering(name: str) -> Callable[..., Any]:
-    def method(self: Any, other: Any) -> Any:
-        key = (name, other) if type(other) is int else (name, other.pytype, other._expr)
-        if (known := self.answers.get(key)) is None:
-            known = self.answers[key] = remembering(getattr(SymNode, name)(self, other))
-        return known
+class _Results(dict[Any, Any]):
+    """Those of one method of one node, by its other operand. Looking one up runs no Python."""
 
-    return method
+    def __init__(self, method: Callable[[Any], Any]) -> None:
+        self._method = method
+
+    def __missing__(self, other: Any) -> Any:
+        key = other if type(other) is int else (other.pytype, other._expr)
+        self[other] = self[key] = self.get(key) or remembering(self._method(other))
+        return self[other]
 
 
-def _unless_settled(name: str) -> Callable[..., bool]:
+def _remembered(name: str) -> Any:
+    method = getattr(SymNode, name)
+    return cached_property(lambda node: _Results(partial(method, node)).__getitem__)
+
+
+def _asked_once(name: str) -> Callable[..., bool]:
+    """The first answer has left its guard, unless torch was told to leave none."""
+
     def method(self: Any, file: str, line: int) -> bool:
-        if self._expr is sympy.true or self._expr is sympy.false:
-            return self._expr is sympy.true
-        return bool(getattr(SymNode, name)(self, file, line))
+        answer = bool(getattr(SymNode, name)(self, file, line))
+        if not ShapeEnv._suppress_guards_tls():
+            vars(self)[name] = lambda file, line: answer
+        return answer
 
     return method
 
@@ -38,28 +49,50 @@ def _unless_settled(name: str) -> Callable[..., bool]:
 class _RememberingNode(SymNode):
     """Autograd compares and multiplies the same few sizes for every op, at 50 us each time."""
 
-    known: tuple[object, Any] = ("not yet", None)
-    wrap_int, add, sub, mul = map(_remembering, ("wrap_int", "add", "sub", "mul"))
-    eq, ne, lt, le, gt, ge = map(_remembering, ("eq", "ne", "lt", "le", "gt", "ge"))
-    sym_max, sym_and, sym_or = map(_remembering, ("sym_max", "sym_and", "sym_or"))
+    wrap_int, add, sub, mul = map(_remembered, ("wrap_int", "add", "sub", "mul"))
+    int_floordiv, mod = map(_remembered, ("int_floordiv", "mod"))
+    eq, ne, lt, le, gt, ge = map(_remembered, ("eq", "ne", "lt", "le", "gt", "ge"))
+    sym_min, sym_max = map(_remembered, ("sym_min", "sym_max"))
+    sym_and, sym_or = map(_remembered, ("sym_and", "sym_or"))
+    guard_bool, expect_true = map(_asked_once, ("guard_bool", "expect_true"))
+    guard_or_false, guard_or_true = map(_asked_once, ("guard_or_false", "guard_or_true"))
 
-    @property
+    @cached_property
     def expr(self) -> Any:
-        """torch's own asks sympy each time whether it is a number."""
-        version = len(self.shape_env.replacements) if self.shape_env else None
-        if self.known[0] != version:
-            self.known = version, super().expr
-        return self.known[1]
+        formula, environment = super().expr, cast(Any, self.shape_env)
+        environment.replacements.readers.append(self)
+        return formula
 
-    def maybe_as_int(self) -> int | None:
-        return int(formula) if (formula := self.expr).is_Integer else None
+    @cached_property
+    def maybe_as_int(self) -> Any:  # type: ignore[override]
+        return repeat(int(self.expr) if self.expr.is_Integer else None).__next__
 
-    guard_bool, expect_true = map(_unless_settled, ("guard_bool", "expect_true"))
-    guard_or_false, guard_or_true = map(_unless_settled, ("guard_or_false", "guard_or_true"))
+
+class _Replacements(dict[Any, Any]):
+    """What torch has found its symbols to be. Each new one outdates the nodes' formulas."""
+
+    def __init__(self) -> None:
+        self.readers: list[_RememberingNode] = []
+
+    def __setitem__(self, symbol: Any, formula: Any) -> None:
+        if self.get(symbol) != formula:
+            while self.readers:
+                known = vars(self.readers.pop())
+                known.pop("expr", None)
+                known.pop("maybe_as_int", None)
+        super().__setitem__(symbol, formula)
+
+
+def new_environment() -> ShapeEnv:
+    environment = ShapeEnv(
+        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+    )
+    environment.replacements = _Replacements()
+    return environment
 
 
 def remembering(node: Any) -> Any:
     """The very node, which from now on works out each formula only once."""
-    if type(node) is SymNode:
-        node.__class__, vars(node)["answers"] = _RememberingNode, {}
+    if type(node) is SymNode and node.shape_env:
+        node.__class__ = _RememberingNode
     return node

@@ -18,7 +18,7 @@ _RESHAPES = ("view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"
 _PIECES = ("split", "split_with_sizes", "unsafe_split")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Contents:
     value: Value
     # For a view: its base's contents, and the Node that made it from the base's value of that time.

@@ -185,10 +185,9 @@ def _seed(device: torch.device) -> torch.Tensor:
 
 def _like_a_kernels(shape: Sequence[int], model: torch.Tensor) -> torch.Tensor:
     """A tensor with its heads inside its positions in memory."""
-    *batch, rows, columns = shape
-    stored = model.new_empty(*batch[:-1], rows, *batch[-1:], columns)
-    made = stored.transpose(-2, -3) if batch else stored
-    return torch.empty_strided(made.shape, made.stride(), dtype=made.dtype, device=made.device)
+    *batch, rows, columns = range(len(shape))
+    order = *batch[:-1], rows, *batch[-1:], columns
+    return torch.empty_permuted(shape, order, dtype=model.dtype, device=model.device)
 
 
 class _Attention(torch.autograd.Function):

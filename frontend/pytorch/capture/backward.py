@@ -81,7 +81,7 @@ def record_backward(
     except RuntimeError as error:
         backward.failure = error.with_traceback(None)
     else:
-        backward.gradients = {x: recording.value(y.detach()) for x, y in totals.found.items()}
+        backward.gradients = {x: recording.value(y) for x, y in totals.found.items()}
     backward.nodes = recording.nodes[first:]
     return backward
 

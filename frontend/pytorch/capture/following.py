@@ -95,8 +95,8 @@ class FollowedRecording(Recording):
             return args[0].device
         with disable_torch_function():  # in a backward its modes are on, and would see each size
             if not self._tracer.is_following:
-                return super().__torch_dispatch__(op, types, args, kwargs)
-            return _unfollowed(self._tracer, super().__torch_dispatch__, op, types, args, kwargs)
+                return self.dispatch(op, args, kwargs)
+            return _unfollowed(self._tracer, self.dispatch, op, args, kwargs)
 
     def fake(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._contents:

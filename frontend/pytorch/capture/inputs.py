@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from shardfuse.frontend.pytorch.state.snapshot import Snapshot
 from shardfuse.frontend.pytorch.torch_private import (
     PARAMETER_MARK,
     FakeTensorMode,
+    another_fake,
     disable_functorch,
     disable_torch_function,
 )
@@ -39,6 +41,7 @@ class Inputs:
         # By a stand-in's id, the leaf at which its gradient arrives.
         self.leaves: dict[int, torch.Tensor] = {}
         self._varying = varying
+        self._fixed_empty = cache(self._empty)  # layers have weights of the same few shapes
         with self.mode:
             self.attributes_of_a_stand_in = {*vars(torch.empty(())), PARAMETER_MARK}
 
@@ -73,10 +76,13 @@ class Inputs:
             ranks = ways(distribution.layout.axes[axis]) if distribution else 1
             sizes[axis] = self.symbols.size(shape[axis], ranks, is_first=axis == 0)
         device = torch.device("cpu") if tensor.is_meta else tensor.device
+        empty = self._empty if any(is_dynamic) else self._fixed_empty
+        made = another_fake(empty(tuple(sizes), tensor.dtype, device))
+        return made.requires_grad_(tensor.requires_grad)
+
+    def _empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
         with self.mode:
-            return torch.empty(
-                sizes, dtype=tensor.dtype, device=device, requires_grad=tensor.requires_grad
-            )
+            return torch.empty(shape, dtype=dtype, device=device)
 
     def _held_number(self, path: str, value: float, number: int) -> Any:
         if path not in self._varying:

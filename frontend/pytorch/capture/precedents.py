@@ -11,15 +11,17 @@ from typing import Any
 
 import torch
 
+from shardfuse.frontend.pytorch.graph.nodes import Value
+from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.torch_private import another_fake
 from shardfuse.frontend.pytorch.torch_symbolic import remembering
 from shardfuse.runtime.torch_private import FakeTensor
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PLAIN = (
+_PLAIN = {
     *(int, float, bool, complex, str, type(None)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
+}
 
 
 class _NoForm(Exception):
@@ -29,47 +31,68 @@ class _NoForm(Exception):
 class Precedents:
     """For ops that update nothing. A result shares its storage with the earlier ones like it."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
         self._results: dict[Hashable, Any] = {}
+        # One Value stands for each form. Holding a tensor keeps its id from being used again.
+        self._forms: dict[Hashable, Value] = {}
+        self._forms_by_id: dict[int, tuple[torch.Tensor, Value]] = {}
 
     def run(self, op: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
         if op.namespace not in ("aten", "prims"):  # a user's shape function may read anything
             return op(*arguments, **named)
         try:
             settings = torch.get_default_dtype(), torch.is_inference_mode_enabled()
-            key = op, settings, tuple(named), _form([*arguments, *named.values()])
+            key = op, settings, tuple(named), self._key([*arguments, *named.values()])
         except _NoForm:
             return op(*arguments, **named)
         if key in self._results:
-            return _another(self._results[key])
+            return self._another(self._results[key])
         result = op(*arguments, **named)
         if all(map(_has_form, result if isinstance(result, list | tuple) else [result])):
-            self._results[key] = _another(result)  # the function may reshape its own in place
+            self._results[key] = self._another(result)  # the function may reshape its own in place
         return result
+
+    def value_like(self, tensor: torch.Tensor) -> Value:
+        model = self._form(tensor) if _has_form(tensor) else self._first_like(tensor)
+        return Value(model.shape, model.dtype)
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        """For one that has been reshaped in place."""
+        self._forms_by_id.pop(id(tensor), None)
+
+    def _key(self, given: Any) -> Any:
+        if (kind := type(given)) in _PLAIN:
+            return kind, given
+        if _has_form(given):
+            return self._form(given), given.is_conj(), given.is_neg()
+        if kind in _SYMBOLS:
+            return given.node.expr
+        if isinstance(given, list | tuple):
+            return tuple(map(self._key, given))
+        raise _NoForm
+
+    def _form(self, tensor: Any) -> Value:
+        if id(tensor) not in self._forms_by_id:
+            # torch makes its results' sizes afresh, and this is the first place to meet them.
+            sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+            formulas = (x if type(x) is int else remembering(x.node).expr for x in sizes)
+            if (key := (tensor.dtype, tensor.fake_device, *formulas)) not in self._forms:
+                self._forms[key] = self._first_like(tensor)
+            self._forms_by_id[id(tensor)] = tensor, self._forms[key]
+        return self._forms_by_id[id(tensor)][1]
+
+    def _first_like(self, tensor: torch.Tensor) -> Value:
+        self._symbols.fix_if_tangled(shape := tuple(tensor.shape))
+        return Value(shape, tensor.dtype)
+
+    def _another(self, result: Any) -> Any:
+        if isinstance(result, list | tuple):
+            return type(result)(map(self._another, result))
+        made = another_fake(result)
+        self._forms_by_id[id(made)] = made, self._form(result)
+        return made
 
 
 def _has_form(tensor: Any) -> bool:
     return type(tensor) is FakeTensor and tensor.constant is None and not tensor.is_sparse
-
-
-def _form(given: Any) -> Any:
-    if (kind := type(given)) in _PLAIN:
-        return kind, given
-    if kind in _SYMBOLS:
-        return given.node.expr
-    if isinstance(given, list | tuple):
-        return tuple(map(_form, given))
-    if not _has_form(given):
-        raise _NoForm
-    # torch makes its results' sizes afresh, and this is the first place to meet them.
-    sizes = (*given.shape, *given.stride(), given.storage_offset())
-    flags = given.dtype, given.fake_device, given.is_conj(), given.is_neg()
-    return flags, tuple(
-        [size if type(size) is int else remembering(size.node).expr for size in sizes]
-    )
-
-
-def _another(result: Any) -> Any:
-    if isinstance(result, list | tuple):
-        return type(result)(map(another_fake, result))
-    return another_fake(result)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -66,8 +67,7 @@ class Recording(TorchDispatchMode):
         # Real tensors in the order that they were met, each with its value at the start.
         self.lifted_inputs: list[tuple[torch.Tensor, Value]] = []
         self.constants: set[int] = set()  # the ids of those that nothing else can change
-        self._stand_in, self._symbols = stand_in, symbols
-        self._precedents = Precedents()
+        self._stand_in, self._precedents = stand_in, Precedents(symbols)
         # By id. Holding each tensor keeps its id from being used again.
         self._contents: dict[int, tuple[torch.Tensor, Contents]] = {}
         self._fakes: dict[int, torch.Tensor] = {}
@@ -81,7 +81,7 @@ class Recording(TorchDispatchMode):
         vars(self).clear()
 
     def add_input(self, tensor: torch.Tensor) -> Value:
-        self.assign(tensor, value := Value.like(tensor))
+        self.assign(tensor, value := self._precedents.value_like(tensor))
         return value
 
     def assign(self, tensor: torch.Tensor, value: Value) -> None:
@@ -103,7 +103,7 @@ class Recording(TorchDispatchMode):
         return self._fakes[id(tensor)]
 
     def contents(self, tensor: torch.Tensor) -> Contents:
-        return self._contents[id(self.fake(tensor))][1]
+        return (self._contents.get(id(tensor)) or self._contents[id(self.fake(tensor))])[1]
 
     def tensor_with(self, contents: Contents) -> torch.Tensor | None:
         return next((tensor for tensor, own in self._contents.values() if own is contents), None)
@@ -123,15 +123,15 @@ class Recording(TorchDispatchMode):
 
         Attention that `is_kept` does not run again when its checkpoint does.
         """
-        given = tuple(_each_tensor(x, self.value) for x in arguments)
-        options = {key: _each_tensor(x, self.value) for key, x in named.items()}
-        values = tuple(Value.like(x) if isinstance(x, torch.Tensor) else None for x in results)
+        value_of, like = self.value, self._precedents.value_like
+        given = tuple([_each_tensor(x, value_of) for x in arguments])
+        options = {key: _each_tensor(x, value_of) for key, x in named.items()} if named else {}
+        values = tuple([like(x) if isinstance(x, torch.Tensor) else None for x in results])
         node = self.reruns.add(Node(op, given, options, values, self.line()), is_kept)
         base = self.contents(arguments[0]) if node.is_view else None
         is_row_major = named.get("memory_format") is torch.contiguous_format or not node.operands
         for tensor, value in zip(results, node.results, strict=True):
             if value is not None:
-                self._symbols.fix_if_tangled(value.shape)
                 contents = Contents(value, base, node if base else None)
                 self._contents[id(tensor)] = tensor, contents
                 if is_row_major or len(value.shape) < 2:
@@ -154,12 +154,10 @@ class Recording(TorchDispatchMode):
             "lays memory out by itself; call it on x.clone(memory_format=torch.contiguous_format)"
         )
 
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if op.namespace == "prim" or not has_kernel(op.name()):
-            return op(*args)  # it asks for a device, a size or the like
-        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+    def dispatch(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if _is_question(op):
+            return op(*args)
+        if name_of(op) in ("lift_fresh", "lift_fresh_copy"):
             return self._constant(args[0])
         arguments = [_each_tensor(x, self.fake) for x in args]
         named = {key: _each_tensor(x, self.fake) for key, x in (kwargs or {}).items()}
@@ -290,6 +288,7 @@ class Recording(TorchDispatchMode):
             result = plain(*arguments, **named)
         if torch.Tag.inplace_view in op.tags:
             self._contents[id(target)] = target, self.contents(result)
+            self._precedents.forget(target)
             return op(*arguments, **named)
         return self._written(target, result)
 
@@ -343,6 +342,12 @@ class Recording(TorchDispatchMode):
         return line + RECOMPUTED * is_again
 
 
+@cache
+def _is_question(op: Any) -> bool:
+    """Whether it asks for a device, a size or the like."""
+    return op.namespace == "prim" or not has_kernel(op.name())
+
+
 def _is_effect(op: Any, arguments: Sequence[Any]) -> bool:
     """Whether it reads tensors, and neither returns nor updates any, as an assertion does."""
     schema = schema_of(op)
@@ -363,7 +368,9 @@ def _grouped_result(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *
 
 
 def _each_tensor(argument: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, torch.Tensor):
+        return change(argument)
+    if isinstance(argument, (list, tuple)):
         items = [change(x) if isinstance(x, torch.Tensor) else x for x in argument]
         return items if isinstance(argument, list) else tuple(items)
-    return change(argument) if isinstance(argument, torch.Tensor) else argument
+    return argument

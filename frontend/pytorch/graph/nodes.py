@@ -21,14 +21,10 @@ class CaptureError(ShardfuseError):
     """A function does something that cannot be recorded as a fixed program."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     shape: tuple[Any, ...]  # of ints and SymInts
     dtype: torch.dtype
-
-    @staticmethod
-    def like(tensor: torch.Tensor) -> Value:
-        return Value(tuple(tensor.shape), tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -38,9 +34,9 @@ class Given:
     leaf: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
-    """`op` is an ATen overload, or the name of one of our own rules."""
+    """`op` is an ATen overload, or the name of one of our own rules. It is never changed."""
 
     op: Any
     arguments: tuple[Any, ...]
@@ -52,19 +48,15 @@ class Node:
     # For a random op that may run again: what it draws from, instead of a new seed.
     seed: tuple[Value, ...] = ()
     operands: list[Value] = field(init=False, repr=False)
+    name: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        operands: list[Value] = []
-        for given in (*self.arguments, *self.named.values(), self.seed):
+        self.name, self.operands = name_of(self.op), []
+        for given in (*self.arguments, *self.named.values(), *self.seed):
             if type(given) is Value:
-                operands.append(given)
-            elif isinstance(given, list | tuple):
-                operands += [item for item in given if type(item) is Value]
-        object.__setattr__(self, "operands", operands)
-
-    @property
-    def name(self) -> str:
-        return name_of(self.op)
+                self.operands.append(given)
+            elif isinstance(given, (list, tuple)):
+                self.operands += [item for item in given if type(item) is Value]
 
     @property
     def is_view(self) -> bool:

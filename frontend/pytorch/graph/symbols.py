@@ -20,7 +20,7 @@ from shardfuse.frontend.pytorch.torch_symbolic import (
     Mod,
     PythonMod,
     PythonPrinter,
-    ShapeEnv,
+    new_environment,
     remembering,
 )
 from shardfuse.ir import extent
@@ -42,9 +42,7 @@ class Broken(NamedTuple):
 
 class Symbols:
     def __init__(self) -> None:
-        self.environment = ShapeEnv(
-            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
-        )
+        self.environment = new_environment()
         self._made: list[sympy.Symbol] = []
         self._sizes: dict[sympy.Symbol, Any] = {}
         self._sharded: list[tuple[Any, int]] = []

@@ -99,9 +99,11 @@ def _bytes_of(holder: Any) -> Any:
     return view.format, view.shape, view.tobytes()
 
 
-DICT = Access(
-    lambda x: {key: dict.get(x, key) for key in x}, dict.get, tuple, _put_item, _refill_dict
-)
+def _entries_of_dict(holder: Any) -> dict[Any, Any]:
+    return holder.copy() if type(holder) is dict else {key: dict.get(holder, key) for key in holder}
+
+
+DICT = Access(_entries_of_dict, dict.get, tuple, _put_item, _refill_dict)
 READ_ONLY_DICT = Access(dict, MappingProxyType.get, tuple)
 LIST = Access(
     lambda x: dict(enumerate(x)), lambda x, n, _: x[n], len, operator.setitem, _refill_list

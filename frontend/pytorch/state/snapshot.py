@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -126,9 +127,15 @@ class Snapshot:
     def _changed_keys(self, table: Table, now: dict[Any, Any]) -> list[Any]:
         """Other threads may change the entries that the function does not name."""
         before = self.before[table]
+        if not self._substitutes and _are_identical(before, now):
+            return []
         if "__path__" in now:  # an import adds to its package, for good
             before |= {key: x for key, x in now.items() if issubclass(type(x), ModuleType)}
         named = self.attribute_names if table.present is not None else ()
         used = (key for key in before | now if key in table.keys or key in named)
         left = {key: self._substitutes.get((table, key), before.get(key, MISSING)) for key in used}
         return [key for key, old in left.items() if now.get(key, MISSING) is not old]
+
+
+def _are_identical(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b)) and all(map(is_, a.values(), b.values()))

@@ -67,6 +67,7 @@ class Tracer:
         self._lent: tuple[dict[str, Any], str] | None = None
         # By id, which is quicker than a code object's hash. Holding the code keeps its id.
         self._roles: dict[int, tuple[CodeType, _Role]] = {}
+        self._trusted: set[int] = set()  # nearly every call is one of these
         self._unseen: dict[int, dict[int, Lookup]] = {}
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._running_once: ExitStack | None = None
@@ -106,14 +107,13 @@ class Tracer:
             sys.settrace(before)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if self._running_once is not None:
+        if id(code := frame.f_code) in self._trusted or self._running_once is not None:
             return None
-        code = frame.f_code
         if id(code) not in self._roles:
             self._roles[id(code)] = code, _role(frame)
         role = self._roles[id(code)][1]
         if role is _Role.TRUSTED:
-            return None
+            return self._trusted.add(id(code))
         if role is _Role.RUN_ONCE or code in self._reach.cached_code:
             return self._run_for_real(frame)
         if role is not _Role.FOLLOWED and not (frame.f_back and frame.f_back.f_trace):
