@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -11,8 +11,10 @@ from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.transforms.rewrite import topological_order
 from shardfuse.segmenter.rules import Pattern, pattern_of
 
+_POSITION, _PRODUCERS, _CONSUMERS = map(attrgetter, ("position", "producers", "consumers"))
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class Node:
     """Neighbours are dict keys, not a set, so that every rank walks them in the same order."""
 
@@ -34,7 +36,7 @@ def in_order(exprs: Iterable[Expr]) -> list[Expr]:
 
 
 def by_position(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=attrgetter("position"))
+    return sorted(nodes, key=_POSITION)
 
 
 class GroupGraph:
@@ -75,17 +77,26 @@ class GroupGraph:
         """The nodes on paths from one to the other, in order; None if they lie too far apart."""
         if last.position - first.position > 4 * limit:
             return None
-        ancestors = set(_between(last, first, attrgetter("producers")))
-        return [node for node in _descendants(first, last) if node in ancestors]
+        ancestors = set(_between(last, first, _PRODUCERS))
+        return by_position(filter(ancestors.__contains__, _between(first, last, _CONSUMERS)))
 
     def joined_only_directly(self, producer: Node, consumer: Node) -> bool:
         """Merging two nodes makes a cycle exactly when a path through a third joins them."""
-        return not any(consumer in node.consumers for node in _descendants(producer, consumer))
+        # One of the two searches mostly ends at once, where the other would cross every layer.
+        searches = (
+            _between(producer, consumer, _CONSUMERS),
+            _between(consumer, producer, _PRODUCERS),
+        )
+        for later, earlier in zip(*searches, strict=False):
+            if later in consumer.producers or earlier in producer.consumers:
+                return False
+        return True
 
     def merge(self, producer: Node, consumer: Node) -> Node:
         """`producer` is the earlier of the two. They need not be neighbours."""
         position = self._make_room(producer, consumer)
-        kept, gone = sorted((producer, consumer), key=lambda node: -len(node.exprs))
+        is_larger = len(producer.exprs) >= len(consumer.exprs)
+        kept, gone = (producer, consumer) if is_larger else (consumer, producer)
         if consumer in producer.consumers:
             del producer.consumers[consumer], consumer.producers[producer]
         for neighbour in gone.producers:
@@ -109,10 +120,12 @@ class GroupGraph:
 
     def _make_room(self, producer: Node, consumer: Node) -> int:
         """Reorders the nodes between the two so that both can share the returned position."""
-        after = _descendants(producer, consumer)
-        if not after:
+        if not any(node.position < consumer.position for node in producer.consumers):
             return consumer.position
-        before = _between(consumer, producer, attrgetter("producers"))
+        if not any(node.position > producer.position for node in consumer.producers):
+            return producer.position
+        after = by_position(_between(producer, consumer, _CONSUMERS))
+        before = by_position(_between(consumer, producer, _PRODUCERS))
         positions = sorted(node.position for node in (*before, *after, producer, consumer))
         for node, position in zip(before, positions, strict=False):
             node.position = position
@@ -121,18 +134,16 @@ class GroupGraph:
         return positions[len(before)]
 
 
-def _descendants(producer: Node, consumer: Node) -> list[Node]:
-    return _between(producer, consumer, attrgetter("consumers"))
-
-
-def _between(start: Node, end: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """The nodes reached from `start` that lie strictly between the two, by position."""
-    low, high = sorted((start.position, end.position))
+def _between(
+    start: Node, end: Node, neighbours: Callable[[Node], Iterable[Node]]
+) -> Iterator[Node]:
+    """The nodes reached from `start` that lie strictly between the two, the nearest first."""
+    low, high = min(start.position, end.position), max(start.position, end.position)
     found: set[Node] = set()
-    stack = [start]
-    while stack:
-        for node in neighbours(stack.pop()):
+    pending = [start]
+    for reached in pending:
+        for node in neighbours(reached):
             if low < node.position < high and node not in found:
                 found.add(node)
-                stack.append(node)
-    return by_position(found)
+                pending.append(node)
+                yield node

@@ -84,9 +84,10 @@ class Search:
 
     def _objection(self, nodes: Sequence[Node], rule: str, is_acyclic: bool) -> str | None:
         options = self.options
-        if any(node.exprs[0] in self.resharding for node in nodes):
+        firsts = [node.exprs[0] for node in nodes]
+        if not self.resharding.isdisjoint(firsts):
             return "a resharding stays alone"
-        if len({self.phases[node.exprs[0]] for node in nodes}) > 1:
+        if len(set(map(self.phases.__getitem__, firsts))) > 1:
             return "they are scheduled apart"
         if not options.only_segment_resharding_exprs and _crosses_segment_set(nodes):
             return "segment_set lies between"

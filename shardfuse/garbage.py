@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY_OBJECTS = 50_000
+
 
 class _Pauses:
     """Simulated ranks are threads, and the last one to leave starts the collector again."""
@@ -25,6 +27,9 @@ class _Pauses:
         try:
             yield
         finally:
+            # Left to itself, Python would walk a new graph once for each of two generations.
+            if self._count == 1 and self._was_enabled and gc.get_count()[0] > _MANY_OBJECTS:
+                gc.collect(1)
             with self._lock:
                 self._count -= 1
                 if not self._count and self._was_enabled:

@@ -54,6 +54,10 @@ def decompose(
     return _Decomposer(fusion, sizes, partial_dtype, widens_sums).run(is_long)
 
 
+def _form(expr: Expr) -> Hashable:
+    return expr.op, expr.attrs, *map(form_of, involved(expr)), *map(is_chosen, results(expr)[:1])
+
+
 class _Decomposer:
     _origin: Expr  # the one being rewritten
     _build: Builder
@@ -71,17 +75,20 @@ class _Decomposer:
         self._summands: dict[TensorView, TensorView] = {}
         # By an Expr's form, how it runs, where there is nothing to weigh.
         self._only_options: dict[Hashable, Assignment] = {}
+        self._local: set[Hashable] = set()  # those of them that need nothing moved
         self._readers = original.readers()
 
     def run(self, is_long: Callable[[Extent, int], bool]) -> Fusion:
         for expr in self._original.exprs():
-            source = expr.source if expr.op is ops.SET else f"{expr.source} (for {expr.op})"
-            self._origin, self._build = expr, Builder(self._fusion, source)
             inputs = [self._copies[value] for value in expr.inputs]
             outputs = [self._copies[value] for value in expr.outputs]
-            if expr.is_scalar or expr.op.is_on_shards:
+            is_local = _form(expr) in self._local and self._summands.keys().isdisjoint(inputs)
+            if is_local or expr.is_scalar or expr.op.is_on_shards:
                 self._fusion.append_like(expr, inputs, outputs)
-            elif expr.op is ops.IOTA:  # its operand has done its part
+                continue
+            source = expr.source if expr.op is ops.SET else f"{expr.source} (for {expr.op})"
+            self._origin, self._build = expr, Builder(self._fusion, source)
+            if expr.op is ops.IOTA:  # its operand has done its part
                 self._fusion.append_like(expr, [], outputs)
             elif expr.op is ops.SET:
                 self._move_into(tensors(inputs)[0], tensors(outputs)[0])
@@ -98,8 +105,7 @@ class _Decomposer:
             # It runs where its target lies, or its result, as a collective would lose the order.
             target = self._layouts[involved(expr)[slot]]
             return Assignment.unsharded(expr, target.mesh).following(slot, target)
-        key = expr.op, expr.attrs, *map(form_of, involved(expr)), is_chosen(results(expr)[0])
-        if (known := self._only_options.get(key)) is not None:
+        if (known := self._only_options.get(key := _form(expr))) is not None:
             return known
         options = [result_assignment(expr, self._layouts)]
         if operands(expr):
@@ -131,6 +137,8 @@ class _Decomposer:
             for slot, tensor in enumerate(outputs, len(operands(expr)))
         ]
         self._fusion.append_like(expr, placed, computed)
+        if (placed, computed) == (inputs, outputs) and (form := _form(expr)) in self._only_options:
+            self._local.add(form)
         for made, wanted in zip(computed, outputs, strict=True):
             if made is not wanted:
                 self._move_into(made, wanted)

@@ -4,7 +4,8 @@ Forward, each open result follows its op's operands, and the first claim on a me
 Backward, open operands take on the mesh and the sharding that their consumers compute in.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
@@ -67,6 +68,9 @@ def operand_assignment(
     return assignment
 
 
+_for_result = partial(operand_assignment, for_result=True)
+
+
 def by_priority(expr: Expr, layouts: Mapping[TensorView, Layout]) -> list[tuple[int, Layout]]:
     """The slots and layouts of the operands that have one, in the order that they claim."""
     claims = [(slot, layouts[x]) for slot, x in enumerate(operands(expr)) if x in layouts]
@@ -93,6 +97,8 @@ class _Propagation:
         self._exprs = [x for x in fusion.exprs() if not all(map(fixed.__contains__, involved(x)))]
         self._layouts, self._outputs = dict(fixed), set(fusion.outputs())
         self._requested_layouts: dict[TensorView, list[Layout]] = {}
+        # With the layouts whose ids are in the key.
+        self._assignments: dict[Hashable, tuple[Assignment, object]] = {}
         # Results of a collective, which can leave them sharded for less.
         self._joined: set[TensorView] = set()
         # By grouping, the Exprs that compute its offsets.
@@ -113,20 +119,33 @@ class _Propagation:
         return self._layouts
 
     def _follow_operands(self, expr: Expr, destination: DeviceMesh | None) -> None:
-        layouts, given = self._layouts, operands(expr)
+        layouts, given, made = self._layouts, operands(expr), results(expr)
         if destination and given[0] in layouts:
-            layouts[results(expr)[0]] = layouts[given[0]].on(destination)
-        elif any(tensor in layouts for tensor in given):
-            assignment = operand_assignment(expr, layouts, for_result=True)
-            if assignment.partial_over or (expr.op.is_linear and self._joined.issuperset(given)):
-                self._joined.update(results(expr))
-            for slot, tensor in enumerate(results(expr), len(given)):
+            layouts[made[0]] = layouts[given[0]].on(destination)
+        elif not layouts.keys().isdisjoint(given):
+            assignment = self._once(_for_result, expr)
+            if assignment.partial_over or (self._joined.issuperset(given) and expr.op.is_linear):
+                self._joined.update(made)
+            for slot, tensor in enumerate(made, len(given)):
                 layout = assignment.layout_without_windows(slot)
                 layouts.setdefault(tensor, self._allowed(tensor, layout))
+
+    def _once(self, assign: Callable[[Expr, Layouts], Assignment], expr: Expr) -> Assignment:
+        """Layers repeat their ops, and mostly with the very same layouts."""
+        if is_chosen(results(expr)[0]):
+            return assign(expr, self._layouts)
+        given = involved(expr)
+        held = tuple(map(self._layouts.get, given))
+        key = assign, expr.op, expr.attrs, *map(id, held), *[x.extents for x in given]
+        if (known := self._assignments.get(key)) is None:
+            known = self._assignments[key] = assign(expr, self._layouts), held
+        return known[0]
 
     def _settle_results(self, expr: Expr) -> None:
         """Those that nothing is known of take the mesh of the others."""
         layouts, made = self._layouts, results(expr)
+        if len(made) == 1:
+            return self._settle(made[0])
         known = [x for x in made if x in layouts or x in self._requested_layouts] or made
         for tensor in known:
             self._settle(tensor)
@@ -143,7 +162,7 @@ class _Propagation:
             self._layouts[tensor] = _refined(layout, requested, tensor not in self._outputs)
 
     def _request_operands(self, expr: Expr) -> None:
-        assignment = result_assignment(expr, self._layouts)
+        assignment = self._once(result_assignment, expr)
         for slot, tensor in enumerate(operands(expr)):
             wanted = assignment.layout(slot)
             is_reduced = tensor in self._joined and expr.op.kind is ops.OpKind.REDUCTION

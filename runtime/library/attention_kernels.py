@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 Tensors = Sequence[torch.Tensor]
 _FLASH, _EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 _CUDNN, _MATH = SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH
+_SWITCHES = threading.Lock()  # torch keeps them for the whole process
 # In elements: of head sizes and strides, of a bias' rows, and of efficient's log-sum-exp.
 _ALIGNMENT, _BIAS_ALIGNMENT, _SUMS_ALIGNMENT = 8, 16, 32
 
@@ -197,11 +199,13 @@ def _torchs_choice(params: _SdpaParams) -> SDPBackend:
         return row.expand(shape).requires_grad_(requires_grad)
 
     allowed = sdpa_kernel([*params.allowed, _MATH], set_priority=bool(params.dropout))
-    with torch.inference_mode(False), torch.enable_grad(), allowed:
+    with torch.inference_mode(False), torch.enable_grad(), _SWITCHES, allowed:
         query, key, value = (probe(shape, params.is_training) for shape in params.shapes)
         bias = probe((*query.shape[:-1], key.shape[-2])) if params.has_bias else None
         given = (query, key, value, bias, params.dropout, params.is_causal)
-        return SDPBackend(fused_sdp_choice(*given, enable_gqa=query.size(1) != key.size(1)))
+        choice = SDPBackend(fused_sdp_choice(*given, enable_gqa=query.size(1) != key.size(1)))
+    # Another thread may have switched cuDNN on meanwhile, and we give that no dropout.
+    return choice if choice in params.allowed else _MATH
 
 
 def _heads(tile: Tile) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

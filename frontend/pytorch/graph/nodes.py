@@ -65,21 +65,29 @@ class Node:
     @property
     def is_random(self) -> bool:
         """Whether it would give other results if it ran again."""
-        is_seeded = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
-        return self.op in ("seed", "rng_state") or (is_seeded and not self.seed)
+        return self.name in ("seed", "rng_state") or (_is_seeded(self.op) and not self.seed)
 
     @property
     def is_cheap(self) -> bool:
         """Whether running it again, inside a kernel, costs less than keeping its result."""
-        is_elementwise = torch.Tag.pointwise in getattr(self.op, "tags", ())
         is_made = not self.operands or self.name in _CHEAP
-        return not self.is_random and (self.is_view or is_elementwise or is_made)
+        return not self.is_random and (self.is_view or is_pointwise(self.op) or is_made)
 
 
 @cache
 def name_of(op: Any) -> str:
     """The key of its rule: `add` for every overload of aten.add, but `prims.add` and `mine.add`."""
     return op if isinstance(op, str) else str(op.overloadpacket).removeprefix("aten.")
+
+
+@cache
+def is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in getattr(op, "tags", ())
+
+
+@cache
+def _is_seeded(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def copied(node: Node, copies: dict[Value, Value]) -> Node:

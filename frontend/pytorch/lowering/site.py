@@ -50,7 +50,7 @@ class Rules(dict[str, Rule]):
         return register
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Site:
     """`shapes` and `dtypes` are those of the op's results."""
 
@@ -72,6 +72,8 @@ class Site:
         return self.dtypes[0]
 
     def cast(self, operand: Any, dtype: DataType) -> Any:
+        if type(operand) is TensorView and operand.data_type is dtype:
+            return operand
         return self.ops._cast(self.ops._value(fitting(operand, dtype)), dtype)
 
     def computed(self, operand: Any) -> Any:
@@ -96,9 +98,10 @@ class Site:
 
     def reshape(self, tensor: TensorView, shape: Shape) -> TensorView:
         """torch reshapes around every matrix product. Reshapes in a row are one, or none."""
-        source = unreshaped(tensor)
-        if shape in (tensor.extents, source.extents):
-            return tensor if shape == tensor.extents else source
+        if shape == tensor.extents:
+            return tensor
+        if shape == (source := unreshaped(tensor)).extents:
+            return source
         return self.ops._record_tensor(ops.RESHAPE, source, shape=shape)
 
     def permute(self, tensor: TensorView, axes: Sequence[int]) -> TensorView:

@@ -9,7 +9,7 @@ import torch
 
 from shardfuse.frontend.ops.operators import Operators
 from shardfuse.frontend.ops.recorder import RECORDED_LINE
-from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value
+from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, is_pointwise
 from shardfuse.frontend.pytorch.lowering.rules import RULES
 from shardfuse.frontend.pytorch.lowering.site import Declined, Site
 from shardfuse.frontend.pytorch.lowering.torch_calls import through_torch
@@ -43,12 +43,16 @@ class Translation:
         # By formula, the numbers that the host works out for each call.
         self.floats: dict[Any, Scalar] = {}
         self.constraints: dict[TensorView, tuple[P, DeviceMesh | None]] = {}
+        # By the id of a Value's shape, which Values of one form share. Holding one keeps the id.
+        self._shapes: dict[int, tuple[Shape, Value]] = {}
         self._extents = extents
         self._numbers = numbers
         self._microbatches = microbatches
 
     def shape(self, value: Value) -> Shape:
-        return tuple(map(self._extent, value.shape))
+        if id(value.shape) not in self._shapes:
+            self._shapes[id(value.shape)] = tuple(map(self._extent, value.shape)), value
+        return self._shapes[id(value.shape)][0]
 
     @staticmethod
     def dtype(value: Value, source: str) -> DataType:
@@ -63,7 +67,7 @@ class Translation:
         values = [value for value in node.results if value is not None]
         dtypes = [self.dtype(value, node.source) for value in values]
         shapes = list(map(self.shape, values))
-        seed = self._argument(node.seed)
+        seed = [self.tensors[value] for value in node.seed]
         at = Site(self.ops, node, shapes, dtypes, self._now, self._microbatches, seed)
         token = RECORDED_LINE.set(node.source)
         try:
@@ -76,8 +80,7 @@ class Translation:
 
     def _apply(self, at: Site) -> Any:
         node = at.node
-        is_elementwise = torch.Tag.pointwise in getattr(node.op, "tags", ()) and node.name in RULES
-        takes_elements = is_elementwise or node.name in _FILLS
+        takes_elements = (is_pointwise(node.op) and node.name in RULES) or node.name in _FILLS
         arguments = [self._argument(argument, takes_elements) for argument in node.arguments]
         if node.op == "constrain":
             self.constraints[placed := self.ops.set(arguments[0])] = node.arguments[1:]
@@ -92,7 +95,9 @@ class Translation:
         """An int that `is_element` is passed as a number, as a size costs more to change."""
         if isinstance(argument, Value):
             return self.tensors[argument]
-        if isinstance(argument, list | tuple):
+        if type(argument) is int:
+            return argument
+        if isinstance(argument, (list, tuple)):
             return list(map(self._argument, argument))
         if isinstance(argument, torch.SymInt) and not (is_element and self._is_number(argument)):
             size = self._extent(argument)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
 import shardfuse as sf
@@ -87,6 +88,14 @@ def test_a_kernels_own_dropout_is_the_same_in_the_backward(
     with as_on_a_gpu() as called:
         simulate(2, lambda _: with_dropout(SPECS[forward], SPECS[backward], dtype, causal))
     assert {name.removesuffix("_backward") for name, _ in called} == {kernel} - {None}
+
+
+def test_dropout_outlasts_a_thread_that_switches_cudnn_on(monkeypatch):
+    cudnn = SDPBackend.CUDNN_ATTENTION.value
+    monkeypatch.setattr("tests.stand_in_kernels.choose", lambda *_, **__: cudnn)
+    with as_on_a_gpu() as called:
+        simulate(2, lambda _: with_dropout(SPECS["heads"], SPECS["heads"], torch.float16, True))
+    assert not called
 
 
 def repeated(heads):
