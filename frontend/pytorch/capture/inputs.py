@@ -35,6 +35,7 @@ class Inputs:
     def __init__(self, varying: Collection[str]) -> None:
         self.symbols = Symbols()
         self.mode = FakeTensorMode(shape_env=self.symbols.environment, allow_non_fake_inputs=True)
+        self.mode.cache_enabled = False  # Precedents do that, and an entry costs as much as its op
         self.snapshot = Snapshot(self._held_number)
         # In the order of their symbols, which follow those of the arguments.
         self.held_numbers: list[HeldNumber] = []
