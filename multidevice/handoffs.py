@@ -16,10 +16,13 @@ Tag = Hashable
 
 @dataclass(frozen=True)
 class Handoffs:
-    # Inputs that are fetched before their first use, by position. A call passes meta tensors.
+    # Inputs that are fetched before their first use, and anew for each microbatch, by position.
+    # A call passes meta tensors.
     fetched: tuple[tuple[int, Tag], ...] = ()
     # Outputs that are delivered once they are made. A call returns None for them.
     delivered: tuple[tuple[int, Tag], ...] = ()
+    # The positions of those that may come as one term for each microbatch, to be added up.
+    in_terms: tuple[int, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.fetched or self.delivered)
@@ -44,4 +47,5 @@ class Courier(Protocol):
 class Rehearsal(Courier, Protocol):
     """A Courier that moves nothing, and lists what it would do."""
 
-    reports: list[Any]
+    def take_reports(self) -> list[Any]:
+        """Those that are new."""

@@ -64,7 +64,7 @@ class _RememberingNode(SymNode):
         return formula
 
     @cached_property
-    def maybe_as_int(self) -> Any:  # type: ignore[override]
+    def maybe_as_int(self) -> Any:
         return repeat(int(self.expr) if self.expr.is_Integer else None).__next__
 
 

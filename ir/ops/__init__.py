@@ -171,7 +171,9 @@ CARRY = _on_shards("carry", INDEXED, factors=factors.pointwise)
 NEXT = replace(CARRY, name="next")
 # Inside a loop: copies a step's chunk into a tensor, which is whole when the loop ends.
 JOIN_STEP = _on_shards("join_step", LIBRARY, attrs=AxisAttrs)
-OF_LOOPS = (CARRY, NEXT, JOIN_STEP)
+# Inside a loop: hands a step's term to the call's Courier. The result stands for their sum.
+DELIVER_STEP = replace(CARRY, name="deliver_step")
+OF_LOOPS = (CARRY, NEXT, JOIN_STEP, DELIVER_STEP)
 # The same from all the chunks at once, as files of version 1 have it. Each rank runs either as a
 # COPY_CHUNKS.
 JOIN_CHUNKS = replace(JOIN_STEP, name="join_chunks")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -28,6 +28,7 @@ from shardfuse.multidevice.host.host_ir import (
     For,
     HostProgram,
     Post,
+    Step,
     unrolled,
     walk,
 )
@@ -99,9 +100,15 @@ class _LoopReport:
 
     loop: For
     reporter: _Reporter
+    # What the Courier does, by the id of a handoff and the step.
+    errands: Mapping[tuple[int, int], Sequence[Report]] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Report]:
-        return (self.reporter.report(step, at) for step, at in self._running())
+        for step, at in unrolled([self.loop]):
+            if not isinstance(step, Work):
+                yield from self.errands.get((id(step), at[self.loop.loop.index]), ())
+            elif not (isinstance(step, Post) and step.communication.is_idle(at)):
+                yield self.reporter.report(step, at)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _LoopReport) and list(self) == list(other)
@@ -109,14 +116,8 @@ class _LoopReport:
     def __hash__(self) -> int:
         return len(self.loop.order)
 
-    def _running(self) -> Iterator[tuple[Work, Sizes]]:
-        for step, at in unrolled([self.loop]):
-            is_idle = isinstance(step, Post) and step.communication.is_idle(at)
-            if isinstance(step, Work) and not is_idle:
-                yield step, at
-
     def totals(self) -> Counter[str]:
-        totals: Counter[str] = Counter()
+        totals = _totals(itertools.chain.from_iterable(self.errands.values()))
         for scope, step in walk([self.loop]):
             indices = itertools.product(*(task.loop.steps for task in scope))
             if isinstance(step, Post):
@@ -135,12 +136,21 @@ class _LoopReport:
             if is_named := len(self.loop.tasks) > 1:
                 yield Entry("task", self.loop.letters[number], "", "", depth=1), None
             for step in steps:
-                rows: Iterable[tuple[Entry, Work | None]] = []
+                errands = self.errands.get((id(step), self.loop.loop.steps[0]), ())
+                rows: Iterable[tuple[Entry, Work | None]] = [(x._entry(), None) for x in errands]
                 if isinstance(step, For):
                     rows = _LoopReport(step, self.reporter).rows()
                 elif isinstance(step, Work):
                     rows = [(self.reporter.report(step, {})._entry(), step)]
                 yield from ((replace(x, depth=x.depth + 1 + is_named), work) for x, work in rows)
+
+
+def _totals(parts: Iterable[Report | _LoopReport]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for part in parts:
+        totals.update(part.totals() if isinstance(part, _LoopReport) else [part._entry().kind])
+        totals["bytes"] += part.nbytes if isinstance(part, CollectiveReport) else 0
+    return totals
 
 
 @dataclass(frozen=True)
@@ -206,10 +216,7 @@ class Plan:
                 yield part._entry(), self._host_steps.get(place)
 
     def _heading(self) -> str:
-        totals: Counter[str] = Counter()
-        for part in self._outline:
-            totals.update(part.totals() if isinstance(part, _LoopReport) else [part._entry().kind])
-            totals["bytes"] += part.nbytes if isinstance(part, CollectiveReport) else 0
+        totals = _totals(self._outline)
         return (
             f"Plan for rank {self.rank}: {totals['kernel']} kernels, "
             f"{totals['library']} library calls, "
@@ -286,9 +293,17 @@ def describe(
     gpu: Gpu,
     courier: Rehearsal | None = None,
 ) -> Plan:
-    steps: list[Any] = courier.reports if courier else []
+    steps: list[Report | _LoopReport] = []
     host_steps: dict[int, Work] = {}
     reporter = _Reporter(sizes, gpu)
+
+    def errands(step: Step) -> list[Report]:
+        if courier and isinstance(step, Fetch):
+            courier.fetch(step.tag)
+        elif courier and isinstance(step, Deliver):
+            courier.deliver(step.tag, None)
+        return courier.take_reports() if courier else []
+
     if courier:
         courier.begin(program.handoffs)
     for step in program.steps:
@@ -296,13 +311,14 @@ def describe(
             host_steps[len(steps)] = step
             steps.append(reporter.report(step, {}))
         elif isinstance(step, For):
-            steps.append(_LoopReport(step, reporter))
-        elif courier and isinstance(step, Fetch):
-            courier.fetch(step.tag)
-        elif courier and isinstance(step, Deliver):
-            courier.deliver(step.tag, None)
+            running = unrolled([step] if courier else [])
+            made = (((id(x), at[step.loop.index]), errands(x)) for x, at in running)
+            steps.append(_LoopReport(step, reporter, {key: own for key, own in made if own}))
+        else:
+            steps += errands(step)
     if courier:
         courier.end()
+        steps += courier.take_reports()
     return Plan(rank, tuple(steps), fusion, program, sizes, host_steps)
 
 

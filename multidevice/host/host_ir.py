@@ -308,7 +308,7 @@ class HostProgram:
     @property
     def handoffs(self) -> tuple[tuple[bool, Tag], ...]:
         """As `Courier.begin` takes them."""
-        steps = (step for step in self.steps if isinstance(step, Fetch | Deliver))
+        steps = (step for step, _ in unrolled(self.steps) if isinstance(step, Fetch | Deliver))
         return tuple((isinstance(step, Fetch), step.tag) for step in steps)
 
     @property

@@ -4,7 +4,6 @@ Posts never pass one another, so every rank keeps the one global order. Wherever
 are, a rank only waits for what all its team will post before they wait for anything later.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,9 +12,7 @@ from shardfuse.launch.transport import Kind
 from shardfuse.multidevice.host.host_ir import (
     CountRows,
     Drain,
-    Fetch,
     For,
-    Handoff,
     Pause,
     Post,
     Step,
@@ -30,8 +27,8 @@ from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall
 ROUNDS_IN_FLIGHT = 3
 
 
-def with_waits(steps: Sequence[Step], handoffs: Sequence[Handoff], pauses: bool) -> list[Step]:
-    ordered = _with_handoffs(_Waiter(steps).program(steps), handoffs)
+def with_waits(steps: Sequence[Step], pauses: bool) -> list[Step]:
+    ordered = _Waiter(steps).program(steps)
     if pauses:
         waits = (place for place, step in enumerate(ordered) if isinstance(step, Wait))
         ordered.insert(next(waits, len(ordered)), Pause())
@@ -112,19 +109,3 @@ def _depth(post: Post) -> int:
 def _is_needed(post: Post, step: Step) -> bool:
     written = step.written if isinstance(step, Alloc | Launch) else []
     return post.target in step.buffers or any(x in written for x in post.buffers)
-
-
-def _with_handoffs(steps: list[Step], handoffs: Sequence[Handoff]) -> list[Step]:
-    """A fetch comes just before its buffer's first use, and the others after the last."""
-    if not handoffs:
-        return steps
-    uses = [(buffer, place) for place, step in enumerate(steps) for buffer in step.buffers]
-    first, last = dict(reversed(uses)), dict(uses)
-    before: dict[int, list[Step]] = defaultdict(list)
-    for parting in (x for x in handoffs if not isinstance(x, Fetch)):
-        ends = (last[buffer] + 1 for buffer in parting.buffers if buffer in last)
-        before[next(ends, len(steps))].append(parting)
-    for fetch in (x for x in handoffs if isinstance(x, Fetch) and x.buffer in first):
-        before[first[fetch.buffer]].append(fetch)
-    merged = [x for place, step in enumerate(steps) for x in (*before[place], step)]
-    return merged + before[len(steps)]

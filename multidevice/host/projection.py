@@ -13,14 +13,28 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.loops import Loop, loop_at
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops import ASSIGN, CARRY, COPY_CHUNKS, COUNT_ROWS, JOIN_STEP, NEXT, OF_LOOPS
+from shardfuse.ir.ops import (
+    ASSIGN,
+    CARRY,
+    COPY_CHUNKS,
+    COUNT_ROWS,
+    DELIVER_STEP,
+    JOIN_STEP,
+    NEXT,
+    OF_LOOPS,
+)
+from shardfuse.multidevice.handoffs import Tag
+from shardfuse.multidevice.host.handing import (
+    only_in_microbatches,
+    with_fetches_in_tasks,
+    with_handoffs,
+)
 from shardfuse.multidevice.host.host_ir import (
     Carry,
     CountRows,
     Deliver,
     Fetch,
     For,
-    Handoff,
     HostProgram,
     Post,
     Release,
@@ -55,10 +69,10 @@ def project(
     verify: bool = False,
 ) -> HostProgram:
     """`strides` has an entry for each tensor input: None where it is row-major."""
-    whole, projector = (
-        segmented.fusion,
-        _Projector(segmented.fusion, rank, options, log, dump, verify),
-    )
+    whole, asked = segmented.fusion, plan_options.handoffs
+    returned = whole.returned()
+    tags = {returned[place]: tag for place, tag in asked.delivered}
+    projector = _Projector(whole, rank, tags, options, log, dump, verify)
     localizer, views = projector.localizer, projector.views
     inputs = [localizer.shard(v) if isinstance(v, TensorView) else v for v in whole.inputs()]
     for tensor, shard, given in zip(tensors(whole.inputs()), tensors(inputs), strides, strict=True):
@@ -67,19 +81,22 @@ def project(
     before_updates, at_end = _verdicts(segmented)
     steps = projector.block(segmented.groups, 0, before_updates)
     outputs: list[View | TensorView | None]
-    outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in whole.returned()]
-    asked = plan_options.handoffs
+    outputs = [views.get(tensor.name) or localizer.shard(tensor) for tensor in returned]
+    steps = with_waits(steps, plan_options.is_errand)
     fetches = [Fetch(tag, *tensors([inputs[place]])) for place, tag in asked.fetched]
+    repeated = only_in_microbatches(steps, fetches)
+    fetches = [fetch for fetch in fetches if fetch.buffer not in repeated]
     deliveries = []
     for place, tag in asked.delivered:
         output, outputs[place] = outputs[place], None
-        deliveries.append(Deliver(tag, output if isinstance(output, View) else None))
+        if returned[place] in tags:
+            deliveries.append(Deliver(tag, output if isinstance(output, View) else None))
     kept = {*tensors(inputs)} - {fetch.buffer for fetch in fetches}
     kept.update(output.buffer for output in outputs if isinstance(output, View))
     updated = (expr.inputs[1].name for expr in whole.exprs() if expr.op is ASSIGN)
     releases = map(Release, tensors(inputs[place] for place in plan_options.donated))
-    handoffs: list[Handoff] = [*fetches, *deliveries, *releases]
-    ordered = with_frees(with_waits(steps, handoffs, plan_options.is_errand), kept)
+    steps = with_handoffs(steps, [*fetches, *deliveries, *releases])
+    ordered = with_frees(with_fetches_in_tasks(steps, repeated), kept)
     program = HostProgram(
         tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked)
     )
@@ -92,10 +109,13 @@ Verdicts = Mapping[SegmentedGroup, Sequence[Verdict]]
 
 
 class _Projector:
+    """`tags` are those of the outputs that have yet to be delivered."""
+
     def __init__(
         self,
         whole: Fusion,
         rank: int,
+        tags: dict[TensorView, Tag],
         options: SegmentCandidateFinderOptions,
         log: Log | None,
         dump: Dumper,
@@ -104,7 +124,7 @@ class _Projector:
         self.localizer = Localizer(whole, rank)
         # By name, the shards that this rank has so far.
         self.views: dict[str, View] = {}
-        self._rank, self._dump, self._verify = rank, dump, verify
+        self._rank, self._tags, self._dump, self._verify = rank, tags, dump, verify
         self._schedule = partial(schedule, options=options, log=log, lowered=Lowered())
 
     def block(self, groups: Iterable[SegmentedGroup], depth: int, verdicts: Verdicts) -> list[Step]:
@@ -159,6 +179,8 @@ class _Projector:
         if expr.op is CARRY:
             (handing_on,) = (use for use in result.consumers if use.op is NEXT)
             return [Take(self._new_buffer(result), views[handing_on.outputs[0].name].buffer)]
+        if expr.op is DELIVER_STEP:
+            return [Deliver(self._tags.pop(result), views[expr.inputs[0].name])]
         if expr.op is NEXT:
             return self._carried(views[result.name].buffer, operands(expr)[1])
         copy = replace(expr, op=COPY_CHUNKS, attrs=Join(expr, self._rank).as_attrs())

@@ -32,7 +32,8 @@ Chunk = tuple[TensorView, Layout]
 
 
 class Looper:
-    """`terms` are sums over the steps whose parts go on one by one, and are added up later."""
+    """`terms` are sums over the steps whose parts go on one by one, and are added up later: by the
+    caller, if they lead to an output that is `delivered`."""
 
     _loop: Loop  # the one being written
 
@@ -42,7 +43,9 @@ class Looper:
         strategies: Mapping[Expr, ChunkStrategy],
         index: str,
         terms: Collection[TensorView] = (),
+        delivered: Collection[TensorView] = (),
     ) -> None:
+        self._delivered = delivered
         self._original, self._strategies, self._terms = original, strategies, terms
         self._index, self._step = index, symbol(index)
         self._fusion, self._copies = copy_values(original)
@@ -140,6 +143,8 @@ class Looper:
         if self.is_ring_sum(expr):
             first = at_step(self._chunking(expr).with_axis(0), self._loop.steps[0])
             return _neutral(build, ops.SUM, operands(expr)[0].data_type, result, first)
+        if result in self._delivered and self._reads_terms(expr):
+            return None
         if result in self._terms or not (self._reduces_steps(expr) or self._reads_terms(expr)):
             return None
         if expr.op.accumulator is not None:
@@ -186,6 +191,8 @@ class Looper:
             (result,) = results(expr)
             self._parts[result] = part = _like(build, result, layout_of(result))
             build.like(expr, inputs, [part])
+            if result in self._delivered:
+                build.define(self._copies[result], ops.DELIVER_STEP, part)
         elif self._reduces_steps(expr):
             self._accumulate(expr, inputs, build)
         elif expr in self._strategies:

@@ -18,7 +18,7 @@ from shardfuse.ir.ops.attrs import ProductAttrs
 from shardfuse.launch.transport import Kind
 from shardfuse.limits import MAX_CHUNKS
 from shardfuse.multidevice.cost import Rates, largest_shard, seconds_hidden
-from shardfuse.multidevice.plan_options import AUTO, RING, ZERO_BUBBLE, PlanOptions
+from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.multidevice.scheduling.chunks import loop_over_chunks
 from shardfuse.multidevice.scheduling.pipeline import is_transfer, loop_over_microbatches
@@ -83,7 +83,7 @@ def loop_over_streams(fusion: Fusion, marks: Sequence[Mark], options: PlanOption
         if form == forms[0] and not form[1]:
             stream = follow_around_loops(fusion, seeds)
             if options.microbatches > 1 or any(map(is_transfer, stream.strategies)):
-                fusion = loop_over_microbatches(fusion, stream, options.schedule == ZERO_BUBBLE)
+                fusion = loop_over_microbatches(fusion, stream, options)
                 continue
         stream = follow(fusion, seeds)
         fusion = loop_over_chunks(fusion, as_ring(fusion, stream) if form[1] else stream)

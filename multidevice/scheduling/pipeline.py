@@ -16,6 +16,7 @@ from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.loops import Loop
 from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
 from shardfuse.ir.graph.values import Expr, outermost_runs
+from shardfuse.multidevice.plan_options import ZERO_BUBBLE, PlanOptions
 from shardfuse.multidevice.scheduling.looping import Looper
 from shardfuse.multidevice.scheduling.schedules import Slot, arrange
 from shardfuse.multidevice.scheduling.streams import ChunkStrategy, Stream, new_index
@@ -52,12 +53,14 @@ def is_transfer(expr: Expr) -> bool:
     return expr.op is ops.SET and len({x.mesh for x in involved(expr)}) > 1 and is_resharding(expr)
 
 
-def loop_over_microbatches(fusion: Fusion, stream: Stream, splits_backward: bool) -> Fusion:
+def loop_over_microbatches(fusion: Fusion, stream: Stream, options: PlanOptions) -> Fusion:
     """Takes and returns a decomposed Fusion. The loops that it has end up inside the new ones."""
     if not (strategies := stream.without_free_views()):
         return fusion
-    index, terms = new_index(fusion), _scattered_terms(fusion, strategies)
-    looper = Looper(fusion, strategies, index, terms)
+    returned, splits_backward = fusion.returned(), options.schedule == ZERO_BUBBLE
+    delivered = {returned[place] for place in options.handoffs.in_terms}
+    index, terms = new_index(fusion), _scattered_terms(fusion, strategies, delivered)
+    looper = Looper(fusion, strategies, index, terms, delivered)
     count, units = looper.count(next(iter(strategies))), _units(fusion, strategies, terms)
     _choose_loops(units)
     for expr in (expr for expr in fusion.exprs() if expr.is_scalar):
@@ -79,10 +82,13 @@ def loop_over_microbatches(fusion: Fusion, stream: Stream, splits_backward: bool
     return looper.finish()
 
 
-def _scattered_terms(fusion: Fusion, strategies: Strategies) -> set[TensorView]:
+def _scattered_terms(
+    fusion: Fusion, strategies: Strategies, delivered: Collection[TensorView]
+) -> set[TensorView]:
     """The sums over the batch that only go on to be reduce-scattered, as FSDP's gradients do.
 
-    Each microbatch's part is scattered by itself, so that no rank holds the whole for long.
+    Each microbatch's part is scattered by itself, so that no rank holds the whole for long. A
+    Courier does that for those that are `delivered`.
     """
     readers, sums = fusion.readers(), set[TensorView]()
     scatters = []
@@ -90,9 +96,8 @@ def _scattered_terms(fusion: Fusion, strategies: Strategies) -> set[TensorView]:
         given = operands(expr)
         if expr in strategies:
             is_term = strategies[expr][-1] is None and expr.op.combine == "sum"
-            is_term &= expr.partial_axes > 0
         elif is_term := bool(given) and len(given) == len(expr.inputs) and sums.issuperset(given):
-            scatters += [expr] * _is_reduce_scatter(expr)
+            scatters += [expr] * (_is_reduce_scatter(expr) or expr.outputs[0] in delivered)
             is_term = expr.op.is_linear and not is_resharding(expr)
         if is_term and len(readers[expr.outputs[0]]) == 1:
             sums.update(results(expr))

@@ -114,7 +114,9 @@ class Program:
         if count > 1:
             mark_batch(fusion, [targets[value] for value in ports.data or targets], count)
         fetched = ((n, ports.fetched[x]) for n, x in enumerate(ports.inputs) if x in ports.fetched)
-        self.handoffs = Handoffs(tuple(fetched), tuple(ports.delivered.items()))
+        stored = set(ports.fetched.values())
+        in_terms = (place for place, tag in ports.delivered.items() if tag in stored)
+        self.handoffs = Handoffs(tuple(fetched), tuple(ports.delivered.items()), tuple(in_terms))
         donated = tuple(n for n, value in enumerate(ports.inputs) if value in ports.donated)
         options = replace(ports.plan_options, handoffs=self.handoffs, donated=donated)
         self.executor = Executor(fusion, plan_options=options)

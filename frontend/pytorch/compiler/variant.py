@@ -55,6 +55,7 @@ class Variant:
 
     With microbatches, one's backward must run before the last one's forward. So if the function
     has a loss, the forward also returns that loss' gradients, and the backward only scales them.
+    It delivers those of fetched inputs at once, and their Courier is left to scale them.
     """
 
     def __init__(
@@ -96,12 +97,15 @@ class Variant:
         if backward is not None and self._loss is not None:
             self._early, zeros = backward.given_only([self._loss])
             nodes, filled = [*nodes, *backward.nodes], dict.fromkeys(zeros, 0) | {self._loss: 1}
-        if backward is not None and list(backward.tangents.values()) != [self._loss]:
+        self.delivered_early = [x for x in self._early if x in handed.fetched]
+        delivered = {x: self._early.pop(x) for x in self.delivered_early}
+        if backward is not None and (delivered or list(backward.tangents.values()) != [self._loss]):
             self._choose_saved(backward)
+        early = self._early | delivered
         outputs = [
             *results.items(),
             *((value, Want.SAVED) for value in self.saved),
-            *((gradient, _for_gradient(self._inputs[x])) for x, gradient in self._early.items()),
+            *((gradient, _for_gradient(self._inputs[x])) for x, gradient in early.items()),
         ]
         ports = Ports(
             self._inputs | self._fetched_casts,
@@ -114,6 +118,7 @@ class Variant:
             capture.carried,
             casts={cast: x for cast, x in self._casts.items() if cast not in casts},
             fetched=self._tags,
+            delivered=self._deliveries(self.delivered_early, len(outputs) - len(delivered)),
         )
         self.forward = Program(nodes, ports, extents, numbers)
         self._backwards: Cache[Hashable, tuple[Program, list[int]]] = Cache(MAX_BACKWARDS)
@@ -143,29 +148,39 @@ class Variant:
         stashed: Sequence[torch.Tensor],
         tangents: Sequence[Placed | None],
         courier: Courier | None = None,
+        may_scale: bool = True,
     ) -> dict[int, Placed]:
         """By input. `stashed` has the kept inputs, then the forward's outputs after the results.
 
-        The latter are emptied.
+        The latter are emptied. Unless it `may_scale`, the forward's gradients go unused.
         """
         backward = self.capture.backward
         assert backward is not None
         pairs = zip(self.results, tangents, strict=True)
         arriving = {backward.tangents[y]: tangent for y, tangent in pairs if tangent is not None}
+        only_scales = may_scale and list(arriving) == [self._loss]
         if not arriving:
             if courier is not None:
                 courier.begin(())
                 courier.end()
             return {}
         where = {value: tangent.distribution for value, tangent in arriving.items()}
-        only_scales, count = list(arriving) == [self._loss], len(self.kept) + len(self.saved)
-        if (key := (call.plan, *where.items())) not in self._backwards:
-            self._backwards.put(key, self._program_for(call, numbers, where))
+        count = len(self.kept) + len(self.saved)
+        if (key := (call.plan, only_scales, *where.items())) not in self._backwards:
+            self._backwards.put(key, self._program_for(call, numbers, where, only_scales))
         program, places = self._backwards[key]
         given = [*(stashed[count:] if only_scales else stashed[:count])]
         given += [tangent.local for tangent in arriving.values()]
         found = zip(places, program.run(given, program.invocation(numbers), courier), strict=True)
         return {place: gradient for place, gradient in found if gradient.local is not None}
+
+    def scale_of(self, tangents: Sequence[Placed | None]) -> float | None:
+        """The loss' gradient, if no other result has one."""
+        assert self.capture.backward is not None
+        pairs = zip(self.results, tangents, strict=True)
+        arriving = {self.capture.backward.tangents[y]: x for y, x in pairs if x is not None}
+        only = [x.local for value, x in arriving.items() if value is self._loss]
+        return float(only[0]) if only and len(arriving) == 1 else None
 
     def explain_backward(
         self, call: Invocation, numbers: Numbers, courier: Rehearsal | None = None
@@ -179,22 +194,21 @@ class Variant:
             for result, (_, where, _) in results
             if (tangent := backward.tangents.get(result)) and loss in (None, tangent)
         }
-        program, _ = self._program_for(call, numbers, arriving)
+        program, _ = self._program_for(call, numbers, arriving, list(arriving) == [self._loss])
         return program.explain(None, program.invocation(numbers), courier)
 
     def _program_for(
-        self, call: Invocation, numbers: Numbers, arriving: Arriving
+        self, call: Invocation, numbers: Numbers, arriving: Arriving, only_scales: bool
     ) -> tuple[Program, list[int]]:
         """Also returns the places of the inputs whose gradients it makes."""
-        only_scales = list(arriving) == [self._loss]
         make = self._scaling if only_scales else partial(self._backward, call)
         nodes, ports, differentiated = make(arriving)
         ports = replace(ports, delivered=self._deliveries(differentiated))
         places = [self._places[value] for value in differentiated]
         return Program(nodes, ports, self._extents, numbers), places
 
-    def _deliveries(self, differentiated: Sequence[Value]) -> Mapping[int, Tag]:
-        numbered, delivered = enumerate(differentiated), self._handed.delivered
+    def _deliveries(self, differentiated: Sequence[Value], first: int = 0) -> Mapping[int, Tag]:
+        numbered, delivered = enumerate(differentiated, first), self._handed.delivered
         return {n: (self._places[x], x.dtype) for n, x in numbered if x in delivered}
 
     def _scaling(self, arriving: Arriving) -> Draft:

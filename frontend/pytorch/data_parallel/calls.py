@@ -15,10 +15,10 @@ from shardfuse.frontend.pytorch.compiler.function import Function
 from shardfuse.frontend.pytorch.compiler.program import Want
 from shardfuse.frontend.pytorch.compiler.variant import Handed, Variant
 from shardfuse.frontend.pytorch.data_parallel.model import Model, State
+from shardfuse.frontend.pytorch.data_parallel.rehearsal import RehearsedTraffic
 from shardfuse.frontend.pytorch.data_parallel.replica import with_data_parallel
 from shardfuse.frontend.pytorch.data_parallel.traffic import (
     Pass,
-    RehearsedTraffic,
     Traffic,
     Wanted,
 )
@@ -96,6 +96,8 @@ class ReplicaCall(PreparedCall):
 
     def __post_init__(self) -> None:
         self._casts: dict[Wanted, torch.Tensor] = {}
+        # By name, this rank's shards of the loss' gradients, if the forward has averaged them.
+        self._early: dict[str, torch.Tensor] = {}
 
     @cached_property
     def _state(self) -> State:
@@ -159,7 +161,7 @@ class ReplicaCall(PreparedCall):
 
     def backward(self, node: Any) -> Backward:
         model, state, names, casts = self.model, self._state, self._names, self._casts
-        prepared, name_of = self.prepared, self._namer()
+        prepared, name_of, early = self.prepared, self._namer(), self._early
         model.expect_backward(node)
         places = {name: place for place, name in names.items() if state[name].requires_grad}
 
@@ -169,9 +171,17 @@ class ReplicaCall(PreparedCall):
             found: dict[int, Placed] = {}
 
             def differentiate(traffic: Traffic) -> None:
+                variant = prepared.variant
+                scale = variant.scale_of(tangents) if early else None
+                # A mean cannot be scaled for each replica, so then the forward runs again.
+                may_scale = model.is_scaled_alike(scale) if early else not variant.delivered_early
+                while early:
+                    name, average = early.popitem()
+                    if may_scale and scale is not None:
+                        traffic.averages[name] = average if scale == 1 else average.mul_(scale)
                 with model.replica.communicator.as_instance():
                     given = prepared.invocation, prepared.numbers, stashed, tangents
-                    found.update(prepared.variant.gradients(*given, traffic))
+                    found.update(variant.gradients(*given, traffic, may_scale))
 
             if isinstance(model.replica.job, DryRun):
                 return {n: placed(torch.empty_like(state[name])) for name, n in places.items()}
@@ -189,11 +199,13 @@ class ReplicaCall(PreparedCall):
             traffic = Traffic(of)
         try:
             with replica.communicator.as_instance():
-                return program.run(held, self.prepared.invocation, traffic)
+                outputs = program.run(held, self.prepared.invocation, traffic)
         except Exception:
             if traffic is not None:
                 traffic.abandon()
             raise
+        self._early.update(traffic.averages if traffic else ())
+        return outputs[: len(outputs) - len(self.prepared.variant.delivered_early)]
 
     def _show(self, job: DryRun) -> None:
         variant, explain = self.prepared.variant, cache(self.explain)

@@ -24,7 +24,7 @@ from shardfuse.frontend.pytorch.torch_private import (
 )
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.multidevice.execution import replicas
-from shardfuse.multidevice.execution.agreement import Agreement, agreement_on
+from shardfuse.multidevice.execution.agreement import Agreement, agreement_on, lists_if_unlike
 
 State = Mapping[str, torch.Tensor]
 # Runs a program with this Courier, which gives it this replica's gradients.
@@ -72,7 +72,16 @@ class Model:
                 )
         is_shared = bool(updated) or has_stored(state)
         meet = self._meeting("a forward pass") if is_shared else None
-        return Pass(self.replica, state, name_of, meet, updated=updated)
+        return Pass(
+            self.replica, state, name_of, meet, updated=updated, averages=True,
+            gradient_dtype=self.gradient_dtype, is_forward=True,
+        )  # fmt: skip
+
+    def is_scaled_alike(self, scale: float | None) -> bool:
+        """Whether every replica's backward starts from its loss alone, with this same gradient."""
+        self._meeting(purpose := "comparing the gradients of the replicas' losses")()
+        unlike = lists_if_unlike(self.replica.job, purpose, self.replica.stage, [scale])
+        return unlike is None and scale is not None
 
     def backward(self, state: State, name_of: Callable[[Any], str], averages: bool) -> Pass:
         if averages:

@@ -8,15 +8,17 @@ use, and a gradient is averaged as soon as it is made:
 
 Where they differ, as after a branch that only some replicas took, all ranks gather what any needs
 in one merged order, and average at the end.
+
+With microbatches, each gathers the stored weights again, and averages its term of their gradients.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -31,7 +33,6 @@ from shardfuse.frontend.pytorch.tensor.replicas import (
 )
 from shardfuse.ir.graph.layout import Layout
 from shardfuse.multidevice.cost import LARGEST_BUCKETED_BYTES
-from shardfuse.multidevice.diagnostics.explain import CollectiveReport, Report
 from shardfuse.multidevice.execution.agreement import lists_if_unlike
 from shardfuse.multidevice.execution.executor import Executor
 
@@ -89,6 +90,8 @@ class Pass:
     unaveraged: dict[str, torch.Tensor | None] = field(default_factory=dict)
     averages: bool = False
     gradient_dtype: torch.dtype | None = None
+    # A forward's gradients are dropped unless the replicas are in step. The backward makes them.
+    is_forward: bool = False
 
 
 def _in_whole_job(method: Method) -> Method:
@@ -110,7 +113,9 @@ class Traffic:
         self._pass, self._errands = of, ERRANDS.own()
         self._is_in_step = True
         self._to_gather: deque[Wanted] = deque()
-        self._needed: Collection[Wanted] = ()
+        self._needed: Counter[Wanted] = Counter()  # the fetches to come
+        self._order: Sequence[tuple[bool, Any]] = ()
+        self._served = 0  # of that order
         self._gathers: dict[Wanted, Finish] = {}
         self._to_average: Sequence[str] = ()
         self._to_share: Sequence[str] = ()
@@ -131,8 +136,12 @@ class Traffic:
         everyones = self._agree(own)
         self._is_in_step = everyones is None
         merged = own if everyones is None else [step for steps in everyones for step in steps]
-        self._needed = set(_gathers_among(own))
-        self._to_gather += (x for x in _gathers_among(merged) if self._held(x[0]).where.is_held())
+        self._needed, self._order = Counter(_gathers_among(own)), order
+        gathers = _gathers_among(merged)
+        if not self._is_in_step:
+            gathers = list(dict.fromkeys(gathers))
+            merged = [step for step in merged if step[0] != AVERAGE or not of.is_forward]
+        self._to_gather += (x for x in gathers if self._held(x[0]).where.is_held())
         self._to_average, self._to_share = (
             list(dict.fromkeys(name for kind, name, _ in merged if kind == wanted))
             for wanted in (AVERAGE, SHARE)
@@ -141,22 +150,31 @@ class Traffic:
     @_in_whole_job
     def fetch(self, tag: Any) -> torch.Tensor:
         wanted = self._pass.name_of(tag), tag[1]
+        self._served += 1
         while wanted not in self._gathers:
             self._start_gather()
         # A small weight's op is too short to hide a gather behind.
         while self._to_gather and len(self._gathers) <= MOST_GATHERS_AHEAD:
             ahead = (self._held(name) for name, dtype in self._gathers if (name, dtype) != wanted)
-            if any(held.nbytes > LARGEST_BUCKETED_BYTES for held in ahead):
+            is_large = any(held.nbytes > LARGEST_BUCKETED_BYTES for held in ahead)
+            if is_large or self._to_gather[0] in self._gathers:
                 break
             self._start_gather()
-        return self._gathers.pop(wanted)()[0]
+        whole = self._gathers.pop(wanted)()[0]
+        self._needed[wanted] -= 1
+        if self._needed[wanted] > 0 and not self._is_in_step:
+            self._gathers[wanted] = lambda: [whole]
+        return whole
 
     @_in_whole_job
     def deliver(self, tag: Any, local: torch.Tensor | None) -> None:
         of, name = self._pass, self._pass.name_of(tag)
+        self._served += 1
+        if of.is_forward and not self._is_in_step:
+            return
         if local is not None and (earlier := of.unaveraged.get(name)) is not None:
             local = earlier.add_(local)
-        elif local is not None and not of.averages:
+        elif local is not None and not (of.averages and self._is_in_step):
             local = local.contiguous()  # it may be expanded, and is added to
         of.unaveraged[name] = local
         if of.averages and self._is_in_step:
@@ -164,19 +182,28 @@ class Traffic:
 
     @_in_whole_job
     def end(self) -> None:
-        self.abandon()
+        self._finish_gathers()
         for name in self._to_average:
             if name in self._pass.unaveraged or not self._is_in_step:
                 self._average(name)
         self._start_bucket()
         while self._buckets:
             self._finish_bucket()
+        for name, total in self.averages.items():
+            self.averages[name] = total.to(self._pass.state[name].dtype)
         self._share()
 
-    @_in_whole_job
     def abandon(self) -> None:
-        """Takes part in the gathers that are left, for which other replicas may be waiting."""
-        self._needed = ()
+        """After a failure, takes part in what is left, as other replicas may be waiting for it."""
+        for is_fetch, tag in self._order[self._served :]:
+            if is_fetch:
+                self.fetch(tag)
+            else:
+                self.deliver(tag, None)
+        self.end()
+
+    def _finish_gathers(self) -> None:
+        self._needed.clear()
         while self._gathers or self._to_gather:
             if not self._gathers:
                 self._start_gather()
@@ -213,7 +240,7 @@ class Traffic:
                 of.casts[wanted] = narrow
             shard = narrow
         finish = self._start(self._errands.gathering(shape, dtype, where.layout), [shard], [name])
-        if wanted in self._needed:
+        if self._needed[wanted] > 0:
             self._gathers[wanted] = finish
         else:
             finish()
@@ -227,6 +254,8 @@ class Traffic:
         if held.nbytes > LARGEST_BUCKETED_BYTES:
             self._start_averaging({name: own})
             return
+        if name in self._bucket:
+            self._start_bucket()
         self._bucket[name] = own
         if sum(self._held(other).nbytes for other in self._bucket) >= BUCKET_BYTES:
             self._start_bucket()
@@ -254,7 +283,10 @@ class Traffic:
 
     def _finish_bucket(self) -> None:
         names, finish = self._buckets.popleft()
-        self.averages.update(zip(names, finish(), strict=True))
+        for name, average in zip(names, finish(), strict=True):
+            if (total := self.averages.get(name)) is not None:
+                average = total.to(torch.promote_types(total.dtype, torch.float32)).add_(average)
+            self.averages[name] = average
 
     def _share(self) -> None:
         """Those of one type travel together, as a model may have hundreds of running means."""
@@ -276,41 +308,5 @@ class Traffic:
             local.copy_(piece.view_as(local))
 
 
-class RehearsedTraffic(Traffic):
-    """Lists what a pass would do if all replicas were in step."""
-
-    def __init__(self, of: Pass) -> None:
-        super().__init__(of)
-        self.reports: list[Report] = []
-
-    def _agree(self, own: Sequence[Any]) -> None:
-        return None
-
-    def _zeros(self, held: Held) -> torch.Tensor:
-        return held.zeros_in_replica("meta")
-
-    def _start(self, errand: Executor, inputs: Sequence[Any], names: Sequence[str]) -> Finish:
-        given = [x.to("meta") for x in inputs]
-        for step in errand.explain(given).steps:
-            if isinstance(step, CollectiveReport):
-                step = replace(step, cause=f"{step.cause}, for {_listed(names)}")
-            self.reports.append(step)
-        return lambda: errand.outputs_without_data(given)
-
-    def _broadcast(self, team: tuple[int, ...], group: Mapping[str, torch.Tensor]) -> None:
-        mesh = self._held(next(iter(group))).where.mesh
-        axes, nbytes = (
-            map(mesh.axis_name, mesh.data_parallel),
-            sum(x.nbytes for x in group.values()),
-        )
-        cause = f"the first replica's values, for {_listed(list(group))}"
-        self.reports.append(CollectiveReport("broadcast", tuple(axes), nbytes, cause, True))
-
-
 def _gathers_among(steps: Sequence[Any]) -> list[Wanted]:
-    gathers = ((name, getattr(torch, dtype)) for kind, name, dtype in steps if kind == GATHER)
-    return list(dict.fromkeys(gathers))
-
-
-def _listed(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"a bucket of {len(names)}, from {names[0]} on"
+    return [(name, getattr(torch, dtype)) for kind, name, dtype in steps if kind == GATHER]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import cache, lru_cache
+from functools import cache
 from types import FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
@@ -70,7 +70,6 @@ def is_impure_name(name: str) -> bool:
     return f"{name}.".startswith(_IMPURE) and name.rpartition(".")[2] not in _HARMLESS_ALL_THE_SAME
 
 
-@lru_cache(maxsize=256)
 def is_native(kind: type) -> bool:
     """Whether the class is compiled, and so may hold state that Python does not show."""
     methods = (
