@@ -239,9 +239,11 @@ def _joins_parts(op: ops.Op, attrs: Attrs, source: Form) -> bool:
 def is_resharding(expr: Expr) -> bool:
     """Whether the Expr, with its tensors laid out as they are, needs data from another rank."""
     given = involved(expr)
-    if not given or expr.op.is_on_shards or any(tensor.mesh is None for tensor in given):
+    if not given or any(tensor.mesh is None for tensor in given):
         return False
-    return expr.op.is_routed or _is_resharding(expr.op, expr.attrs, *map(form_of, given))
+    if expr.op.is_routed or expr.op.is_on_shards:
+        return expr.op.is_routed
+    return _is_resharding(expr.op, expr.attrs, *map(form_of, given))
 
 
 @lru_cache(maxsize=1 << 13)

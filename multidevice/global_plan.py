@@ -30,9 +30,9 @@ from shardfuse.multidevice.decomposition.experts import (
 )
 from shardfuse.multidevice.decomposition.grouped_heads import share_key_heads
 from shardfuse.multidevice.decomposition.rfactored_products import widen_rfactored_products
+from shardfuse.multidevice.decomposition.routing import propagate_with_routing
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.propagation.propagate import propagate, propagated_layouts
-from shardfuse.multidevice.propagation.stages import propagate_over_stages
 from shardfuse.multidevice.scheduling.buckets import bucket_all_reduces
 from shardfuse.multidevice.scheduling.half_gathers import gather_as_halves
 from shardfuse.multidevice.scheduling.overlap import loop_over_streams, overlap, stream_marks
@@ -76,7 +76,7 @@ class GlobalPlan:
         passes = _Passes(concrete, dump, verify)
         passes.run(verify_ir, widen_rfactored_products)
         passes.run(verify_ir, number_groupings)
-        passes.run(verify_propagated, propagate_over_stages)
+        passes.run(verify_propagated, propagate_with_routing, sizes, guards)
         passes.run(verify_propagated, with_plain_outputs)
         propagated = passes.keep()
         dump("transform_propagator", partial(propagated_layouts, concrete, propagated))

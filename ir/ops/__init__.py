@@ -183,11 +183,14 @@ OWN_PART = _on_shards("own_part", INDEXED)
 # Reads a grouping's offsets on the host, which gives its RaggedLevels their row counts.
 COUNT_ROWS = _on_shards("count_loads", LIBRARY, attrs=RowCountAttrs)
 # By the op that each one does to rows which lie on other ranks: all-to-alls whose counts are data.
-# Operands: the rows, indices that every rank has, and for a scatter the tensor that it starts from.
+# Operands: the rows, indices, and for a scatter the tensor that it starts from. The indices are
+# replicated, or sharded as the rows that they list: a gather's result, or a scatter's operand.
 ROUTED = {
     op: Op(f"routed_{op}", LIBRARY, None, factors.whole, is_routed=True)
     for op in (INDEX_SELECT, *SCATTERS)
 }
+# Sorts a sharded list of integers. A row of the result has a value and the position that it had.
+ROUTED_SORT = _on_shards("routed_sort", LIBRARY, is_routed=True)
 
 _product = partial(Op, attrs=ProductAttrs, combine="sum")
 LINEAR = _product("linear", LIBRARY, shapes.linear, factors.linear, addend=2, priority=(1, 2, 0))

@@ -25,10 +25,10 @@ from shardfuse.ir.tiling import MeshLevel
 from shardfuse.ir.transforms.rewrite import copy_values
 from shardfuse.multidevice.cost import bytes_received, bytes_reduced
 from shardfuse.multidevice.decomposition.addends import with_addend
-from shardfuse.multidevice.decomposition.experts import routing
 from shardfuse.multidevice.decomposition.ordered_integers import as_carried, from_carried
 from shardfuse.multidevice.decomposition.resharder import Resharder
 from shardfuse.multidevice.decomposition.ring_attention import Ring, record_ring, ring_for
+from shardfuse.multidevice.decomposition.routing import routed_form
 from shardfuse.multidevice.propagation.propagate import (
     is_chosen,
     operand_assignment,
@@ -45,7 +45,7 @@ def decompose(
     guards: list[Requirement] | None = None,
 ) -> Fusion:
     """`sizes` only weigh one plan against another; the result is right for any. It adds `guards`
-    for the sizes at which attention's ring is cut as it is here.
+    for the sizes at which attention's ring and the experts' routing are cut as they are here.
 
     The ranks' parts of a half product are added in `partial_dtype`. Those of any other reduction
     of halves are joined in float32, if it `widens_sums`.
@@ -94,7 +94,7 @@ class _Decomposer:
                 self._move_into(tensors(inputs)[0], tensors(outputs)[0])
             elif (ring := ring_for(expr, self._layouts, is_long)) is not None:
                 self._attend_in_ring(expr, ring, tensors(inputs), tensors(outputs))
-            elif (routed := routing(expr, self._layouts)) is not None:
+            elif (routed := routed_form(expr, self._layouts, is_long)) is not None:
                 self._route(expr, *routed, tensors(outputs)[0])
             elif not self._adds_partial_sums(expr, inputs, tensors(outputs)[0]):
                 self._compute(expr, inputs, tensors(outputs))

@@ -2,14 +2,13 @@
 
 The rows follow their groups, so a rank's share of them depends on data (see RaggedLevel). The host
 reads the offsets once, and the rest of the program runs at the sizes that it finds: nothing is
-padded, and there is no capacity to exceed. Rows that are picked from, or put into, another rank's
-shard travel by one all-to-all.
+padded, and there is no capacity to exceed. routing.py brings the rows to their ranks.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shardfuse.ir import ops
@@ -18,11 +17,11 @@ from shardfuse.ir.extent import Extent, Sizes, evaluate, evaluate_all
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of
-from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results
+from shardfuse.ir.graph.tensor_view import involved, operands
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.ops.attrs import GroupedProductAttrs, RowCountAttrs
-from shardfuse.ir.tiling import MeshLevel, RaggedLevel, Tiling, in_blocks, is_ragged, mesh_axes
+from shardfuse.ir.tiling import RaggedLevel, in_blocks, is_ragged
 from shardfuse.ir.transforms.rewrite import Site, deferring, rewrite
 from shardfuse.multidevice.propagation.propagate import grouped_products
 
@@ -127,46 +126,3 @@ def even_row_counts(countings: Sequence[Expr], sizes: Sizes) -> dict[str, int]:
         rows, groups = evaluate_all((attrs.rows, *operands(expr)[0].extents), sizes)
         found |= row_counts(attrs, [rows * n // max(groups, 1) for n in range(groups + 1)], sizes)
     return found
-
-
-def routing(
-    expr: Expr, layouts: Mapping[TensorView, Layout]
-) -> tuple[list[tuple[TensorView, Layout]], Layout] | None:
-    """For a gather or a scatter of whole rows, to or from ragged ones: the operands of its routed
-    form, each with a layout, and the layout of the result."""
-    if expr.op not in ops.ROUTED or expr.axis != 0:
-        return None
-    (indices, rows, *start), (result,) = operands(expr), results(expr)
-    held, wanted = layouts[rows], layouts[result]
-    if not result.ndim or not rows.data_type.is_floating or rows.data_type.is_float8:
-        return None
-    if held.mesh != wanted.mesh or not any(is_ragged(x.axes[0]) for x in (held, wanted)):
-        return None
-    listed = _along_rows(indices) if start else indices
-    if listed is None or not listed.ndim or not held.axes[0] or not (start or wanted.axes[0]):
-        return None
-    source = _in_one_run(held.axes[0])
-    target = _in_one_run(wanted.axes[0] or in_blocks(held.axes[0]))
-    taken = {*mesh_axes(source), *mesh_axes(target)}
-    rest = [levels if taken.isdisjoint(mesh_axes(levels)) else () for levels in held.axes[1:]]
-    layout = Layout(held.mesh, (target, *[()] * (listed.ndim - 1), *rest))
-    placed = [(rows, Layout(held.mesh, (source, *rest)))]
-    placed.append((listed, Layout.replicated(held.mesh, listed.ndim)))
-    return [*placed, *((tensor, layout) for tensor in start)], layout
-
-
-def _in_one_run(levels: Tiling) -> Tiling:
-    return levels if all(isinstance(level, MeshLevel) for level in levels) else in_blocks(levels)
-
-
-def _along_rows(indices: TensorView) -> TensorView | None:
-    """The list that a scatter's indices repeat along every other axis, if they do."""
-    rows = indices.extents[0]
-    while indices.ndim > 1:
-        view = indices.producer
-        if view is None or view.op not in (ops.EXPAND, ops.BROADCAST, ops.RESHAPE):
-            return None
-        indices = operands(view)[0]
-        if indices.extents[:1] != (rows,):
-            return None
-    return indices

@@ -14,7 +14,7 @@ from shardfuse.dump import Dumper
 from shardfuse.ir.extent import Shape, Sizes, evaluate, evaluate_all
 from shardfuse.ir.graph.tensor_view import TensorView, results
 from shardfuse.ir.graph.values import Expr
-from shardfuse.ir.ops import SEED
+from shardfuse.ir.ops import ROUTED_SORT, SEED
 from shardfuse.ir.ops.attrs import RowCountAttrs, SeedAttrs
 from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTransport
 from shardfuse.launch.transport import Transport
@@ -25,7 +25,7 @@ from shardfuse.multidevice.host.failures import Failures
 from shardfuse.multidevice.host.host_ir import (
     Post,
 )
-from shardfuse.multidevice.host.routed_exchange import RoutedExchange
+from shardfuse.multidevice.host.routed_exchange import RoutedExchange, RoutedSort
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.kernels.kernel import Backend, Strided
@@ -143,9 +143,10 @@ def poster(step: Post, at: Binding, failures: Failures | None) -> Callable[..., 
     communication, transport = step.communication, at.transport(at.is_graphed)
     watched = WatchedTransport(transport, at.recorder, partial(_waiting_in, communication))
     result = results(communication.expr)[0]
-    exchange: Exchange | RoutedExchange
+    exchange: Exchange | RoutedExchange | RoutedSort
     if communication.is_routed:
-        exchange = RoutedExchange(communication, at.sizes, watched, step.is_overlapped, failures)
+        routed = RoutedSort if communication.expr.op is ROUTED_SORT else RoutedExchange
+        exchange = routed(communication, at.sizes, watched, step.is_overlapped, failures)
         traffic = ""
     else:
         transfer = communication.transfer(at.sizes, step.is_overlapped)

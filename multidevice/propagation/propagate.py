@@ -15,7 +15,15 @@ from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, resul
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.ops.attrs import GroupedProductAttrs
-from shardfuse.ir.tiling import RaggedLevel, Tiling, has_window, in_blocks, is_ragged, mesh_axes
+from shardfuse.ir.tiling import (
+    MeshLevel,
+    RaggedLevel,
+    Tiling,
+    has_window,
+    in_blocks,
+    is_ragged,
+    mesh_axes,
+)
 from shardfuse.ir.transforms.rewrite import copy_fusion
 from shardfuse.multidevice.resharding.reshard import beyond_common
 
@@ -224,11 +232,8 @@ def _refined(layout: Layout, candidates: Sequence[Layout], unanimous: bool) -> L
     for axis in range(len(axes)):
         rows = (candidate.axes[axis] for candidate in candidates if candidate.mesh == layout.mesh)
         if ragged := next(filter(is_ragged, rows), None):
-            blocks = in_blocks(ragged)
-            candidates = [
-                o.with_axis(axis, ragged) if o.axes[axis] == blocks else o for o in candidates
-            ]
-            axes[axis] = ragged if axes[axis] == blocks else axes[axis]
+            candidates = [o.with_axis(axis, _or_ragged(o.axes[axis], ragged)) for o in candidates]
+            axes[axis] = _or_ragged(axes[axis], ragged)
     for candidate in candidates:
         for axis, levels in enumerate(candidate.axes if candidate.mesh == layout.mesh else ()):
             lost, added = beyond_common(axes[axis], levels)
@@ -238,6 +243,11 @@ def _refined(layout: Layout, candidates: Sequence[Layout], unanimous: bool) -> L
             if is_free and (agreed or not unanimous):
                 axes[axis] = levels
     return Layout(layout.mesh, tuple(axes))
+
+
+def _or_ragged(levels: Tiling, ragged: Tiling) -> Tiling:
+    are_blocks = all(isinstance(level, MeshLevel) for level in levels)
+    return ragged if are_blocks and in_blocks(levels) == in_blocks(ragged) else levels
 
 
 def propagated_layouts(before: Fusion, after: Fusion) -> str:

@@ -117,6 +117,8 @@ def labels_of(node: Node, arguments: Mapping[str, Any], shapes: Sequence[Shape])
         return [list(range(-len(x), 0)) for x in (*(x.extents for _, x in given), *shapes)]
     if node.name in _ALONG_DIM:
         return _along_dim(node, arguments, [x for _, x in given], shapes)
+    if node.name == "histc" and _has_fixed_bins(arguments):
+        return [list(range(given[0][1].ndim)), [None]]
     if node.name not in FACTOR_RULES:
         return None
     before, after = _terms(FACTOR_RULES[node.name])
@@ -126,6 +128,12 @@ def labels_of(node: Node, arguments: Mapping[str, Any], shapes: Sequence[Shape])
     terms = [before[names.index(name)] for name, _ in given]
     terms += (term for term, value in zip(after, node.results, strict=True) if value)
     return _spelled_out(terms, [*(x.ndim for _, x in given), *map(len, shapes)])
+
+
+def _has_fixed_bins(arguments: Mapping[str, Any]) -> bool:
+    """With equal bounds, a histogram takes them from its values."""
+    low, high = arguments.get("min", 0), arguments.get("max", 0)
+    return isinstance(low, int | float) and isinstance(high, int | float) and low < high
 
 
 def _terms(rule: str) -> tuple[list[str], list[str]]:

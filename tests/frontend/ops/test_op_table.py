@@ -112,7 +112,7 @@ def test_every_op_of_the_ir_has_its_code_and_its_reference():
     tables = {
         ops.OpKind.POINTWISE: {*SPELLINGS, ops.CAST, ops.COPY, ops.FULL},
         ops.OpKind.REDUCTION: {*REDUCERS, ops.WELFORD},
-        ops.OpKind.LIBRARY: {*LIBRARY, *by_the_host, *ops.ROUTED.values()},
+        ops.OpKind.LIBRARY: {*LIBRARY, *by_the_host, *ops.ROUTED.values(), ops.ROUTED_SORT},
     }
     for kind, table in tables.items():
         assert {op for op in ops.BY_NAME.values() if op.kind is kind} == table

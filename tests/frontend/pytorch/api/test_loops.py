@@ -20,8 +20,9 @@ from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.scheduling.phases import phases
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
-from tests.frontend.pytorch.api.test_parallelisms import seeded, trained
+from tests.frontend.pytorch.api.test_parallelisms import seeded
 from tests.frontend.pytorch.ranks import drawn, kinds, on_ranks
+from tests.frontend.pytorch.training_step import trained
 from tests.schedules import backward_plan, most_microbatches_live
 
 P, exhaustive = sf.P, pytest.mark.exhaustive
@@ -72,9 +73,10 @@ def test_a_schedule_is_idle_as_its_formula_says(name):
 
 @exhaustive
 @pytest.mark.parametrize("name", SCHEDULES)
-@pytest.mark.parametrize(("ranks", "microbatches"), [(2, 3), (3, 2), (5, 7), (16, 17)])
-def test_a_schedule_runs_to_its_end(name, ranks, microbatches):
+@pytest.mark.parametrize(("ranks", "microbatches"), [(2, 3), (3, 2), (5, 7), (16, 17), (64, 64)])
+def test_a_schedule_runs_to_its_end(name, ranks, microbatches, monkeypatch):
     """The simulator would report a deadlock under NCCL's order of matching."""
+    monkeypatch.setenv("SHARDFUSE_TIMEOUT", "900")  # the ranks take turns to plan
     options = dict(SCHEDULES[name][0])
     x, *weights = drawn([2 * microbatches, 3], *[[3, 3]] * ranks * options.pop("turns", 1))
     expected = schedules.chain(x, *(weight.requires_grad_() for weight in weights))
@@ -82,6 +84,7 @@ def test_a_schedule_runs_to_its_end(name, ranks, microbatches):
 
     def run(job):
         shards = [sf.shard(x, sf.DeviceMesh([n % ranks]), P()) for n, x in enumerate(weights)]
+        shards = list(map(torch.nn.Parameter, shards))
         loss = sf.compile(schedules.chain, microbatches=microbatches, **options)(x, *shards)
         found = torch.autograd.grad(loss, shards)[job.rank() :: ranks]
         torch.testing.assert_close([x.local for x in found], gradients[job.rank() :: ranks])

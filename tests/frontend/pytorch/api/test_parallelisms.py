@@ -1,6 +1,5 @@
-"""Overlap, FSDP, pipelines, rings and experts, each as a sharding of an unchanged program."""
+"""Overlap, FSDP, pipelines and rings, each as a sharding of an unchanged program."""
 
-import copy
 import math
 
 import pytest
@@ -11,9 +10,9 @@ from torch import nn
 
 import shardfuse as sf
 from examples.training import Regressor
-from shardfuse.errors import InputError
 from shardfuse.multidevice.simulator import simulate
 from tests.frontend.pytorch.ranks import drawn, kinds, on_ranks
+from tests.frontend.pytorch.training_step import trained
 from tests.schedules import (
     backward_plan,
     live_tensors,
@@ -28,28 +27,6 @@ P, exhaustive = sf.P, pytest.mark.exhaustive
 def seeded(make):
     torch.manual_seed(0)
     return make().double()
-
-
-def trained(ranks, model, batch, parallelize, loss_of=lambda result: result):
-    """Checks a step's loss, gradients and new weights. Returns each rank's forward and backward."""
-    alone = copy.deepcopy(model)
-
-    def step(module):
-        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
-        (loss := loss_of(module(**batch) if isinstance(batch, dict) else module(*batch))).backward()
-        optimizer.step()
-        return loss
-
-    expected = step(alone)
-
-    def run(job):
-        torch.testing.assert_close(loss := step(parallel := parallelize(model)), expected)
-        for own, whole in zip(parallel.parameters(), alone.parameters(), strict=True):
-            torch.testing.assert_close([own.grad.full(), own.detach().full()], [whole.grad, whole])
-        plan = parallel.explain(**batch) if isinstance(batch, dict) else parallel.explain(*batch)
-        return plan, loss
-
-    return simulate(ranks, run)
 
 
 def mlp(x, up, down):
@@ -351,100 +328,3 @@ def test_a_ring_beside_sharded_heads_at_a_size_that_tiles(dtype):
     assert found.spec == P(None, "tp", "cp")
     expected = F.scaled_dot_product_attention(*(x.double() for x in wholes), is_causal=True)
     torch.testing.assert_close(found.full(), expected.to(dtype))
-
-
-class Mixture(nn.Module):
-    """With `unsorts`, results go back by the inverse permutation, and otherwise by index_add."""
-
-    def __init__(self, bias, unsorts):
-        super().__init__()
-        self.router, self.unsorts = nn.Linear(4, len(bias)), unsorts
-        self.router.bias.data = torch.tensor(bias).float()
-        self.up, self.down = (
-            nn.Parameter(torch.randn(len(bias), *n) / 2) for n in ((4, 8), (8, 4))
-        )
-
-    def forward(self, x, y):
-        weights, chosen = self.router(x).softmax(-1).topk(2)
-        experts, order = chosen.flatten().sort(stable=True)
-        ends = F.one_hot(experts, len(self.up)).sum(0).cumsum(0).int()
-        hidden = F.grouped_mm(x[order // 2], self.up, offs=ends).tanh()
-        rows = F.grouped_mm(hidden, self.down, offs=ends)
-        if self.unsorts:
-            mixed = (rows[order.argsort()].view(-1, 2, 4) * weights[..., None]).sum(1)
-        else:
-            mixed = x.index_add(0, order // 2, rows * weights.flatten()[order, None])
-        return F.mse_loss(mixed, y)
-
-
-@pytest.mark.parametrize("unsorts", [False, pytest.param(True, marks=exhaustive)])
-@pytest.mark.parametrize("bias", [[0] * 8, [-30, -30, 0, 0, 0, 3, 0], [9, 9, 0]])
-def test_experts_with_uneven_and_empty_loads(bias, unsorts):
-    def parallelize(model):
-        mesh = sf.DeviceMesh(range(4), ["ep"])
-        return sf.parallelize(model, mesh, {"up": P("ep"), "down": P("ep")}, in_specs=P("ep"))
-
-    torch.manual_seed(0)
-    model, batch = Mixture(bias, unsorts), drawn([21, 4], [21, 4], dtype=torch.float32)
-    for forward, loss in trained(4, model, batch, parallelize):
-        for plan in (forward, backward_plan(loss)):
-            assert kinds(plan)["all_to_all"] and not kinds(plan)["reduce_scatter"], plan
-            gathers = [c.cause for c in plan.collectives if c.kind == "all_gather"]
-            assert all("for topk" in cause for cause in gathers), plan
-
-
-@pytest.mark.parametrize("names", [("dp", "ep"), ("ep", "tp")])
-def test_experts_beside_another_mesh_axis(names):
-    def parallelize(model):
-        mesh, tp = sf.DeviceMesh([[0, 1], [2, 3]], names), "tp" if "tp" in names else None
-        plan = {"up": P("ep", None, tp), "down": P("ep", tp)}
-        return sf.parallelize(model, mesh, plan, in_specs=P("ep" if tp else names))
-
-    torch.manual_seed(0)
-    batch = drawn([21, 4], [21, 4], dtype=torch.float32)
-    for forward, _ in trained(4, Mixture([0, 1, 0, -9], False), batch, parallelize):
-        assert kinds(forward)["all_to_all"] == 3
-
-
-@pytest.mark.parametrize(
-    ("shape", "bias"),
-    [
-        ((2, 2), [0, 1, 0, -9, 0, 0, 2]),
-        pytest.param((2, 3), [0] * 12, marks=exhaustive),
-        pytest.param((3, 2), [9, -9, 0, 0], marks=exhaustive),
-    ],
-)
-def test_experts_over_two_mesh_axes(shape, bias):
-    def parallelize(model):
-        mesh, both = (
-            sf.DeviceMesh(torch.arange(math.prod(shape)).view(shape), ["a", "b"]),
-            ("a", "b"),
-        )
-        return sf.parallelize(model, mesh, {"up": P(both), "down": P(both)}, in_specs=P(both))
-
-    torch.manual_seed(0)
-    model, batch = Mixture(bias, False), drawn([21, 4], [21, 4], dtype=torch.float32)
-    for forward, loss in trained(math.prod(shape), model, batch, parallelize):
-        for plan in (forward, backward_plan(loss)):
-            exchanges = [c.mesh_axes for c in plan.collectives if c.kind == "all_to_all"]
-            assert set(exchanges) == {("a", "b")} and not kinds(plan)["reduce_scatter"], plan
-            gathers = [c.cause for c in plan.collectives if c.kind == "all_gather"]
-            assert all("for topk" in cause for cause in gathers), plan
-
-
-@on_ranks(2)
-def test_loads_change_from_call_to_call_and_bad_routes_are_refused():
-    def experts(x, weights, picks, ends):
-        return F.grouped_mm(x[picks], weights, offs=ends)
-
-    mesh, compiled = sf.DeviceMesh([0, 1], ["ep"]), sf.compile(experts)
-    wholes = drawn([5, 4], [2, 4, 4], dtype=torch.float32)
-    shards, picks = [sf.shard(x, mesh, P("ep")) for x in wholes], torch.tensor([4, 0, 0, 3, 1, 2])
-    for first in (0, 6, 2, 2, 5):
-        ends = torch.tensor([first, 6]).int()
-        found = compiled(*shards, picks, ends).full()
-        torch.testing.assert_close(found, experts(*wholes, picks, ends))
-    with pytest.raises(InputError, match="rising from 0 to at most 6"):
-        compiled(*shards, picks, ends + 1)
-    with pytest.raises(InputError, match="out of range"):
-        compiled(*shards, picks + 1, ends)
