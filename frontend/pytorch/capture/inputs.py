@@ -79,7 +79,8 @@ class Inputs:
         device = torch.device("cpu") if tensor.is_meta else tensor.device
         empty = self._empty if any(is_dynamic) else self._fixed_empty
         made = another_fake(empty(tuple(sizes), tensor.dtype, device))
-        return made.requires_grad_(tensor.requires_grad)
+        made.requires_grad = tensor.requires_grad  # torch.func refuses the method
+        return made
 
     def _empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
         with self.mode:
