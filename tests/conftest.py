@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 import tempfile
 
@@ -23,6 +25,13 @@ def pytest_configure(config):
     os.environ.setdefault("SHARDFUSE_TIMEOUT", "120")
     os.environ["NVFUSER_ENABLE"] = f"verify,{os.environ.get('NVFUSER_ENABLE', '')}"
     torch.manual_seed(0)
+    # pytest would give this logger a handler, and torch then records a stack for every guard.
+    logging.getLogger("torch.__trace").propagate = True
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage a walk over all that was imported."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

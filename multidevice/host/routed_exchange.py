@@ -70,7 +70,7 @@ class _Routed:
         sent, one_each = list(map(len, pieces)), [1] * len(pieces)
         counts = torch.tensor(sent, device=pieces[0].device)
         received = self._post(counts, one_each, one_each, False)().tolist()
-        return self._post(torch.cat(list(pieces)), sent, received, False)().split(received)
+        return torch.split(self._post(torch.cat(list(pieces)), sent, received, False)(), received)
 
 
 class RoutedExchange(_Routed):
@@ -85,9 +85,8 @@ class RoutedExchange(_Routed):
     ) -> Callable[[], torch.Tensor]:
         is_shard = layout_of(operands(self._expr)[1]).axes[0]
         sent, received = (self._by_shard if is_shard else self._by_all)(indices.long())
-        counts = (list(map(len, side)) for side in (sent, received))
         send, places = rows.index_select(0, torch.cat(list(sent))), torch.cat(list(received))
-        arrived = self._post(send, *counts, overlaps=self._is_overlapped)
+        arrived = self._post(send, [*map(len, sent)], [*map(len, received)], self._is_overlapped)
 
         def finish() -> torch.Tensor:
             if start is None:
@@ -148,7 +147,7 @@ class RoutedSort(_Routed):
         shards = [held for held, _ in self._incoming]
         in_order = sorted(range(len(shards)), key=lambda member: shards[member].start)
         values, positions = keys.long().sort(stable=True)
-        own = torch.stack(values.unique_consecutive(return_counts=True), 1)
+        own = torch.stack(torch.unique_consecutive(values, return_counts=True), 1)
         tallies = self._traded([own] * len(shards))
 
         # Runs of equal keys follow one another by value, and then by shard.

@@ -157,3 +157,13 @@ def test_a_rule_that_pairs_axes_of_other_sizes():
     sf.register_factors(mixed, "kn,k,kn->kn")
     with pytest.raises(ShardfuseError, match="the axes that its factor rule pairs"):
         sf.compile(mixed)(torch.ones(5, 4), None, torch.ones(4, 7))
+
+
+@pytest.mark.parametrize("bounds", [(-1, 2), ()])
+@pytest.mark.filterwarnings("ignore:aten.histc")
+@on_ranks(3)
+def test_a_histogram_with_fixed_bins_is_counted_on_shards(bounds):
+    (x,), compiled = drawn([4, 5]), sf.compile(lambda x: torch.histc(x, 6, *bounds))
+    shard = sf.shard(x, TRIO, sf.P("x"))
+    torch.testing.assert_close(whole(compiled(shard)), torch.histc(x, 6, *bounds))
+    assert list(kinds(compiled.explain(shard))) == ["all_reduce" if bounds else "all_gather"]
