@@ -76,7 +76,7 @@ EXPECTED = {
     "fusion_ir_concretized": ["%kernel_math {", "T1_l_float[iS2{12}, iS3{7}]\n   = exp("],
     "transform_propagator": ["T0 [mesh_x, -] on DeviceMesh{0 1 2}: given", "inferred, for exp at"],
     "fusion_ir_math": ["T1_l_float[ideviceIdx.x8{3}, iS9{4}, iS3{7}] (DeviceMesh{0 1 2})"],
-    "pre_segmenter_logging": ["After propagate_over_stages:", "After decompose:"],
+    "pre_segmenter_logging": ["After propagate_with_routing:", "After decompose:"],
     "fusion_ir_preseg": ["= sum( T3_l_float[ideviceIdx.x"],
     "fusion_ir_presched": ["{4}", "= exp("],
     "host_ir_lowering": ["def run(T0):", "launch1(T0.data_ptr()"],
