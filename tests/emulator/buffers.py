@@ -70,3 +70,5 @@ def _live_objects():
     while frame := frame.f_back:
         yield from list(frame.f_locals.values())
     yield from gc.get_objects()
+    gc.unfreeze()  # conftest.py has frozen what test modules made as they were imported
+    yield from gc.get_objects()

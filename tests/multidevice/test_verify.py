@@ -69,8 +69,8 @@ def reshards_an_input(fusion):
         ("number_groupings", names_two_tensors_alike, "two tensors are named"),
         ("number_groupings", swaps_two_operands, r"should have the shape \[8, 4\]"),
         ("number_groupings", swaps_the_outputs, "the inputs or the outputs have changed"),
-        ("propagate_over_stages", copy_fusion, "has no mesh"),
-        ("propagate_over_stages", reshards_an_input, "has lost the layout that it was given"),
+        ("propagate_with_routing", copy_fusion, "has no mesh"),
+        ("propagate_with_routing", reshards_an_input, "has lost the layout that it was given"),
         ("decompose", copy_fusion, "need data from other ranks"),
     ],
 )
