@@ -8,14 +8,12 @@ training step of a tensor-parallel Llama, and the `tiny` workload.
 """
 
 import argparse
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+
+import turns  # not from `benchmarks`, which a rank would look for in the other checkout
 
 CALLS_A_TURN = {"tiny": 3000, "token": 8, "step": 1}
 RANKS = 2
@@ -51,48 +49,19 @@ def calls(width, layers):
 
 
 def serve(options):
-    """As a rank. It sleeps on a pipe between its turns."""
     from mpi4py import MPI
 
     world, workloads = MPI.COMM_WORLD, calls(options.width, options.layers)
-    with open(options.pipes / str(world.rank)) as orders:
-        for name in map(str.strip, orders):
-            call = workloads[name]()
-            world.Barrier()
-            started = time.perf_counter()
-            for _ in range(CALLS_A_TURN[name]):
-                call()
-            if world.rank == 0:
-                print((time.perf_counter() - started) / CALLS_A_TURN[name], flush=True)
 
+    def seconds(name):
+        call = workloads[name]()
+        world.Barrier()
+        started = time.perf_counter()
+        for _ in range(CALLS_A_TURN[name]):
+            call()
+        return (time.perf_counter() - started) / CALLS_A_TURN[name]
 
-def start(checkout, stack):
-    """Returns a function that times one turn of a workload."""
-    pipes = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    for rank in range(RANKS):
-        os.mkfifo(pipes / str(rank))
-    command = [
-        "mpirun",
-        "-n",
-        str(RANKS),
-        sys.executable,
-        __file__,
-        *sys.argv[1:],
-        "--pipes",
-        pipes,
-    ]
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), "OMP_NUM_THREADS": "1"}
-    job = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-    stack.enter_context(job)
-    # Opened for reading too, a pipe does not wait for a rank that may have failed.
-    orders = [stack.enter_context(pipe.open("r+b", buffering=0)) for pipe in pipes.iterdir()]
-
-    def turn(name):
-        for pipe in orders:
-            pipe.write(f"{name}\n".encode())
-        return float(job.stdout.readline() or sys.exit(f"the job in {checkout} failed"))
-
-    return turn
+    turns.serve(options.pipes, world.rank, seconds)
 
 
 def main():
@@ -106,10 +75,11 @@ def main():
     if (options := parser.parse_args()).pipes:
         return serve(options)
     with ExitStack() as stack:
-        turns = [start(checkout, stack) for checkout in (options.other, Path(__file__).parents[1])]
+        checkouts = (x.resolve() for x in (options.other, Path(__file__).parents[1]))
+        jobs = [turns.start(stack, RANKS, [], PYTHONPATH=str(x)) for x in checkouts]
         print(f"{'':8}{'other, us':>12}{'this, us':>12}   median ratio, and its quartiles")
         for name in options.only:
-            pairs = [[turn(name) for turn in turns] for _ in range(options.rounds + 3)][3:]
+            pairs = [[turn(name) for turn in jobs] for _ in range(options.rounds + 3)][3:]
             other, this = (statistics.median(times) * 1e6 for times in zip(*pairs, strict=True))
             low, middle, high = statistics.quantiles(ours / theirs for theirs, ours in pairs)
             print(

@@ -13,6 +13,8 @@ from benchmarks.device_checks import all_checks
 from benchmarks.programs import PROGRAMS
 from tests.launchers import ROOT, launch, succeeded
 
+TINY_LLAMA = "--layers 1 --width 128 --vocabulary 64 --tokens 8"
+
 
 def dry_run(*patterns, **environment):
     """Returns the exit code, and each check's status."""
@@ -148,9 +150,12 @@ def test_a_checkout_against_itself():
     [
         (2, "memory.py dp", "MiB of parameters"),
         (1, "fsdp_memory.py --layers 1 --width 64 --tokens 8 --checkpoint", "of FSDP2's memory"),
+        (1, f"training.py {TINY_LLAMA} --rounds 1 --only DDP FSDP floor", "fastest peer's speed"),
+        (1, "decoding.py --model distilbert/distilgpt2 --tokens 2 --rounds 1", "times its speed"),
+        (2, "optimizer.py --tensors 3 --rounds 1", "times"),
     ],
 )
-def test_a_benchmark_of_memory_runs(ranks, command, report):
+def test_a_benchmark_runs(ranks, command, report):
     job = launch("mpirun" if ranks > 1 else "python", ranks, *f"benchmarks/{command}".split())
     assert report in succeeded(job)
 
