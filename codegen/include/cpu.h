@@ -78,9 +78,9 @@ template <int Most> struct Draws {
 };
 
 // Asks for the cache lines of `Count` elements. The address need not be valid.
-template <int Count, class T> SF_INLINE void prefetch(const T* base, i64 position) {
+template <int Count, int Locality = 2, class T> SF_INLINE void prefetch(const T* base, i64 position) {
   for (unsigned byte = 0; byte < Count * sizeof(T); byte += 64) {
-    __builtin_prefetch((const void*)((u64)base + position * sizeof(T) + byte), 0, 2);
+    __builtin_prefetch((const void*)((u64)base + position * sizeof(T) + byte), 0, Locality);
   }
 }
 

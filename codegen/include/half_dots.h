@@ -1,4 +1,4 @@
-// result = rows @ weight^T in float32, for a few rows and a weight of halves, which is read once.
+// result = rows @ weight^T + bias, for a few rows of halves. They are summed in float32.
 // An element's bits do not depend on the number of threads.
 #include "cpu.h"
 
@@ -18,10 +18,15 @@ typedef unsigned short Halves __attribute__((vector_size(2 * kLanes), aligned(2)
 
 struct Dots {
   const float* rows;
-  const unsigned short* weight;
-  float* result;
+  const unsigned short *weight, *bias;
+  void* result;
   i64 count, width, depth, stride;
+  bool widens;
 };
+
+template <bool IsBfloat> SF_INLINE float widened(unsigned short bits) {
+  return IsBfloat ? from_bfloat(bits) : from_half(bits);
+}
 
 template <bool IsBfloat> SF_INLINE Floats converted(const unsigned short* bits) {
 #if defined(__AVX2__) && defined(__F16C__)  // GCC would work on half a register at a time
@@ -46,6 +51,7 @@ SF_INLINE void dots(const Dots& p, i64 row, i64 column) {
   for (i64 k = 0; k < whole; k += kLanes) {
     SF_UNROLL for (int n = 0; n < Columns; ++n) {
       const Floats weights = converted<IsBfloat>(right + n * p.stride + k);
+      prefetch<1, 0>(right, (n + 2 * Columns) * p.stride + k);
       SF_UNROLL for (int m = 0; m < Rows; ++m) {
         sums[m][n] += *(const Floats*)(left + m * p.depth + k) * weights;
       }
@@ -53,14 +59,16 @@ SF_INLINE void dots(const Dots& p, i64 row, i64 column) {
   }
   SF_UNROLL for (int m = 0; m < Rows; ++m) {
     SF_UNROLL for (int n = 0; n < Columns; ++n) {
-      const Floats lanes = sums[m][n];
-      float total = 0;
-      for (int e = 0; e < kLanes; ++e) total += lanes[e];
+      float lanes[kLanes];
+      *(Floats*)lanes = sums[m][n];
+      float total = fold<Sum<float>, kLanes>(lanes);
       for (i64 k = whole; k < p.depth; ++k) {
-        const unsigned short bits = right[n * p.stride + k];
-        total += left[m * p.depth + k] * (IsBfloat ? from_bfloat(bits) : from_half(bits));
+        total += left[m * p.depth + k] * widened<IsBfloat>(right[n * p.stride + k]);
       }
-      p.result[(row + m) * p.width + column + n] = total;
+      if (p.bias) total += widened<IsBfloat>(p.bias[column + n]);
+      const i64 at = (row + m) * p.width + column + n;
+      if (p.widens) ((float*)p.result)[at] = total;
+      else ((unsigned short*)p.result)[at] = IsBfloat ? to_bfloat(total) : to_half(total);
     }
   }
 }
@@ -78,13 +86,25 @@ template <bool IsBfloat> void by_dots(const Dots& p, i64 column, i64 end) {
 
 }  // namespace sf
 
-// sizes: rows, columns and depth; the stride between the weight's rows; whether it is bfloat16.
-extern "C" int shardfuse_half_dots(const i64* sizes, int threads, const float* rows,
-                                   const unsigned short* weight, float* result) {
+// sizes: rows, columns and depth; the two strides of the rows; the stride between the weight's
+// rows; whether they are bfloat16; whether the result stays in float32.
+extern "C" int shardfuse_half_dots(const i64* sizes, int threads, const unsigned short* rows,
+                                   const unsigned short* weight, const unsigned short* bias,
+                                   void* result) {
   using namespace sf;
-  const Dots p = {rows, weight, result, sizes[0], sizes[1], sizes[2], sizes[3]};
+  const i64 count = sizes[0], depth = sizes[2], row_stride = sizes[3], step = sizes[4];
+  const bool is_bfloat = sizes[6];
+  const Scratch<float> wide(count * depth);
+  if (wide.missing()) return kOutOfMemory;
+  for (i64 row = 0; row < count; ++row) {
+    for (i64 k = 0; k < depth; ++k) {
+      const unsigned short bits = rows[row * row_stride + k * step];
+      wide.data[row * depth + k] = is_bfloat ? from_bfloat(bits) : from_half(bits);
+    }
+  }
+  const Dots p = {wide.data, weight, bias, result, count, sizes[1], depth, sizes[5], !!sizes[7]};
   const auto work = [&](i64 task, i64 last, int, Slot*) {
-    (sizes[4] ? by_dots<true> : by_dots<false>)(p, task * kColumns, min(last * kColumns, p.width));
+    (is_bfloat ? by_dots<true> : by_dots<false>)(p, task * kColumns, min(last * kColumns, p.width));
     return 0;
   };
   return run(ceilDiv<i64>(p.width, kColumns), 1, 0, threads, work);

@@ -1,7 +1,9 @@
-// Matrix products and attention in float32, for processors with 32 vector registers of 16 floats.
+// Tiles of matrix products, for processors with 32 vector registers of 16 floats.
+// With `InPairs`, each float of an operand holds two bfloat16s that are neighbours along the depth.
 #include "cpu.h"
 
 #define SF_OUTLINE static __attribute__((noinline))
+#define SF_EACH_COLUMN _Pragma("omp simd") for (int e = 0; e < kPanel; ++e)
 #ifdef __clang__
 #define SF_SHUFFLE __builtin_shufflevector
 #else
@@ -16,17 +18,18 @@ constexpr int kLanes = 16;
 // A tile of results stays in registers: kRows rows of one panel, which is kVectors wide.
 constexpr int kRows = 6, kVectors = 4, kPanel = kVectors * kLanes;
 
-struct Matrix {
-  const float* data;
+template <class T> struct MatrixOf {
+  const T* data;
   i64 row_stride, column_stride;
-  SF_INLINE const float* at(i64 row, i64 column) const {
+  SF_INLINE const T* at(i64 row, i64 column) const {
     return data + row * row_stride + column * column_stride;
   }
-  SF_INLINE Matrix from(i64 row, i64 column) const {
+  SF_INLINE MatrixOf from(i64 row, i64 column) const {
     return {at(row, column), row_stride, column_stride};
   }
-  SF_INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
+  SF_INLINE MatrixOf transposed() const { return {data, column_stride, row_stride}; }
 };
+typedef MatrixOf<float> Matrix;
 
 // Rows of kPanel floats, on cache lines.
 struct Panel {
@@ -43,7 +46,18 @@ struct Strip {
   SF_INLINE Strip from(i64 row) const { return {data + row * stride, stride}; }
 };
 
-template <int Rows>
+SF_INLINE Vector with_pairs(Vector sum, const float* left, Vector right) {
+  Order own = Order{} + bit_cast<int>(*left);
+#ifdef __AVX512BF16__
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(own), "v"(right));
+  return sum;
+#else
+  sum += (Vector)(own >> 16 << 16) * (Vector)((Order)right >> 16 << 16);
+  return sum + (Vector)(own << 16) * (Vector)((Order)right << 16);
+#endif
+}
+
+template <int Rows, bool InPairs>
 SF_OUTLINE void multiply_tile(const Matrix& left, Strip right, i64 depth, Strip start,
                               Strip target) {
   Vector sums[Rows * kVectors];
@@ -53,22 +67,24 @@ SF_OUTLINE void multiply_tile(const Matrix& left, Strip right, i64 depth, Strip 
   }
   for (i64 k = 0; k < depth; ++k) {
     SF_UNROLL for (int n = 0; n < Rows * kVectors; ++n) {
-      sums[n] += *left.at(n / kVectors, k) * right[k][n % kVectors];
+      const float* own = left.at(n / kVectors, k);
+      const Vector theirs = right[k][n % kVectors];
+      sums[n] = InPairs ? with_pairs(sums[n], own, theirs) : sums[n] + *own * theirs;
     }
   }
   SF_UNROLL for (int n = 0; n < Rows * kVectors; ++n) target[n / kVectors][n % kVectors] = sums[n];
 }
 
 // target = start + left @ right
-template <int Rows = kRows>
+template <bool InPairs = false, int Rows = kRows>
 SF_INLINE void multiply(Matrix left, i64 rows, Strip right, i64 depth, Strip start, Strip target) {
   i64 row = 0;
   for (; row + Rows <= rows; row += Rows) {
-    multiply_tile<Rows>(left.from(row, 0), right, depth, start.from(row), target.from(row));
+    multiply_tile<Rows, InPairs>(left.from(row, 0), right, depth, start.from(row), target.from(row));
   }
   if constexpr (Rows > 1) {
-    constexpr int fewer = Rows == kRows ? 2 : 1;
-    multiply<fewer>(left.from(row, 0), rows - row, right, depth, start.from(row), target.from(row));
+    multiply<InPairs, Rows == kRows ? 2 : 1>(left.from(row, 0), rows - row, right, depth,
+                                             start.from(row), target.from(row));
   }
 }
 
@@ -116,6 +132,28 @@ SF_OUTLINE void copy(Matrix source, i64 rows, i64 columns, float* target, i64 ta
 SF_INLINE void pack(Matrix source, i64 rows, i64 columns, float* panel) {
   if (columns < kPanel) __builtin_memset(panel, 0, rows * kPanel * sizeof(float));
   copy(source, rows, columns, panel, kPanel);
+}
+
+// Two rows become one of pairs. An odd last row is paired with zeros.
+SF_OUTLINE void pack(MatrixOf<bfloat_bits> source, i64 rows, i64 columns, float* panel) {
+  if (columns < kPanel) __builtin_memset(panel, 0, ceilDiv<i64>(rows, 2) * kPanel * sizeof(float));
+  const i64 step = source.column_stride;
+  i64 row = 0;
+  if (source.row_stride == 1 && step % 2 == 0) {
+    copy({(const float*)source.data, 1, step / 2}, rows / 2, columns, panel, kPanel);
+    row = rows / 2 * 2;
+  }
+  for (; row < rows; row += 2) {
+    const bfloat_bits *low = source.at(row, 0), *high = source.at(min(row + 1, rows - 1), 0);
+    const unsigned kept = row + 1 < rows ? ~0u : 0xffffu;
+    const auto pair = [&](i64 at) { return bit_cast<float>((low[at] | high[at] * 65536u) & kept); };
+    float* const target = panel + row / 2 * kPanel;
+    if (step == 1 && columns == kPanel) {
+      SF_EACH_COLUMN target[e] = pair(e);
+    } else {
+      for (i64 e = 0; e < columns; ++e) target[e] = pair(e * step);
+    }
+  }
 }
 
 }  // namespace sf

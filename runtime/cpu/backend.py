@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from shardfuse.codegen.cpu import CpuLaunch, schedule_cpu
-from shardfuse.codegen.printing.printer import Source
 from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
-from shardfuse.ir.ops.attrs import Attrs
-from shardfuse.runtime.cpu.matrices import matrix_routine
+from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, ProductAttrs
+from shardfuse.runtime.cpu import routines
+from shardfuse.runtime.cpu.attention import attention_routine
+from shardfuse.runtime.cpu.matrices import product_routine
 from shardfuse.runtime.cpu.memory import POOL, RESULTS, Pool, cpu_allocator
 from shardfuse.runtime.kernels.disk_cache import cached_file
 from shardfuse.runtime.kernels.errors import out_of_range
@@ -84,10 +85,14 @@ class CpuBackend:
     def routine(
         self, op: ops.Op, attrs: Attrs, operands: Sequence[Strided], results: Sequence[Strided]
     ) -> Routine | None:
-        def load(source: Source) -> int:
-            return self._routines.functions([source])[0]
+        def load(name: str) -> int:
+            return self._routines.functions([routines.source(name)])[0]
 
-        return matrix_routine(op, attrs, operands, results, load, self.pool)
+        if isinstance(attrs, AttentionAttrs):
+            return attention_routine(op, attrs, operands, results, load, self.pool)
+        if type(attrs) is ProductAttrs:
+            return product_routine(op, attrs, operands, results[0], load, self.pool)
+        return None
 
     @cached_property
     def _command(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Our own float32 routines. They are built and checked here on any processor."""
+"""Our own routines for products and attention. They are built and checked here on any processor."""
 
 import math
 
@@ -6,18 +6,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import shardfuse as sf
 from shardfuse import FusionDefinition
-from shardfuse.runtime.cpu import matrices
+from shardfuse.multidevice.simulator import simulate
+from shardfuse.runtime.cpu import routines
 
 
 @pytest.fixture(autouse=True)
 def routines_run(monkeypatch):
     """At any size. Each test must reach one."""
-    bound, real = [], matrices._bound
-    monkeypatch.setattr(matrices, "has_wide_vectors", lambda: True)
-    monkeypatch.setattr(matrices, "is_mkl_slow", lambda: True)
-    monkeypatch.setattr(matrices, "_MIN_WORK", 4)
-    monkeypatch.setattr(matrices, "_bound", lambda *given: bound.append(given) or real(*given))
+    bound, real = [], routines.bound
+    monkeypatch.setattr(routines, "processor", lambda: routines.Processor(True, True, True))
+    monkeypatch.setattr(routines, "MIN_WORK", 4)
+    monkeypatch.setattr(routines, "bound", lambda *given: bound.append(given) or real(*given))
     threads = torch.get_num_threads()
     yield bound
     torch.set_num_threads(threads)
@@ -37,12 +38,17 @@ def orders(matrix):
 
 @pytest.mark.parametrize(
     ("count", "width", "depth"),
-    [(1, 16, 1), (3, 70, 37), (11, 131, 64), (12, 192, 9), (13, 64, 1030), (1031, 83, 33)],
+    [
+        *((1, 16, 1), (2, 7, 37), (3, 70, 37), (11, 131, 64), (12, 192, 9)),
+        *((13, 64, 1030), (70, 130, 2101), (1031, 83, 33)),
+    ],
 )
-def test_a_product_takes_any_sizes_strides_and_threads(count, width, depth):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_takes_any_sizes_strides_and_threads(count, width, depth, dtype):
     """Small integers make every sum exact."""
     shapes = ([count, depth], [width, depth], [2 * width])
-    rows, weight, bias = (torch.randint(-3, 4, shape).float() for shape in shapes)
+    rows, weight, bias = (torch.randint(-3, 4, shape).to(dtype) for shape in shapes)
+    exact = rows.double() @ weight.double().t()
 
     def both(ops, rows, weight, bias):
         return ops.linear(rows, weight, bias), ops.matmul(rows, ops.permute(weight, [1, 0]))
@@ -51,11 +57,12 @@ def test_a_product_takes_any_sizes_strides_and_threads(count, width, depth):
         torch.set_num_threads(threads)
         for right in orders(weight):
             added, plain = executed(both, left, right, bias[::2])
-            assert torch.equal(plain, rows @ weight.t()) and torch.equal(added, plain + bias[::2])
+            assert torch.equal(plain, exact.to(dtype))
+            assert torch.equal(added, (exact + bias[::2]).to(dtype))
 
 
 def test_where_mkl_is_quick_only_a_few_rows_are_ours(routines_run, monkeypatch):
-    monkeypatch.setattr(matrices, "is_mkl_slow", lambda: False)
+    monkeypatch.setattr(routines, "processor", lambda: routines.Processor(True, False, False))
     for count in (1, 8, 64):
         rows, weight = torch.randn(count, 20), torch.randn(32, 20)
         (found,) = executed(lambda ops, *given: [ops.linear(*given)], rows, weight)
@@ -102,3 +109,88 @@ def test_attention_keeps_a_nan_to_its_query():
     query[7, 3] = math.nan
     (found,) = executed(lambda ops, *x: ops.sdpfa_fwd(*x)[:1], query, key, value)
     assert found[7].isnan().all() and found.isnan().sum() == 8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count"), [(torch.bfloat16, 2), (torch.float16, 9), (torch.bfloat16, 40)]
+)
+def test_parts_of_a_half_product_stay_in_float32(dtype, count):
+    rows, weight = (torch.randint(-9, 10, [n, 666]).to(dtype) for n in (count, 70))
+
+    def run(job):
+        shards = (
+            sf.shard(x, sf.DeviceMesh([0, 1], ["x"]), sf.P(None, "x")) for x in (rows, weight)
+        )
+        found = sf.compile(lambda *x: F.linear(*x))(*shards).full()
+        assert torch.equal(found, F.linear(rows.double(), weight.double()).to(dtype))
+
+    simulate(2, run)
+
+
+def test_an_odd_depth_is_not_paired_with_what_lies_past_it():
+    rows, weight = torch.full([2, 40, 8], math.nan, dtype=torch.bfloat16)
+    rows[:, :7] = weight[:, :7] = 1
+    for left, right in zip(orders(rows), orders(weight), strict=True):
+        (found,) = executed(lambda ops, *x: [ops.linear(*x)], left[:, :7], right[:, :7])
+        assert (found == 7).all()
+
+
+def attention_and_gradients(attend, *given):
+    heads = [x.detach().requires_grad_() for x in given[:3]]
+    output = attend(*heads)
+    return [output.detach(), *torch.autograd.grad(output, heads, given[3])]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "causal", "group", "queries", "keys", "depth", "value_depth"),
+    [
+        (torch.float32, True, 2, 130, 130, 16, 16),
+        (torch.float32, False, 1, 33, 200, 70, 135),
+        (torch.bfloat16, True, 3, 70, 90, 64, 64),
+        (torch.float16, True, 1, 200, 5, 7, 3),
+    ],
+)
+def test_the_gradients_of_attention(
+    dtype, causal, group, queries, keys, depth, value_depth, routines_run
+):
+    def attend(*heads):
+        return F.scaled_dot_product_attention(*heads, is_causal=causal, enable_gqa=group > 1)
+
+    sizes = [(queries, 2 * group, depth), (keys, 2, depth), (keys, 2, value_depth)]
+    sizes.append((queries, 2 * group, value_depth))
+    given = [torch.randn(2, *size, dtype=dtype).transpose(1, 2) for size in sizes]
+    found = attention_and_gradients(sf.compile(attend), *given)
+    assert {pointers for _, _, _, pointers, *_ in routines_run} == {5, 9}  # forward, backward
+    expected = attention_and_gradients(attend, *(x.double() for x in given))
+    for own, exact in zip(found, expected, strict=True):
+        assert (own - exact).abs().max() <= max(torch.finfo(dtype).eps, 2e-6) * exact.abs().max()
+
+
+def test_a_hidden_key_adds_nothing_to_a_gradient():
+    """Its score would overflow."""
+
+    def attend(*heads):
+        return F.scaled_dot_product_attention(*heads, is_causal=True)
+
+    given = list(torch.rand(4, 1, 1, 40, 8))
+    given[1][..., -1, :] = 300
+    found = attention_and_gradients(sf.compile(attend), *given)
+    expected = attention_and_gradients(attend, *(x.double() for x in given))
+    torch.testing.assert_close(found[1][..., :-1, :], expected[1][..., :-1, :].float())
+    torch.testing.assert_close(found[3], expected[3].float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_for_one_query(dtype, causal, monkeypatch):
+    def attend(*heads):
+        return F.scaled_dot_product_attention(*heads, is_causal=causal, enable_gqa=True)
+
+    monkeypatch.setattr(routines, "MIN_WORK", 1 << 19)
+    compiled = sf.compile(attend)
+    for keys in (2, 37):
+        sizes = [(1, 6, 20), (keys, 2, 20), (keys, 2, 35)]
+        given = [torch.randn(3, *size, dtype=dtype).transpose(1, 2) for size in sizes]
+        given[0][1, 4, 0, 3] = math.nan
+        expected = attend(*(x.double() for x in given)).to(dtype)
+        torch.testing.assert_close(compiled(*given), expected, equal_nan=True)
