@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -25,11 +26,12 @@ from shardfuse.launch.control.ending import (
 )
 from shardfuse.launch.control.flight_recorder import FlightRecorder, WatchedTransport
 from shardfuse.launch.control.reports import named
-from shardfuse.launch.control.tally import collective_tally, memory_tally, shared_memory
+from shardfuse.launch.control.tally import collective_tally, memory_tally
 from shardfuse.launch.control.watchdog import Watchdog, last_resort
 from shardfuse.launch.gpus import claim_gpu, own_gpu
 from shardfuse.launch.job import Job, detect_job
 from shardfuse.launch.rendezvous import holds_store, open_store
+from shardfuse.launch.shared_memory import shared_zeros
 from shardfuse.launch.threads import share_cores
 from shardfuse.launch.transport import Collective, Kind, Renumbered, Transport
 from shardfuse.launch.transports.distributed import (
@@ -208,7 +210,8 @@ class Communicator:
 
     def _open_tally(self) -> None:
         job, control = self._job, self.control
-        memory = shared_memory(job, lambda message: control.exchange(message, "joining"))
+        exchange = partial(control.exchange, purpose="joining")
+        memory = shared_zeros(16 * job.size, job.rank == 0, exchange) if job.is_one_host else None
         if memory is not None:
             control.tally = memory_tally(job, memory, self.recorder)
             return

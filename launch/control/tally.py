@@ -5,11 +5,9 @@ add up to 0 modulo a prime if every team agrees, and almost never otherwise. One
 any count of numbers, each with a team of its own.
 """
 
-import contextlib
 import itertools
 import mmap
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -58,7 +56,7 @@ def collective_tally(job: Job, transport: Transport, recorder: FlightRecorder) -
 
 
 def memory_tally(job: Job, memory: mmap.mmap, recorder: FlightRecorder) -> Tally:
-    """Through memory that all ranks share, which costs far less than the smallest collective.
+    """Through 16 bytes a rank that all share, which costs far less than the smallest collective.
 
     No rank is more than one turn ahead, so two rows of words take turns. A word's mark flips at
     each use. It is written in one store with the share, so no order of writes is relied on.
@@ -86,20 +84,3 @@ def _wait(row: memoryview, marks: int) -> int:
         else:
             time.sleep(min(waited / 128, _LONGEST_SLEEP))
     return total
-
-
-def shared_memory(job: Job, exchange: Callable[[str], list[str]]) -> mmap.mmap | None:
-    """Zeros for `memory_tally`. None on every rank unless all can map them."""
-    if not job.is_one_host:
-        return None
-    memory, path, length = None, "", 2 * 8 * job.size
-    with contextlib.ExitStack() as until_mapped:
-        with contextlib.suppress(OSError):
-            if job.rank == 0:
-                made = tempfile.NamedTemporaryFile(prefix="shardfuse-", dir="/dev/shm")  # noqa: SIM115
-                os.posix_fallocate(until_mapped.enter_context(made).fileno(), 0, length)
-                path = made.name
-        path = exchange(path)[0]
-        with contextlib.suppress(OSError), open(path, "r+b") as file:
-            memory = mmap.mmap(file.fileno(), length)
-        return memory if all(exchange("" if memory is None else "mapped")) else None

@@ -12,7 +12,9 @@ import torch
 
 from shardfuse.errors import CommunicationError
 from shardfuse.launch.job import Job
+from shardfuse.launch.shared_memory import shared_zeros
 from shardfuse.launch.transport import Collective, Kind, Wait, as_bytes, failure, messages
+from shardfuse.launch.transports import one_host
 from shardfuse.launch.transports.mpi_halves import HALVES, as_integers, half_sums
 from shardfuse.launch.transports.progress_thread import ProgressThread, progress_thread
 
@@ -96,15 +98,20 @@ class MpiTransport:
 
     def __init__(self, job: Job, timeout: float) -> None:
         self._mpi = mpi = start_mpi(job, timeout)
-        self._rank = job.rank
+        self._rank, self._is_one_host = job.rank, job.is_one_host
         self._progress = progress_thread(mpi)
         self._reductions = {"sum": mpi.SUM, "prod": mpi.PROD, "max": mpi.MAX, "min": mpi.MIN}
         self._reductions |= half_sums(mpi)
         self._teams: dict[tuple[int, ...], Any] = {}
+        self._shared: dict[tuple[int, ...], one_host.SharedTeam | None] = {}
         self._floats = {torch.float32: mpi.FLOAT, torch.float64: mpi.DOUBLE}
         self._memory_at = mpi.buffer.fromaddress
 
     def post(self, collective: Collective, send: torch.Tensor, receive: torch.Tensor) -> Wait:
+        is_suited = self._is_one_host and one_host.is_suited(collective, send, receive)
+        if is_suited and (shared := self._shared_team(collective.team)):
+            request = shared.start(collective.kind, send, receive)
+            return partial(self._wait, collective, [request], None)
         if collective.reduction is not None and receive.dtype in HALVES:
             collective, send, receive = as_integers(collective, send, receive)
         requests = self._start(collective, send, receive)
@@ -182,6 +189,14 @@ class MpiTransport:
         at_root = messages(whole, [len(own)] * size) if team.rank in roots else {}
         sends, receives = (at_root, to_roots) if kind is Kind.scatter else (to_roots, at_root)
         return _send_and_receive(team, sends, receives)
+
+    def _shared_team(self, ranks: tuple[int, ...]) -> one_host.SharedTeam | None:
+        if ranks not in self._shared:
+            team, place = self._teams.get(ranks) or self._new_team(ranks), ranks.index(self._rank)
+            with self._progress.paused() if self._progress else nullcontext():
+                memory = shared_zeros(one_host.bytes_needed(len(ranks)), not place, team.allgather)
+            self._shared[ranks] = one_host.SharedTeam(memory, len(ranks), place) if memory else None
+        return self._shared[ranks]
 
     def _new_team(self, ranks: tuple[int, ...]) -> Any:
         """A communicator of our own, apart from the user's messages. Only members make it."""

@@ -72,3 +72,29 @@ def test_a_rank_that_is_done_still_delivers_its_messages(communicator):
             wait()
         communicator.barrier()  # which makes no MPI call
         assert [buffer[-1] for buffer in buffers] == list(range(count))
+
+
+@pytest.mark.parametrize("count", [1 << 14, 300_007])
+def test_large_sums_and_gathers_on_one_host(communicator, count):
+    """They take several turns, are awaited in any order, and end while a rank is elsewhere."""
+    transport, rank, size = communicator.transport(CPU), communicator.rank(), communicator.size()
+    team = tuple(range(size))
+    everyones = torch.arange(size * size * count).remainder(1009).float().view(size, size, count)
+    summed, share = everyones[rank, 0].clone(), torch.empty(count)
+    gathered = torch.empty(size * count, dtype=torch.bfloat16)
+    given = [
+        (Collective(Kind.all_reduce, team, reduction="sum"), summed[:0], summed),
+        (Collective(Kind.reduce_scatter, team, reduction="sum"), everyones[rank].view(-1), share),
+        (Collective(Kind.all_gather, team), everyones[rank, 1].bfloat16(), gathered),
+    ]
+    waits = [transport.post(*arguments) for arguments in given]
+    if rank:
+        communicator.barrier()
+    for wait in reversed(waits):
+        wait()
+    if not rank:
+        communicator.barrier()
+    assert torch.equal(summed, everyones[:, 0].sum(0))
+    assert torch.equal(share, everyones[:, rank].sum(0))
+    assert torch.equal(gathered, everyones[:, 1].bfloat16().flatten())
+    assert transport.name != "mpi" or transport._shared[team] is not None
