@@ -24,6 +24,8 @@ class PlanOptions:
     handoffs: Handoffs = field(default_factory=Handoffs)
     # The positions of inputs that are the call's own aliases. It empties each after its last use.
     donated: tuple[int, ...] = ()
+    # The positions of outputs that no user gets as plain tensors, and so never resizes.
+    internal: tuple[int, ...] = ()
     # For the programs that move a Courier's tensors. Such a one pauses before its first wait, adds
     # halves as halves, and leaves it to its caller to see that the ranks agree.
     is_errand: bool = False

@@ -35,6 +35,11 @@ def in_order(exprs: Iterable[Expr]) -> list[Expr]:
     return sorted(exprs, key=attrgetter("number"))
 
 
+def _finished_at(exprs: Sequence[Expr]) -> int:
+    """A `set` that only hands a result out, at a program's end, must not hold its work back."""
+    return next((x for x in reversed(exprs) if x.op is not ops.SET), exprs[-1]).number
+
+
 def by_position(nodes: Iterable[Node]) -> list[Node]:
     return sorted(nodes, key=_POSITION)
 
@@ -115,7 +120,7 @@ class GroupGraph:
     def sorted_groups(self) -> list[list[Expr]]:
         """Producers first, and otherwise in the order that the program finishes them."""
         groups = {node: in_order(node.exprs) for node in self._nodes}
-        nodes = sorted(groups, key=lambda node: groups[node][-1].number)
+        nodes = sorted(groups, key=lambda node: _finished_at(groups[node]))
         return [groups[node] for node in topological_order({n: n.producers for n in nodes})]
 
     def _make_room(self, producer: Node, consumer: Node) -> int:

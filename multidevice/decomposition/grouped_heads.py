@@ -68,7 +68,7 @@ def _record(site: Site, grouped: _Grouped, sources: Mapping[int, TensorView]) ->
     build, given = site.build, tensors(site.inputs)
     for slot, (shape, layout) in enumerate(grouped.forms[: len(given)]):
         if slot in sources:
-            given[slot] = build.moved(sources[slot], layout)
+            given[slot] = build.moved(build.cast(sources[slot], given[slot].data_type), layout)
         elif shape:
             given[slot] = build.record(ops.RESHAPE, given[slot], shape=shape, layout=layout)
     outputs = list(zip(tensors(site.outputs), grouped.forms[len(given) :], strict=True))
@@ -103,8 +103,13 @@ def _grouped(expr: Expr, readers: Readers) -> _Grouped | None:
 
 
 def _repeat_behind(tensor: TensorView) -> Expr | None:
-    """The expand in [.., n, 1, s, d] -> [.., n, g, s, d] -> [.., n * g, s, d]."""
+    """The expand in [.., n, 1, s, d] -> [.., n, g, s, d] -> [.., n * g, s, d].
+
+    One cast may follow, as under autocast.
+    """
     merge = before_sets(tensor).producer
+    if merge is not None and merge.op is ops.CAST:
+        merge = before_sets(operands(merge)[0]).producer
     if merge is None or merge.op is not ops.RESHAPE or tensor.ndim < 3:
         return None
     repeat = (repeated := operands(merge)[0]).producer

@@ -7,11 +7,11 @@ In a loop, such a global has an entry for each step, as has a variable that outl
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -51,15 +51,30 @@ from shardfuse.runtime.kernels.kernel import Run
 from shardfuse.runtime.scheduling.failures import can_fail
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 
+T = TypeVar("T")
+
 
 class _WatchedSizes(dict[str, int]):
     """Notes the symbols that are looked up."""
 
-    read: set[str]
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.read: set[str] = set()
+        self._made: dict[int, tuple[Any, dict[str, int | None]]] = {}
 
     def __getitem__(self, name: str) -> int:
         self.read.add(name)
         return super().__getitem__(name)
+
+    def once(self, form: int, make: Callable[[Binding], T], at: Binding) -> T:
+        """Steps of one form, as layers have, share what is made for the first."""
+        made, read = self._made.get(form, (None, None))
+        if read is None or not read.items() <= self.items():  # a loop's index may have moved on
+            outer, self.read = self.read, set()
+            made, read = make(at), {name: self.get(name) for name in self.read}
+            self._made[form], self.read = (made, read), outer
+        self.read.update(read)
+        return cast(T, made)
 
 
 @dataclass(frozen=True)
@@ -76,12 +91,15 @@ class EmittedProgram:
         self.program = program
         self._globals: dict[str, Callable[[Binding], object]] = {}
         self._latest: _Globals | None = None
+        self._forms: dict[Hashable, int] = {}
         self._new: list[str] = []  # the globals of the step being printed
         self._scope: Scope = ()  # of the step being printed
         self._steps = steps = [step for _, step in walk(program.steps)]
         self._row_major = {x.name for step in steps for x in _row_major_buffers(step)}
         self._shaped_as = _reduced_in_place(steps)
-        self._returned = _returned_buffers(steps, program.outputs)
+        internal = set(program.internal)
+        public = [x for place, x in enumerate(program.outputs) if place not in internal]
+        self._returned = _returned_buffers(steps, public)
         self._indices = indexed_variables(program.steps)
         self._opening = list(filter(None, map(self._conversion, program.inputs)))
         self._opening += [f"{name} = ByStep()" for name in self._indices]
@@ -169,6 +187,11 @@ class EmittedProgram:
         self._new.append(name)
         return name + "".join(f"[{index}]" for index in indices_of(self._scope))
 
+    def _shared(self, make: Callable[[Binding], T], *form: Hashable) -> Callable[[Binding], T]:
+        """`form` is all that `make` depends on, but for the Binding."""
+        number = self._forms.setdefault(form, len(self._forms))
+        return lambda at: cast(_WatchedSizes, at.sizes).once(number, make, at)
+
     def _variable(self, name: str) -> str:
         return name + "".join(f"[{index}]" for index in self._indices.get(name, ()))
 
@@ -180,13 +203,17 @@ class EmittedProgram:
             return f"{self._global('zeros', partial(bound.zeros, output))}()"
         return "None" if output is None else self._view(output)
 
-    def _maker(
-        self, prefix: str, step: Alloc | LibraryCall | Post, make: Callable[[Binding], object]
-    ) -> str:
-        """A global that allocates the step's buffers."""
-        if self._returned.isdisjoint(buffer.name for buffer in step.written):
-            return self._global(prefix, make)
-        return self._global(prefix, lambda at: make(replace(at, backend=for_results(at.backend))))
+    def _pooled(
+        self, step: Alloc | LibraryCall | Post, make: Callable[[Binding], T], *form: Hashable
+    ) -> Callable[[Binding], T]:
+        """It takes memory from the pool that suits the step's buffers."""
+
+        def for_caller(at: Binding) -> T:
+            return make(replace(at, backend=for_results(at.backend)))
+
+        is_own = self._returned.isdisjoint(buffer.name for buffer in step.written)
+        chosen = make if is_own else for_caller
+        return self._shared(chosen, is_own, *form) if form else chosen
 
     def _conversion(self, value: Val) -> str | None:
         """Brings an input that the host holds into the form that kernels take."""
@@ -218,21 +245,25 @@ class EmittedProgram:
             case Alloc(buffer, reuse) if reuse is not None:
                 return f"{variable(buffer)} = {variable(reuse)}"
             case Alloc(buffer, _, strides):
-                allocator = partial(bound.allocator, self._shaped_as.get(buffer, buffer), strides)
-                return f"{variable(buffer)} = {self._maker('empty', step, allocator)}()"
+                like = self._shaped_as.get(buffer, buffer)
+                allocator = partial(bound.allocator, like, strides)
+                empty = self._pooled(step, allocator, like.extents, like.data_type, strides)
+                return f"{variable(buffer)} = {self._global('empty', empty)}()"
             case Launch(kernel, pointers):
-                launch = self._global("launch", partial(self._launcher, step))
+                launch = self._global("launch", self._launcher(step))
                 arguments = list(map(self._address, pointers))
                 arguments += [parameter.scalar.name for parameter in kernel.nest.parameters]
                 return f"{launch}({', '.join(arguments)})"
             case LibraryCall(expr, inputs, outputs):
-                call = self._maker(expr.op.name, step, partial(self._caller, step))
+                call = self._global(expr.op.name, self._caller(step))
                 targets = "".join(f"{variable(view.buffer)}, " for view in outputs)
                 return (
                     f"{targets}{'= ' * bool(outputs)}{call}({', '.join(map(self._view, inputs))})"
                 )
             case Post(communication, source):
-                poster = self._maker(communication.kind, step, partial(self._poster, step))
+                poster = self._global(
+                    communication.kind, self._pooled(step, partial(self._poster, step))
+                )
                 read = self._view if communication.is_routed else self._elements
                 given = (str(view and read(view)) for view in (source, *step.others))
                 self._in_flight += [wait_name(step)] * (not self._scope)
@@ -270,22 +301,28 @@ class EmittedProgram:
         self._scope = outer
         return "\n".join(lines)
 
-    def _launcher(self, step: Launch, at: Binding) -> Callable[..., None]:
-        launch = at.backend.bind([step.kernel], at.sizes)[0]
-        if (
-            self._failures
-            and at.backend.device.type == "cpu"
-            and any(map(can_fail, step.kernel.exprs))
-        ):
-            launch = self._failures.deferring(launch, lambda: None)
-        return at.wrap(step, launch, at.sizes)
+    def _launcher(self, step: Launch) -> Callable[[Binding], object]:
+        def launcher(at: Binding) -> Callable[..., None]:
+            launch = at.backend.bind([step.kernel], at.sizes)[0]
+            is_on_cpu = at.backend.device.type == "cpu"
+            if self._failures and is_on_cpu and any(map(can_fail, step.kernel.exprs)):
+                return self._failures.deferring(launch, lambda: None)
+            return launch
 
-    def _caller(self, step: LibraryCall, at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
-        call = bound.library_call(step, at)
-        if self._failures and can_fail(step.expr):
-            made = [bound.strided(view, at) for view in step.outputs]
-            call = self._failures.deferring(call, lambda: [bound.filled(x, at) for x in made])
-        return at.wrap(step, call, at.sizes)
+        shared = self._shared(launcher, step.kernel)
+        return lambda at: at.wrap(step, shared(at), at.sizes)
+
+    def _caller(self, step: LibraryCall) -> Callable[[Binding], object]:
+        def caller(at: Binding) -> Callable[..., Sequence[torch.Tensor]]:
+            call = bound.library_call(step, at)
+            if self._failures and can_fail(step.expr):
+                made = [bound.strided(view, at) for view in step.outputs]
+                return self._failures.deferring(call, lambda: [bound.filled(x, at) for x in made])
+            return call
+
+        views = (tuple(map(_form_of, side)) for side in (step.inputs, step.outputs))
+        shared = self._pooled(step, caller, step.expr.op, step.expr.attrs, *views)
+        return lambda at: at.wrap(step, shared(at), at.sizes)
 
     def _poster(self, step: Post, at: Binding) -> Callable[..., object]:
         if step.communication.is_idle(at.sizes):
@@ -318,7 +355,7 @@ class EmittedProgram:
         return self._new_view(view)
 
     def _new_view(self, view: View) -> str:
-        viewer = self._global("view", partial(bound.viewer, view))
+        viewer = self._global("view", self._shared(partial(bound.viewer, view), _form_of(view)))
         return f"{viewer}({self._variable(view.buffer.name)})"
 
     def _is_row_major(self, view: View) -> bool:
@@ -329,6 +366,10 @@ class EmittedProgram:
 
 def function_source(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
     return "\n".join([f"def {name}({', '.join(parameters)}):", *_indented(body)])
+
+
+def _form_of(view: View) -> Hashable:
+    return view.tensor.extents, view.tensor.data_type, view.placement.strides, view.placement.offset
 
 
 def _indented(statements: Sequence[str]) -> list[str]:

@@ -304,6 +304,7 @@ class HostProgram:
     outputs: tuple[View | TensorView | None, ...]
     updated: tuple[str, ...]  # the inputs that it writes
     has_courier: bool = False  # as one more argument
+    internal: tuple[int, ...] = ()  # as in PlanOptions
 
     @property
     def handoffs(self) -> tuple[tuple[bool, Tag], ...]:

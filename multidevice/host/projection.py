@@ -98,8 +98,9 @@ def project(
     steps = with_handoffs(steps, [*fetches, *deliveries, *releases])
     ordered = with_frees(with_fetches_in_tasks(steps, repeated), kept)
     program = HostProgram(
-        tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked)
-    )
+        tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked),
+        plan_options.internal,
+    )  # fmt: skip
     if verify:
         verify_program(program, segmented)
     return program

@@ -1,4 +1,4 @@
-"""Hooks for the few optimizer steps that would go wrong with a parallelized module.
+"""Hooks for the few optimizer steps that would go wrong, or be slow, with a parallelized module.
 
 An optimizer is made without our knowledge, so the hooks are global. For any other step they return
 at once: the first at the optimizer's class, and the second at its first gradient.
@@ -7,12 +7,13 @@ at once: the first at the optimizer's class, and the second at its first gradien
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.optim import LBFGS, Optimizer, SparseAdam
+from torch.optim import LBFGS, Adam, AdamW, Optimizer, SparseAdam
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -30,6 +31,8 @@ from shardfuse.ir.mesh import DeviceMesh
 
 # On a parameter that `parallelize` has copied. A weak reference would stop torch from swapping it.
 _COPIED = "_shardfuse_copied"
+# The groups whose `fused` is set just for the step that is under way.
+_FUSED: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def watch_optimizers(originals: Mapping[str, torch.Tensor]) -> None:
@@ -58,6 +61,10 @@ def _register_hooks() -> None:
 
 def _before_step(optimizer: Optimizer, arguments: Any, named: dict[str, Any]) -> Any:
     """`arguments` begin with the optimizer itself."""
+    if type(optimizer) in (Adam, AdamW):
+        for group in filter(_is_as_good_fused, optimizer.param_groups):
+            group["fused"] = True
+            _FUSED.setdefault(optimizer, []).append(group)
     if not isinstance(optimizer, (LBFGS, SparseAdam)):
         return None
     meshes = [x.mesh for x in _parameters(optimizer) if isinstance(x, ShardedTensor)]
@@ -73,6 +80,22 @@ def _before_step(optimizer: Optimizer, arguments: Any, named: dict[str, Any]) ->
     return (optimizer,), {**named, "closure": partial(_mean_loss, closure, mesh)}
 
 
+def _is_as_good_fused(group: dict[str, Any]) -> bool:
+    """Whether the choice is left to torch, and its fused kernel keeps the same state and precision.
+
+    That makes one pass over memory, where the default makes nine.
+    """
+    if (group["fused"], group["foreach"]) != (None, None):
+        return False
+    if group["capturable"] or group["differentiable"]:
+        return False
+    are_numbers = not any(map(torch.is_tensor, (group["lr"], *group["betas"])))
+    return are_numbers and all(
+        type(x) is ShardedTensor and x.is_cpu and x.dtype in (torch.float32, torch.float64)
+        for x in group["params"]
+    )
+
+
 def _mean_loss(closure: Callable[[], Any], mesh: DeviceMesh) -> torch.Tensor:
     """LBFGS branches on the loss, so all replicas need the one whose gradient they have."""
     loss = closure()
@@ -85,6 +108,8 @@ def _mean_loss(closure: Callable[[], Any], mesh: DeviceMesh) -> torch.Tensor:
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     """Only now has a closure made the gradients."""
+    for group in _FUSED.pop(optimizer, ()):
+        group["fused"] = None
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is not None:

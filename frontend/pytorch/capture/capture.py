@@ -21,6 +21,7 @@ from shardfuse.frontend.pytorch.capture.masks import Masks
 from shardfuse.frontend.pytorch.capture.outcome import Results, outcome_of
 from shardfuse.frontend.pytorch.capture.readings import Readings
 from shardfuse.frontend.pytorch.capture.recurrent import unrolled_recurrence
+from shardfuse.frontend.pytorch.capture.signature import Like
 from shardfuse.frontend.pytorch.graph.assumptions import Assumption
 from shardfuse.frontend.pytorch.graph.breaks import Break, Breaking, Reading
 from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Node, Value
@@ -211,13 +212,15 @@ class _Run:
         self, leaves: Sequence[Any], varying: Sequence[Any]
     ) -> tuple[list[Any], list[Value]]:
         """Returns the stand-ins, and the inputs that are data."""
-        stand_ins, data, fakes = [], [], {}
+        stand_ins: list[Any] = []
+        data, fakes = [], {}
         for leaf, varies in zip(leaves, varying, strict=True):
             if not isinstance(leaf, torch.Tensor):
                 stand_ins.append(self._inputs.symbols.number(leaf) if varies else leaf)
                 continue
             if id(leaf) not in fakes:
-                fakes[id(leaf)] = fake = self._inputs.argument(leaf, varies)
+                sizes = stand_ins[varies.leaf] if isinstance(varies, Like) else varies
+                fakes[id(leaf)] = fake = self._inputs.argument(leaf, sizes)
                 self._add_input(leaf, fake, value := self.recording.add_input(fake), fake.grad_fn)
                 data += [value] * bool(varies and not leaf.requires_grad)
             stand_ins.append(fakes[id(leaf)])

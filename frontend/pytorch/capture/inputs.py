@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -14,6 +14,7 @@ from shardfuse.frontend.pytorch.placed import distribution_of
 from shardfuse.frontend.pytorch.state.snapshot import Snapshot
 from shardfuse.frontend.pytorch.torch_private import (
     PARAMETER_MARK,
+    FakeTensor,
     FakeTensorMode,
     another_fake,
     disable_functorch,
@@ -46,8 +47,14 @@ class Inputs:
         with self.mode:
             self.attributes_of_a_stand_in = {*vars(torch.empty(())), PARAMETER_MARK}
 
-    def argument(self, tensor: torch.Tensor, is_dynamic: Sequence[bool]) -> torch.Tensor:
-        made = leaf = self._leaf(tensor, is_dynamic or ())
+    def argument(self, tensor: torch.Tensor, sizes: Sequence[bool] | torch.Tensor) -> torch.Tensor:
+        """`sizes` says which axes are dynamic, or is a stand-in whose sizes this one shares."""
+        if isinstance(sizes, torch.Tensor):
+            leaf: torch.Tensor = another_fake(cast(FakeTensor, sizes))
+            leaf.requires_grad = tensor.requires_grad
+        else:
+            leaf = self._leaf(tensor, sizes or ())
+        made = leaf
         if isinstance(tensor, torch.nn.Parameter):
             setattr(made, PARAMETER_MARK, True)
         if tensor.requires_grad and not tensor.is_leaf:  # it may be updated in place

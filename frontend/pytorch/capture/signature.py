@@ -36,12 +36,18 @@ class Description(NamedTuple):
         return " ".join([f"{str(self.dtype).removeprefix('torch.')}[{sizes}]", *named])
 
 
+class Like(NamedTuple):
+    """A tensor that is described as the one at this leaf is, and shares its symbols."""
+
+    leaf: int
+
+
 class Key(NamedTuple):
     structure: Structure
     is_whole: bool  # whether results go to every rank
     settings: Settings
-    # For each leaf: a Description, the place of a tensor that came before, a number's text, or the
-    # class of a number that is an input.
+    # For each leaf: a Description, a Like, the place of a tensor that came before, a number's text,
+    # or the class of a number that is an input.
     leaves: tuple[Hashable, ...]
 
 
@@ -115,4 +121,6 @@ def _parts(structure: Structure, leaves: Iterator[Any], path: str) -> Iterator[t
 def _leaf_text(leaf: Any) -> str:
     if isinstance(leaf, int):
         return "the same tensor as an earlier one"
+    if isinstance(leaf, Like):
+        return f"shaped as the tensor at leaf {leaf.leaf}"
     return f"any {leaf.__name__}" if isinstance(leaf, type) else str(leaf)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,18 @@ def with_single_casts(capture: Capture) -> tuple[Capture, dict[Value, Value]]:
     backward = backward and replace(backward, nodes=rewritten(backward.nodes, False))
     casts = {cast: weight for (weight, _), cast in firsts.items()}
     return replace(capture, nodes=nodes, backward=backward), casts
+
+
+def before_widening(value: Value, makers: Mapping[Value, Node], zeros: Collection[Value]) -> Value:
+    """The narrower value that it is a cast of, or else itself."""
+    source = value
+    while source not in zeros and (maker := makers.get(source)) is not None:
+        if maker.name == "_to_copy" and _is_narrower(maker.operands[0].dtype, value.dtype):
+            return maker.operands[0]
+        if maker.name != "alias":
+            break
+        source = maker.operands[0]
+    return value
 
 
 def _is_weight(value: Value) -> bool:

@@ -70,6 +70,10 @@ class Ports:
     delivered: Mapping[int, Tag] = field(default_factory=dict)
     # Inputs that a call passes as aliases of its own, so that they are freed as it goes.
     donated: Collection[Value] = ()
+    is_backward: bool = False
+
+    def is_internal(self, want: Want | P | Distribution) -> bool:
+        return want is Want.SAVED or (self.is_backward and isinstance(want, Distribution))
 
 
 @dataclass(eq=False)
@@ -118,7 +122,10 @@ class Program:
         in_terms = (place for place, tag in ports.delivered.items() if tag in stored)
         self.handoffs = Handoffs(tuple(fetched), tuple(ports.delivered.items()), tuple(in_terms))
         donated = tuple(n for n, value in enumerate(ports.inputs) if value in ports.donated)
-        options = replace(ports.plan_options, handoffs=self.handoffs, donated=donated)
+        internal = tuple(n for n, (_, want) in enumerate(ports.outputs) if ports.is_internal(want))
+        options = replace(
+            ports.plan_options, handoffs=self.handoffs, donated=donated, internal=internal
+        )
         self.executor = Executor(fusion, plan_options=options)
         self._placeholders = {n: self._without_data(n, ()) for n, _ in self.handoffs.fetched}
         # The inputs that are not simply their local tensors.

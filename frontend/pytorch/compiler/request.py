@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from shardfuse.frontend.pytorch.capture.signature import (
     Description,
     Key,
+    Like,
     describe,
     dynamic_axes,
     with_open_sizes,
@@ -19,6 +21,8 @@ from shardfuse.frontend.pytorch.graph.breaks import Reading
 from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.state.access import can_be_symbol
 from shardfuse.frontend.pytorch.state.guard import Change
+
+_FEWEST_ALIKE = 4  # fewer may well be so by chance
 
 
 class Symbolic(IntEnum):
@@ -35,7 +39,8 @@ class Request(NamedTuple):
     tensors: list[torch.Tensor]  # the distinct ones
     roots: list[Any]  # of Python's state
     key: Key
-    # For each leaf, what may change: a bool for a number, and for a tensor one for each axis.
+    # For each leaf, what may change: a bool for a number, and for a tensor one for each axis,
+    # or a Like.
     varying: list[Any]
     numbers: list[float]  # the present values of those
     symbolic: Symbolic
@@ -48,6 +53,8 @@ class History:
     def __init__(self) -> None:
         # By leaf: the first value of each number, or None once it has changed.
         self._numbers: dict[tuple[int, int], str | None] = {}
+        # By the number of leaves: for each in an object, the first that has always been like it.
+        self._firsts: dict[int, dict[int, int]] = {}
         self._state: dict[str, Symbolic] = {}  # by path, what it takes to follow its changes
 
     def note(self, changes: Sequence[Change]) -> None:
@@ -61,6 +68,7 @@ class History:
     ) -> Request:
         leaves, (tensors, descriptions) = arguments.leaves, described(arguments.leaves)
         kinds, varying, numbers = [], [], []
+        firsts = self._alike(arguments.inner, descriptions) if symbolic else {}
         for place, (leaf, description) in enumerate(zip(leaves, descriptions, strict=True)):
             varies: Any = False
             if isinstance(description, str):
@@ -69,6 +77,8 @@ class History:
                 varies = has_changed and can_be_symbol(leaf) and symbolic >= _level(kind)
                 numbers += [kind(leaf)] * varies
                 description = kind if varies else description
+            elif firsts.get(place, place) != place:
+                description = varies = Like(firsts[place])
             elif isinstance(description, Description) and not description.is_parameter:
                 varies = [is_open and symbolic > 0 for is_open in dynamic_axes(leaf)]
                 numbers += [leaf.shape[axis] for axis, is_open in enumerate(varies) if is_open]
@@ -77,6 +87,21 @@ class History:
             kinds.append(description)
         key = Key._make((*context, tuple(kinds)))
         return Request(arguments, tensors, roots, key, varying, numbers, symbolic)
+
+    def _alike(self, inner: Collection[int], descriptions: Sequence[Hashable]) -> dict[int, int]:
+        """A cache's layers share their symbols, and so their kernels, until they first differ."""
+        before, groups = self._firsts.get(len(descriptions), {}), defaultdict(list)
+        for place in sorted(inner):
+            if isinstance(own := descriptions[place], Description) and not own.is_parameter:
+                groups[before.get(place), own].append(place)
+        firsts = {
+            place: group[0] if len(group) >= _FEWEST_ALIKE else place
+            for group in groups.values()
+            for place in group
+        }
+        if firsts:
+            self._firsts[len(descriptions)] = firsts
+        return firsts
 
     def _has_changed(self, leaf: tuple[int, int], value: str) -> bool:
         if self._numbers.setdefault(leaf, value) != value:

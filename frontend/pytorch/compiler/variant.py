@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardfuse.cache import Cache
-from shardfuse.frontend.pytorch.compiler.casts import with_single_casts
+from shardfuse.frontend.pytorch.compiler.casts import before_widening, with_single_casts
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.graph.nodes import (
     CaptureError,
@@ -203,7 +203,7 @@ class Variant:
         """Also returns the places of the inputs whose gradients it makes."""
         make = self._scaling if only_scales else partial(self._backward, call)
         nodes, ports, differentiated = make(arriving)
-        ports = replace(ports, delivered=self._deliveries(differentiated))
+        ports = replace(ports, delivered=self._deliveries(differentiated), is_backward=True)
         places = [self._places[value] for value in differentiated]
         return Program(nodes, ports, self._extents, numbers), places
 
@@ -236,6 +236,10 @@ class Variant:
             if stored is not None and stored.in_use != stored.layout:
                 inputs[value] = stored
         found, absent = backward.given_only(arriving)
+        # The Courier widens a gradient as it scales it, in one pass.
+        makers = {y: node for node in backward.nodes for y in node.results if y}
+        delivered = found.keys() & self._handed.delivered
+        found |= {x: before_widening(found[x], makers, absent) for x in delivered}
         outputs = [(gradient, _for_gradient(self._inputs[x])) for x, gradient in found.items()]
         zeros = dict.fromkeys(absent, 0)
         data = [*arriving, *(value for value in capture.data if value in inputs)]

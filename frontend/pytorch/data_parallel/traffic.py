@@ -175,7 +175,8 @@ class Traffic:
         if local is not None and (earlier := of.unaveraged.get(name)) is not None:
             local = earlier.add_(local)
         elif local is not None and not (of.averages and self._is_in_step):
-            local = local.contiguous()  # it may be expanded, and is added to
+            # It may be narrower or expanded, and is added to.
+            local = local.to(_wider(local.dtype, tag[1])).contiguous()
         of.unaveraged[name] = local
         if of.averages and self._is_in_step:
             self._average(name)
@@ -273,10 +274,11 @@ class Traffic:
             self._finish_bucket()
         gradients, inputs = [], []
         for name, own in bucket.items():
-            held, dtype = self._held(name), own.dtype
+            held = self._held(name)
+            dtype, layout = _wider(own.dtype, held.tensor.dtype), held.where.layout
             travels_as = dtype if dtype.is_complex else self._pass.gradient_dtype or dtype
-            layout = held.where.layout
-            gradients.append(Gradient(held.shape, dtype, held.gathered, layout, travels_as))
+            types = dtype, travels_as, own.dtype
+            gradients.append(Gradient(held.shape, held.gathered, layout, *types))
             inputs.append(with_replica_axes(own, layout))
         errand = self._errands.averaging(tuple(gradients))
         self._buckets.append((names := list(bucket), self._start(errand, inputs, names)))
@@ -310,3 +312,7 @@ class Traffic:
 
 def _gathers_among(steps: Sequence[Any]) -> list[Wanted]:
     return [(name, getattr(torch, dtype)) for kind, name, dtype in steps if kind == GATHER]
+
+
+def _wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    return second if second.itemsize > first.itemsize else first

@@ -15,6 +15,7 @@ from shardfuse.errors import ShardfuseError
 # The Recording that this thread is inside.
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
 _CHEAP = ("_to_copy", "_unsafe_view", "empty_like", "require", "one_hot")
+_SAME_VALUES = ("view", "_unsafe_view", "_to_copy")
 
 
 class CaptureError(ShardfuseError):
@@ -142,11 +143,15 @@ def worth_saving(
     """What a later program, such as the backward, needs and cannot cheaply make again."""
     wanted = set(read_later)
     expanded = {node.results[0] for node in forward if node.name == "expand"}
+    # What is repeated, as grouped heads are, is smaller than its copy, or than a cast of that.
+    repeats: set[Value | None] = set()
+    for node in forward:
+        sources = expanded if node.name == "clone" else repeats if node.name in _SAME_VALUES else ()
+        if sources and node.arguments[0] in sources:
+            repeats.update(node.results)
     for node in reversed(forward):
-        # What is repeated, as grouped heads are, is smaller than its copy.
-        is_repeat = node.name == "clone" and node.arguments[0] in expanded
         is_view = node.is_view or node.name == "_unsafe_view"
-        if (is_view or is_repeat) and not wanted.isdisjoint(node.results):
+        if not wanted.isdisjoint(node.results) and (is_view or node.results[0] in repeats):
             wanted.update(node.operands)
     at_hand = set(unchanged)
     saved: dict[Value, None] = {}

@@ -171,11 +171,10 @@ def _fused_step(op: Any, lists: Sequence[Any], named: Mapping[str, Any]) -> None
         column = []
         # An option that is off has an empty list.
         for tensor, (own, shape, where) in zip(tensors, parameters if tensors else (), strict=True):
-            if name == "state_steps" or where is None:
-                local = _whole(tensor)
-            else:
-                local = moved(placed(tensor), where).local.contiguous()
-            if name not in only_read and local is not placed(tensor).local:
+            held, wanted = placed(tensor), None if name == "state_steps" else where
+            local = held.local if held.distribution is wanted else moved(held, wanted).local
+            local = local if wanted is None else local.contiguous()
+            if local is not held.local and name not in only_read:
                 copies.append((tensor, Placed(local, shape, where)))
             if own.numel():
                 column.append(local)

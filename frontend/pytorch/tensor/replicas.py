@@ -57,10 +57,11 @@ class Gradient(NamedTuple):
     """One replica's, which it holds as `held`, of a tensor that is laid out as `target`."""
 
     shape: tuple[int, ...]
-    dtype: torch.dtype
     held: Layout
     target: Layout
+    dtype: torch.dtype
     travels_as: torch.dtype
+    given_as: torch.dtype  # no wider than `dtype`
 
 
 def _gathering(shape: tuple[int, ...], dtype: torch.dtype, stored: Layout) -> Executor:
@@ -88,11 +89,11 @@ def _averaging(gradients: tuple[Gradient, ...]) -> Executor:
 
 
 def _averaged(build: Builder, gradient: Gradient) -> TensorView:
-    shape, _, held, target, _ = gradient
+    shape, held, target, _, _, given_as = gradient
     dtype, levels = DATA_TYPES[gradient.dtype], _replica_levels(held)
     counts = [level.ways for level in levels]
     by_replica = Layout(held.mesh, (*((level,) for level in levels), *held.axes))
-    build.fusion.add_input(own := build.tensor(dtype, (*counts, *shape), by_replica))
+    build.fusion.add_input(own := build.tensor(DATA_TYPES[given_as], (*counts, *shape), by_replica))
     # Divided first, so that a sum of halves overflows no sooner than their mean would.
     factor = build.constant(1 / math.prod(counts), dtype.widened)
     share = build.pointwise(ops.MUL, build.cast(own, dtype.widened), factor)
@@ -113,7 +114,8 @@ def _replica_levels(layout: Layout) -> list[MeshLevel]:
 
 
 def _errand(fusion: Fusion) -> Executor:
-    return Executor(fusion, plan_options=PlanOptions(is_errand=True))
+    internal = tuple(range(len(fusion.outputs())))
+    return Executor(fusion, plan_options=PlanOptions(is_errand=True, internal=internal))
 
 
 class Errands:
@@ -135,7 +137,7 @@ def averaged(own: torch.Tensor, where: Distribution, identity: object) -> Placed
     if isinstance(job, DryRun) or not where.is_held():
         return Placed(own.new_empty(where.local_shape(shape)), shape, where)
     whole = Layout.replicated(where.mesh, len(shape))
-    gradient = Gradient(shape, own.dtype, whole, where.layout, own.dtype)
+    gradient = Gradient(shape, whole, where.layout, own.dtype, own.dtype, own.dtype)
     errand = ERRANDS.own().averaging((gradient,))
     return Placed(errand.start([with_replica_axes(own.detach(), whole)])()[0], shape, where)
 

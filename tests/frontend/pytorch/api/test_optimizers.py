@@ -268,3 +268,20 @@ def test_a_hook_on_the_original_warns(how):
     getattr((original := net()).last.bias, how)(whole)
     with pytest.warns(UserWarning, match=r"last\.bias has a gradient hook"):
         sf.parallelize(original, sf.DeviceMesh([0]), {})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_fused"),
+    [
+        (torch.float32, {}, True),
+        (torch.float32, {"foreach": False}, False),
+        (torch.bfloat16, {}, False),
+    ],
+)
+def test_adam_is_fused_where_that_changes_nothing(dtype, options, is_fused):
+    model = sf.parallelize(nn.Linear(2, 2, dtype=dtype), sf.DeviceMesh([0]), {})
+    optimizer, seen = optim.AdamW(model.parameters(), **options), []
+    optimizer.register_step_pre_hook(lambda own, *_: seen.append(own.param_groups[0]["fused"]))
+    model(torch.ones(2, dtype=dtype)).sum().backward()
+    optimizer.step()
+    assert seen == [is_fused or None] and optimizer.state_dict()["param_groups"][0]["fused"] is None

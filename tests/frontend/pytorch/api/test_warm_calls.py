@@ -1,5 +1,7 @@
 """What a warm call costs: graphs replay it, and it makes no round through the store."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,3 +110,30 @@ def test_sizes_that_come_again_only_after_many_others_get_no_graph(graphs):
     for length in [*range(2, 4 + MAX_GRAPHS)] * 3:
         torch.testing.assert_close(compiled(x := torch.zeros(length)), x + 1)
     assert graphs.captures == 0
+
+
+def test_a_caches_layers_share_their_sizes_until_they_differ():
+    def grown(cache, row):
+        cache.layers = [torch.cat([layer, row]) for layer in cache.layers]
+        return [layer.mean(0) for layer in cache.layers]
+
+    compiled, row, counts = sf.compile(grown), torch.ones(1, 3), []
+    for lengths in ([2] * 8, [5] * 8, [3, 4] * 4, [6] * 8, [2, 7] * 4, range(2, 10), [3] * 8):
+        layers = [torch.randn(length, 3) for length in lengths]
+        found, expected = (f(SimpleNamespace(layers=layers), row) for f in (compiled, grown))
+        torch.testing.assert_close(found, expected)
+        counts.append(compiled._function().capture_count)
+    assert counts == [1, 1, 2, 2, 2, 3, 3]
+
+
+def test_grouped_heads_are_not_copied_under_autocast():
+    def attend(query, key):
+        key = key[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.nn.functional.scaled_dot_product_attention(query, key, key)
+
+    given = [torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (4, 2)]
+    plan = (compiled := sf.compile(attend)).explain(*given)
+    assert "expand" not in f"{plan}{plan.backward}"
+    found, expected = (torch.autograd.grad(f(*given).sum(), given) for f in (compiled, attend))
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
