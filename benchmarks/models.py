@@ -1,13 +1,11 @@
-"""What a user of `parallelize` waits for: loading, the first result, and each decoded token.
+"""What a user of `parallelize` waits for: loading, and the first result.
 
 mpirun -n 4 python benchmarks/models.py load
 SHARDFUSE_CACHE_DIR=$(mktemp -d) mpirun -n 2 python benchmarks/models.py first
-mpirun -n 2 python benchmarks/models.py decode
 """
 
 import argparse
 import re
-import statistics
 import time
 from pathlib import Path
 
@@ -70,41 +68,9 @@ def first(name: str) -> None:
         )
 
 
-def decode(name: str, tokens: int = 48, rounds: int = 5) -> None:
-    """`generate`, with a new prompt length each round so that no size has been seen before."""
-    torch.set_num_threads(1)
-    model = pretrained(name)
-    parallel = sf.parallelize(model, mesh, ready_plan(model.config))
-
-    def milliseconds(module: torch.nn.Module, prompt: torch.Tensor) -> float:
-        times = []
-        with module.register_forward_hook(lambda *_: times.append(time.perf_counter())):
-            module.generate(
-                prompt,
-                max_new_tokens=tokens,
-                eos_token_id=None,
-                do_sample=False,
-                pad_token_id=0,
-            )
-        return (times[-1] - times[1]) / (len(times) - 2) * 1e3
-
-    ours, theirs = [], []
-    for number in range(rounds):
-        prompt = torch.arange(100, 116 + number * tokens)[None].to(job.device())
-        ours.append(milliseconds(parallel, prompt))
-        theirs.append(milliseconds(model, prompt) if job.rank() == 0 else 0)
-        job.barrier()
-    if job.rank() == 0:
-        ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
-        print(
-            f"a token: {statistics.median(ours):.1f} ms on {job.size()} ranks, "
-            f"{statistics.median(theirs):.1f} ms with transformers on one; {ratio:.2f} times"
-        )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("measure", choices=["load", "first", "decode"])
+    parser.add_argument("measure", choices=["load", "first"])
     parser.add_argument("--model", default="openai-community/gpt2")
     options = parser.parse_args()
-    {"load": load, "first": first, "decode": decode}[options.measure](options.model)
+    {"load": load, "first": first}[options.measure](options.model)
