@@ -126,7 +126,9 @@ def distribution_of(tensor: torch.Tensor) -> Distribution | None:
 def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and buffers, under every name that they have."""
     parameters = module.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+    # Some models register their buffers in the order of a set, which differs between ranks.
+    buffers = sorted(module.named_buffers(remove_duplicate=False), key=lambda named: named[0])
+    return dict([*parameters, *buffers])
 
 
 def after_update(*tensors: torch.Tensor) -> None:

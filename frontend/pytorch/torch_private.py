@@ -191,3 +191,7 @@ def running_check() -> str | None:
             texts = (caller.f_locals.get("msg") for caller in frames[place : place + 3])
             return next((text for text in texts if type(text) is str), "a check failed")
     return None
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)

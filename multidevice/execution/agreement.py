@@ -19,18 +19,19 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from shardfuse.errors import CommunicationError, InputError
+from shardfuse.ir.formats.serialization import checksum
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.flight_recorder import CallRecord, Describe
 from shardfuse.launch.control.tally import PRIME, place_weights, rank_weight
 from shardfuse.multidevice.execution.arguments import Arguments
-from shardfuse.multidevice.execution.listing import Listing
+from shardfuse.multidevice.execution.listing import Listing, Order
 from shardfuse.multidevice.execution.replicas import Replica, Replicas, differ, replicas_of
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.stack import user_lines
 
-SERIALS_COMPARED, OPS_COMPARED = 4, 64
+OPS_COMPARED = 64
 _SERIAL = "_shardfuse_serial"
 _MOST_SHOWN = 12
 _SAME_CALLS = "Make the same calls in the same order on every rank"
@@ -53,6 +54,10 @@ _SAME_VALUES = (
 _Line = tuple[str, str, str]
 
 
+class OrderError(InputError):
+    """The ranks have captured the same ops in different orders. All of them can capture again."""
+
+
 class _Parts(NamedTuple):
     """What all calls of a Fusion compare."""
 
@@ -62,6 +67,7 @@ class _Parts(NamedTuple):
     numbered: Sequence[tuple[int, int]] = ()
     # What its calls are counted under, if not the listing.
     counter: str = ""
+    order: Order | None = None
 
 
 class Agreement:
@@ -72,9 +78,10 @@ class Agreement:
     ) -> None:
         self._job, self._call, self._agrees = job, CallRecord(describe), job.control.agrees
         self._facts, self._plan, self._history = facts, plan, job.control.history
-        self._listing, self._replicas, self._numbered, _ = listing, replicas, _, _ = of
+        listing, replicas, self._numbered, _, self._order = of
+        self._listing, self._replicas = listing, replicas
         self._counter = of.counter or listing.digest
-        text = "\n".join([*facts, listing.digest, plan])
+        text = "\n".join([*facts, listing.digest, of.order.digest if of.order else "", plan])
         self._key = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) + listing.constants
         self._weight = rank_weight(job.rank(), range(job.size()))
         self._share = self._weight * self._key % PRIME
@@ -108,11 +115,17 @@ class Agreement:
             "noted": sum(self._history.noted),
             "serials": [getattr(inputs[position], _SERIAL, 0) for position, _ in self._numbered],
             "sketches": sketches,
+            "unordered": self._order and self._unordered(inputs),
+            "is_canonical": self._order and self._order.is_canonical,
         }
         self._history.noted.clear()
         reports = self._reports(own)
         for rank, report in enumerate(reports):
             if report["key"] != reports[0]["key"]:
+                if _may_differ_in_order_alone(reports):
+                    raise OrderError(
+                        f"the ranks have run their ops in different orders, {self._call.text}"
+                    )
                 self._raise_difference(inputs, rank)
             if report["noted"] != reports[0]["noted"]:
                 raise InputError(
@@ -126,6 +139,10 @@ class Agreement:
                     f"{position}, {self._call.text}. {_SAME_CALLS}, on the same tensors"
                 )
         _compare_replicas([report["sketches"] for report in reports])
+
+    def _unordered(self, inputs: Sequence[Any]) -> str:
+        kinds = sorted(fact.partition(" is ")[2] for fact in self._facts)
+        return checksum([kinds, self._listing.unordered(inputs)])
 
     def _reports(self, own: dict[str, Any]) -> list[Any]:
         """Every rank's, unless one has failed or is doing something else."""
@@ -147,6 +164,9 @@ class Agreement:
         lines: list[_Line] = [(fact, "", _SAME_SHAPES) for fact in self._facts]
         for op, source in self._listing.lines(inputs):
             lines.append((f"it runs {op}", f" at {source}", _SAME_OPS))
+        lines += (
+            ((f"it reads {x}", "", _SAME_OPS) for x in self._order.names) if self._order else ()
+        )
         lines.append((f"the collectives and layouts hash to {self._plan[:8]}", "", _SAME_PLANS))
         # Only checksums travel at first: a model has many ops.
         sums = self._from_pair([zlib.crc32(text.encode()) for text, *_ in lines], other)
@@ -170,8 +190,8 @@ class Agreement:
 class Agreements:
     """Those of one Fusion. `origin` is its last line."""
 
-    def __init__(self, job: Communicator, fusion: Fusion, origin: str) -> None:
-        self._job, self._fusion, self._origin = job, fusion, origin
+    def __init__(self, job: Communicator, fusion: Fusion, origin: str, order: Order | None) -> None:
+        self._job, self._fusion, self._origin, self._order = job, fusion, origin, order
 
     def on(self, plan: GlobalPlan, arguments: Arguments, mode: str) -> Agreement:
         lines, origin, facts = user_lines(sys._getframe(), most=1), self._origin, arguments.facts
@@ -197,7 +217,7 @@ class Agreements:
             if isinstance(value, TensorView) and value.mesh is not None
         ]
         replicas = Replicas(found, rank) if found else None
-        return _Parts(Listing(self._fusion), replicas, numbered[:SERIALS_COMPARED])
+        return _Parts(Listing(self._fusion), replicas, numbered, order=self._order)
 
 
 def agree(job: Communicator, purpose: str, facts: Sequence[str]) -> None:
@@ -257,6 +277,11 @@ def announce_failure(job: Communicator, error: Exception) -> None:
     text = f"{type(error).__name__}: {error}"
     job.control.history.noted.clear()
     job.control.announce(json.dumps({"error": text}), f"in a call that fails: {text}")
+
+
+def _may_differ_in_order_alone(reports: Sequence[Any]) -> bool:
+    is_alike = len({(report["unordered"], report["noted"]) for report in reports}) == 1
+    return is_alike and any(report["is_canonical"] is False for report in reports)
 
 
 def _compare_replicas(by_rank: Sequence[dict[str, Any]]) -> None:

@@ -27,6 +27,7 @@ from shardfuse.multidevice.execution.agreement import Agreement, Agreements, ann
 from shardfuse.multidevice.execution.arguments import KnownSizes, is_static_input, refuse_fakes
 from shardfuse.multidevice.execution.dry_run import DryRun, on_meta, shapes_only
 from shardfuse.multidevice.execution.graphs import Graphs
+from shardfuse.multidevice.execution.listing import Order
 from shardfuse.multidevice.execution.planner import Planned, Planner, Request
 from shardfuse.multidevice.execution.sharding import Sharding
 from shardfuse.multidevice.global_plan import GlobalPlan
@@ -102,6 +103,7 @@ class Executor:
         choose_backend: ChooseBackend = default_backend,
         segmenter_options: SegmentCandidateFinderOptions | None = None,
         plan_options: PlanOptions | None = None,
+        order: Order | None = None,
     ) -> None:
         self._asked = plan_options or PlanOptions()
         fetched = {place for place, _ in self._asked.handoffs.fetched}
@@ -112,7 +114,7 @@ class Executor:
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
         self._has_peers = self._is_shared and self._dry_run is None and not self._asked.is_errand
-        self._agreements = Agreements(communicator, planner.fusion, planner.origin)
+        self._agreements = Agreements(communicator, planner.fusion, planner.origin, order)
         inputs = list(enumerate(planner.fusion.inputs()))
         self._static = [n for n, value in inputs if is_static_input(value)]
         self._varying = [
@@ -165,6 +167,10 @@ class Executor:
             assert bound.timed is not None
             return partial(bound.timed[0].call, finish, (), 0.0)
         return cast(Callable[[], list[torch.Tensor]], bound.run(*inputs))
+
+    def agree(self, inputs: Sequence[object], known: KnownSizes) -> None:
+        """Raises where `run` would before it moves data."""
+        self._enter(inputs, (None, (), known, len(inputs)))
 
     def _enter(self, inputs: Sequence[object], how: How) -> tuple[BoundCall, float]:
         """The program for a call on which the ranks have agreed, and the time to make it."""

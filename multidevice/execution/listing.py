@@ -4,7 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfuse.ir.dtypes import Number
 from shardfuse.ir.formats.serialization import checksum
@@ -16,6 +16,19 @@ from shardfuse.launch.control.tally import PRIME, place_weights
 
 # In the arguments of a call to torch: which GPU, and where an object lies.
 _OF_ONE_PROCESS = re.compile(r", index=\d+| at 0x[0-9a-f]+")
+
+
+class Order(NamedTuple):
+    """Of a captured function's tensors and ops, which the ranks may record differently."""
+
+    # Of the tensors that the function found by itself, in the order of the inputs.
+    names: tuple[str, ...]
+    is_canonical: bool
+
+    @property
+    def digest(self) -> str:
+        """Of the order alone, as the ranks may reach one tensor by different paths."""
+        return checksum(sorted(range(len(self.names)), key=self.names.__getitem__))
 
 
 class Listing:
@@ -50,6 +63,15 @@ class Listing:
         """Each op with its numbers, and the user's line."""
         ops = [(self._text(expr, inputs), expr.source) for expr in self._exprs]
         return [*ops, (self._returned, "its end")]
+
+    def unordered(self, inputs: Sequence[Any]) -> list[str]:
+        """The ops and their numbers, in whatever order they come."""
+
+        def text(expr: Expr) -> str:
+            numbers = [self._number(x, inputs) for x in expr.inputs if self._is_number(x)]
+            return f"{expr.op.name}{numbers}"
+
+        return sorted(map(text, self._exprs))
 
     def _is_number(self, value: Val) -> bool:
         return value in self._positions or not value.is_symbolic()

@@ -32,6 +32,7 @@ from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.limits import MAX_CHUNKS, check_limit
 from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.execution.agreement import OrderError
 from shardfuse.multidevice.plan_options import AUTO, ONE_F_ONE_B, RING, SCHEDULES, PlanOptions
 from shardfuse.runtime.torch_private import tree_leaves
 from shardfuse.runtime.torch_types import DATA_TYPES
@@ -71,8 +72,15 @@ class Compiled:
             return self.__wrapped__(*arguments, **named)
         function = self._function()
         repeat = function.repeat
-        if repeat is not None and not named and (result := repeat(arguments)) is not None:
-            return result
+        try:
+            if repeat is not None and not named and (result := repeat(arguments)) is not None:
+                return result
+            return self._call(function, arguments, named)
+        except OrderError:
+            function.use_canonical_order()
+        return self._call(function, arguments, named)
+
+    def _call(self, function: Function, arguments: Sequence[Any], named: Any) -> Any:
         call, kind = self._prepare(arguments, named, RUNNER)
         if isinstance(call, Uncaptured):
             return self._run_op_by_op(call, kind, arguments, named)
@@ -98,6 +106,13 @@ class Compiled:
 
     def check(self, /, *arguments: Any, **named: Any) -> None:
         """Runs sharded and on one device, and raises at the first value that differs."""
+        try:
+            return self._check(arguments, named)
+        except OrderError:
+            self._function().use_canonical_order()
+        return self._check(arguments, named)
+
+    def _check(self, arguments: Sequence[Any], named: Any) -> None:
         with torch.no_grad():
             call, _ = self._prepare(arguments, named, Checker())
             if isinstance(call, Uncaptured):

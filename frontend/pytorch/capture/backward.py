@@ -12,6 +12,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction
 
+from shardfuse.frontend.pytorch.capture.canonical import renumber
 from shardfuse.frontend.pytorch.capture.checkpoints import Reentrant
 from shardfuse.frontend.pytorch.capture.recording import Recording
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value
@@ -63,7 +64,10 @@ class Leaves(NamedTuple):
 
 
 def record_backward(
-    recording: Recording, leaves: Callable[[], Leaves], outputs: Mapping[Value, torch.Tensor]
+    recording: Recording,
+    leaves: Callable[[], Leaves],
+    outputs: Mapping[Value, torch.Tensor],
+    is_canonical: bool,
 ) -> Backward:
     """`leaves` gives those that have been met so far."""
     tangents = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in outputs.values()]
@@ -73,7 +77,7 @@ def record_backward(
     for n, (value, edge) in enumerate(zip(outputs, ends, strict=True)):
         if others := [y for m, y in enumerate(outputs) if m != n and reach[edge] >> m & 1]:
             backward.feeds[value] = others
-    first, totals = len(recording.nodes), _Totals(recording, leaves, backward)
+    first, totals = len(recording.nodes), _Totals(recording, leaves, backward, is_canonical)
     _mark_terms(reach, recording, backward)
     try:
         with torch.autocast(tangents[0].device.type, enabled=False):
@@ -90,10 +94,15 @@ class _Totals:
     """Adds up each input's gradient, over the backward and those of its reentrant checkpoints."""
 
     def __init__(
-        self, recording: Recording, leaves: Callable[[], Leaves], backward: Backward
+        self,
+        recording: Recording,
+        leaves: Callable[[], Leaves],
+        backward: Backward,
+        is_canonical: bool,
     ) -> None:
         self.found: dict[Value, torch.Tensor] = {}
         self._recording, self._leaves, self._backward = recording, leaves, backward
+        self._is_canonical = is_canonical
 
     def differentiate(
         self,
@@ -103,6 +112,9 @@ class _Totals:
     ) -> dict[int, torch.Tensor | None]:
         """Returns the gradients of all the leaves, by their ids."""
         backward, starts = self._backward, _starts(reach, *self._leaves())
+        if self._is_canonical:
+            ends = (output.grad_fn for output in outputs if output.grad_fn)
+            self._recording.renumber_lines(renumber(ends, reach))
         for node in (node for node in reach if function_of(node) is Reentrant):
             node.differentiate = partial(self._checkpoint, reach[node])
         # A checkpoint has weights of its own, so it runs even if no input lies beyond it.

@@ -13,6 +13,7 @@ import torch
 
 from shardfuse.frontend.pytorch.capture.attention import WholeAttention
 from shardfuse.frontend.pytorch.capture.backward import Backward, Leaves, record_backward
+from shardfuse.frontend.pytorch.capture.canonical import ordered, shared_name
 from shardfuse.frontend.pytorch.capture.checkpoints import recorded_checkpoints
 from shardfuse.frontend.pytorch.capture.flat_linear import FlatLinear
 from shardfuse.frontend.pytorch.capture.following import FollowedRecording, StandIns, for_real
@@ -24,7 +25,7 @@ from shardfuse.frontend.pytorch.capture.recurrent import unrolled_recurrence
 from shardfuse.frontend.pytorch.capture.signature import Like
 from shardfuse.frontend.pytorch.graph.assumptions import Assumption
 from shardfuse.frontend.pytorch.graph.breaks import Break, Breaking, Reading
-from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Node, Value
+from shardfuse.frontend.pytorch.graph.nodes import RECORDING, CaptureError, Node, Value, operands_of
 from shardfuse.frontend.pytorch.graph.results import Outcome, View
 from shardfuse.frontend.pytorch.graph.symbols import Broken, Numbers, Symbols
 from shardfuse.frontend.pytorch.graph.trees import Builder, Flattener, Structure
@@ -41,9 +42,11 @@ from shardfuse.frontend.pytorch.torch_private import (
     without_saved_tensors_hooks,
 )
 from shardfuse.garbage import collector_paused
+from shardfuse.multidevice.execution.listing import Order
 from shardfuse.progress import progress
 from shardfuse.runtime.cuda.uploads import uploaded
 from shardfuse.runtime.torch_private import FakeTensor
+from shardfuse.segmenter.regions import RECOMPUTED
 from shardfuse.stack import calling_line
 
 # torch keeps some of a capture's state for the whole process.
@@ -60,6 +63,7 @@ class Capture:
     inputs: list[Value] = field(default_factory=list)
     # Each of the latter: its number among the guard's objects, or else the very tensor.
     lifted: list[int | torch.Tensor] = field(default_factory=list)
+    order: Order | None = None
     held_numbers: list[HeldNumber] = field(default_factory=list)
     updates: dict[Value, Value] = field(default_factory=dict)
     # By input's place, an update that autograd must see. It is a result, which the call copies in.
@@ -85,6 +89,14 @@ class Capture:
     def argument_count(self) -> int:
         return len(self.inputs) - len(self.lifted) - len(self.carried)
 
+    @property
+    def ends(self) -> list[Value]:
+        """What its last program and its backward return."""
+        leaves = (x.base if isinstance(x, View) else x for x in self.outcome.leaves)
+        gradients = self.backward.gradients.values() if self.backward else ()
+        changed = (*self.updates.values(), *self.overwritten.values())
+        return [*(x for x in leaves if isinstance(x, Value)), *changed, *gradients]
+
     def misfit(self, numbers: Numbers, readings: Sequence[Reading]) -> Broken | None:
         """Why it does not serve a call with these numbers, and these values at the first breaks."""
         numbers = list(numbers)
@@ -105,6 +117,7 @@ def capture(
     varying_state: Collection[str],
     keeps_views: bool,
     breaking: Breaking | None,
+    is_canonical: bool,
 ) -> tuple[Capture | Exception, Guard]:
     """Returns the capture, or why there is none, and the guard of the state that it read.
 
@@ -113,7 +126,7 @@ def capture(
     """
     made: Capture | Exception
     with _ONE_AT_A_TIME, progress("capturing"), collector_paused(), _as_compiling():
-        run = _Run(inputs := Inputs(varying_state), breaking)
+        run = _Run(inputs := Inputs(varying_state), breaking, is_canonical)
         try:
             made = run.capture(function, arguments, structure, varying, keeps_views)
         except Unrepeatable as error:
@@ -129,8 +142,8 @@ def capture(
 
 
 class _Run:
-    def __init__(self, inputs: Inputs, breaking: Breaking | None) -> None:
-        self._inputs, self._snapshot = inputs, inputs.snapshot
+    def __init__(self, inputs: Inputs, breaking: Breaking | None, is_canonical: bool) -> None:
+        self._inputs, self._snapshot, self._is_canonical = inputs, inputs.snapshot, is_canonical
         self._reach = Reach(inputs.snapshot)
         self._tracer = Tracer(self._reach, for_real, inputs.symbols.is_of_sizes)
         self._readings = breaking and Readings(breaking, inputs.symbols)
@@ -206,6 +219,10 @@ class _Run:
         made.assumptions = list(self._masks.assumptions)
         made.absent_attributes = sorted(self._tracer.missed_attributes)
         made.breaks = self._readings.breaks if self._readings else ()
+        names = map(self._name, self._real[self._argument_count :])
+        made.order = Order(tuple(names), self._is_canonical)
+        if self._is_canonical:
+            _put_in_order(made)
         return made
 
     def _stand_in_for(
@@ -236,8 +253,14 @@ class _Run:
         self._histories.append((real.requires_grad, history))
 
     def _note_lifted(self) -> None:
-        for real, value in self.recording.lifted_inputs[len(self._real) - self._argument_count :]:
+        new = self.recording.lifted_inputs[len(self._real) - self._argument_count :]
+        if self._is_canonical:
+            new.sort(key=lambda lifted: self._name(lifted[0]))
+        for real, value in new:
             self._add_input(real, self.recording.fake(real), value, None)
+
+    def _name(self, lifted: torch.Tensor) -> str:
+        return shared_name(self._snapshot.path_of(lifted))
 
     def _note_updates(self, made: Capture, results: Results) -> None:
         for place, (fake, start) in enumerate(zip(self._fakes, self._values, strict=True)):
@@ -276,7 +299,7 @@ class _Run:
         held = [own.value for own in contents]
         before = [(write, list(map(id, values))) for write, values in self._snapshot.writes()]
         with self._stand_ins, self._tracer.following():
-            backward = record_backward(self.recording, self._leaves, outputs)
+            backward = record_backward(self.recording, self._leaves, outputs, self._is_canonical)
         for write, values in self._snapshot.writes():
             if (write, list(map(id, values))) not in before:
                 raise CaptureError(f"the function's backward changes {write.table.path}")
@@ -313,6 +336,17 @@ class _Run:
             stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
             torch.clear_autocast_cache()
             yield
+
+
+def _put_in_order(made: Capture) -> None:
+    """The backward is in order already, but for what a checkpoint has run again."""
+    later: list[Node] = []
+    if (backward := made.backward) is not None:
+        own = (node for node in backward.nodes if not node.source.endswith(RECOMPUTED))
+        ends = [*(x for node in own for x in node.results if x), *backward.gradients.values()]
+        backward.nodes = later = ordered(backward.nodes, ends)
+    read = (at.value for at in made.breaks)
+    made.nodes = ordered(made.nodes, [*read, *made.ends, *operands_of(later)])
 
 
 @contextmanager

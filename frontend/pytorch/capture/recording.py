@@ -330,6 +330,11 @@ class Recording(TorchDispatchMode):
             self.define(aten.full.default, [real.shape, number], {}, [made])
         return made
 
+    def renumber_lines(self, old_numbers: Mapping[int, int]) -> None:
+        """For autograd's nodes that have been given each other's sequence numbers."""
+        lines = self._forward_lines
+        lines |= {new: lines[old] for new, old in old_numbers.items() if old in lines}
+
     def line(self) -> str:
         """The user's line. A backward op has that of the op that it differentiates."""
         is_again = self.reruns.is_running_again

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -109,10 +109,7 @@ def _parts(structure: Structure, leaves: Iterator[Any], path: str) -> Iterator[t
         yield path, repr(context)
     elif role in ("same", "held"):
         yield path, "another argument" if role == "same" else f"a {kind.__name__}"
-    keys: Sequence[Any] = getattr(context, "value", context)
-    if not isinstance(keys, list | tuple) or len(keys) != len(children):
-        keys = range(len(children))
-    for key, child in zip(keys, children, strict=True):
+    for key, child in zip(structure.keys or range(len(children)), children, strict=True):
         yield from _parts(
             child, leaves, f"{path}.{key}" if role == "object" else f"{path}[{key!r}]"
         )

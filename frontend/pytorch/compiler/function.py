@@ -82,7 +82,7 @@ class Function:
         self._uncaptured: Cache[Hashable, Uncaptured] = Cache(MAX_CAPTURES)
         self._warm: Cache[Hashable, Prepared] = Cache(MAX_WARM_CALLS)
         self._causes: Counter[str] = Counter()  # of new captures
-        self._has_warned = False
+        self._has_warned = self._is_canonical = False
         self._history, self._symbolic = History(), Symbolic.FLOATS if is_one_op else Symbolic.INTS
 
     def prepare(
@@ -104,6 +104,12 @@ class Function:
     def keep(self, uncaptured: Uncaptured) -> None:
         """Calls like this one are not captured again, now that it has run op by op."""
         self._uncaptured.put(uncaptured.key, uncaptured)
+
+    def use_canonical_order(self) -> None:
+        """For when the ranks have recorded the same ops in different orders."""
+        self._is_canonical, self.latest, self.repeat = True, None, None
+        self._captures.clear()
+        self._warm.clear()
 
     def _prepare(
         self, arguments: Flattener, roots: list[Any], context: Any, runner: Runner
@@ -199,12 +205,14 @@ class Function:
         made, guard = _lazily("capture.capture").capture(
             self._function, request.arguments, key.structure, request.varying,
             self._history.varying_state(request.symbolic), not copies_views,
-            breaking if self._may_break else None,
+            breaking if self._may_break else None, self._is_canonical,
         )  # fmt: skip
         if isinstance(made, Exception):
             restless = failed.restless.union(x.path for x in changes) if failed else frozenset()
             is_final = isinstance(made, CaptureError)
             return Uncaptured(key, made, guard, restless, bool(request.readings), is_final)
+        if self._is_one_op:  # it has only one order, and is never captured in another
+            made.order = None
         captured = Captured(key, made, guard, generation)
         # One rank may explain alone, and that must not change which path it tries first.
         if made.failure is None and (runner.has_values or not made.breaks):
@@ -342,11 +350,13 @@ def specs_by_leaf(specs: Any, structure: Structure) -> list[P | None]:
         return [specs]
     parts = [specs] * len(structure.children)
     if specs is not None and not isinstance(specs, P):
-        keys = getattr(structure.context, "value", structure.context)
-        if isinstance(specs, dict) and isinstance(keys, list) and set(specs) <= set(keys):
+        keys = structure.keys
+        if isinstance(specs, dict) and keys is not None and set(specs) <= set(keys):
             parts = list(map(specs.get, keys))
         elif isinstance(specs, list | tuple) and len(specs) == len(parts):
             parts = list(specs)
+            if structure.role == "dict":  # they follow the dict's own order
+                parts = list(map(dict(zip(structure.context, specs, strict=True)).get, keys or ()))
         else:
             raise ShardingError(
                 f"{specs!r} does not have the structure of what it should shard; give one P, or a "

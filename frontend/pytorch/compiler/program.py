@@ -31,6 +31,7 @@ from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.execution import sharding
 from shardfuse.multidevice.execution.arguments import KnownSizes
 from shardfuse.multidevice.execution.executor import Executor
+from shardfuse.multidevice.execution.listing import Order
 from shardfuse.multidevice.global_plan import GlobalPlan
 from shardfuse.multidevice.handoffs import Courier, Handoffs, Rehearsal, Tag
 from shardfuse.multidevice.plan_options import PlanOptions
@@ -71,6 +72,7 @@ class Ports:
     # Inputs that a call passes as aliases of its own, so that they are freed as it goes.
     donated: Collection[Value] = ()
     is_backward: bool = False
+    order: Order | None = None
 
     def is_internal(self, want: Want | P | Distribution) -> bool:
         return want is Want.SAVED or (self.is_backward and isinstance(want, Distribution))
@@ -126,7 +128,7 @@ class Program:
         options = replace(
             ports.plan_options, handoffs=self.handoffs, donated=donated, internal=internal
         )
-        self.executor = Executor(fusion, plan_options=options)
+        self.executor = Executor(fusion, plan_options=options, order=ports.order)
         self._placeholders = {n: self._without_data(n, ()) for n, _ in self.handoffs.fetched}
         # The inputs that are not simply their local tensors.
         self._special = [
@@ -201,7 +203,8 @@ class Program:
         return plan
 
     def check(self, given: Sequence[torch.Tensor], call: Invocation) -> None:
-        check_every_value(self.fusion, self.inputs(given, call), call.known)
+        self.executor.agree(inputs := self.inputs(given, call), call.known)
+        check_every_value(self.fusion, inputs, call.known)
 
     def distributions(self, call: Invocation) -> list[Distribution | None]:
         """The outputs', in symbols, so that a program that takes them serves every size too."""

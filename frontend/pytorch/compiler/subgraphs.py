@@ -13,7 +13,6 @@ from shardfuse.cache import Cache
 from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
 from shardfuse.frontend.pytorch.graph.breaks import Break, Reading, split
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value, needed, operands_of
-from shardfuse.frontend.pytorch.graph.results import View
 from shardfuse.frontend.pytorch.placed import Distribution
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.diagnostics.explain import BreakReport, Report
@@ -110,7 +109,7 @@ class Subgraphs:
     def __init__(self, capture: Capture, plan_options: PlanOptions) -> None:
         backward, self._capture = capture.backward, capture
         nodes = [*capture.nodes, *(backward.nodes if backward else ())]
-        self._subgraphs = split(nodes, capture.inputs, capture.breaks, ends := _ends(capture))
+        self._subgraphs = split(nodes, capture.inputs, capture.breaks, ends := capture.ends)
         carried = dict.fromkeys(x for subgraph in self._subgraphs for x in subgraph.carried)
         read = {*ends, *operands_of(needed(nodes, ends, carried))}
 
@@ -170,13 +169,6 @@ class Subgraphs:
             outputs = [(at.value, Want.WHOLE), *((value, Want.SAVED) for value in carried)]
             earlier = inputs.keys() - self._capture.inputs
             ports = Ports(inputs, outputs, {}, at.source, {}, self._plan_options, (), earlier)
+            ports = replace(ports, order=self._capture.order)
             self._programs.put(key, Program(nodes, ports, extents, numbers))
         return self._programs[key]
-
-
-def _ends(capture: Capture) -> list[Value]:
-    """What the last program and the backward return."""
-    leaves = (x.base if isinstance(x, View) else x for x in capture.outcome.leaves)
-    gradients = capture.backward.gradients.values() if capture.backward else ()
-    changed = (*capture.updates.values(), *capture.overwritten.values())
-    return [*(x for x in leaves if isinstance(x, Value)), *changed, *gradients]

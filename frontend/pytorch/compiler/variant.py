@@ -119,6 +119,7 @@ class Variant:
             casts={cast: x for cast, x in self._casts.items() if cast not in casts},
             fetched=self._tags,
             delivered=self._deliveries(self.delivered_early, len(outputs) - len(delivered)),
+            order=capture.order,
         )
         self.forward = Program(nodes, ports, extents, numbers)
         self._backwards: Cache[Hashable, tuple[Program, list[int]]] = Cache(MAX_BACKWARDS)

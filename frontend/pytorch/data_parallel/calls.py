@@ -148,6 +148,7 @@ class ReplicaCall(PreparedCall):
         traffic = Traffic(replace(self._forward_pass({}), updated=()))
         with self.model.replica.communicator.as_instance():
             inputs = program.inputs(self.locals(), invocation)
+            program.executor.agree(inputs, invocation.known)
             fetched = program.handoffs.fetched
             traffic.begin([(True, tag) for _, tag in fetched if self._holds(tag)])
             for place, tag in fetched:

@@ -21,11 +21,19 @@ _DICTS, _LISTS = (dict, OrderedDict, defaultdict), (list, deque)
 
 
 class Structure(NamedTuple):
-    # leaf, constant, sequence, node, object, same (a holder met before) or held (not opened)
+    # leaf, constant, sequence, dict, node, object, same (a holder met before) or held (not opened)
     role: str
     kind: Any = None
     context: Any = None
     children: tuple[Structure, ...] = ()
+
+    @property
+    def keys(self) -> Sequence[Any] | None:
+        """The children's, if they have any."""
+        keys = getattr(self.context, "value", self.context)
+        if not isinstance(keys, list | tuple) or len(keys) != len(self.children):
+            return None
+        return _in_order(keys) if self.role == "dict" else keys
 
     @property
     def can_refill(self) -> bool:
@@ -92,6 +100,9 @@ class Flattener:
     def contents(self, holder: Any) -> Structure:
         if type(holder) is list:
             return Structure("sequence", list, None, tuple(map(self.flatten, holder)))
+        if type(holder) is dict:
+            values = map(holder.get, _in_order(keys := tuple(holder)))
+            return Structure("dict", dict, keys, tuple(map(self.flatten, values)))
         if (node := SUPPORTED_NODES.get(get_node_type(holder))) is not None:
             items, context = node.flatten_fn(holder)
             return Structure("node", node.type, _keyed(context), tuple(map(self.flatten, items)))
@@ -133,6 +144,9 @@ class Builder:
             contents = list(map(self.build, structure.children))
         if structure.role == "object":
             holder, contents = vars(holder), zip(structure.context, contents, strict=True)
+        elif structure.role == "dict":
+            values = dict(zip(_in_order(structure.context), contents, strict=True))
+            contents = [(key, values[key]) for key in structure.context]
         holder.clear()
         (holder.update if isinstance(holder, dict) else holder.extend)(contents)
 
@@ -140,6 +154,11 @@ class Builder:
         _, kind, context, children = structure
         context = context.value if isinstance(context, _Unhashable) else context
         return SUPPORTED_NODES[kind].unflatten_fn(list(map(self.build, children)), context)
+
+
+def _in_order(keys: Sequence[Any]) -> Sequence[Any]:
+    """Ranks that fill a dict from a set of strings must still number its leaves alike."""
+    return sorted(keys) if keys[1:] and all(type(key) is str for key in keys) else keys
 
 
 def _keyed(value: object) -> Hashable:
