@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MANY_OBJECTS = 50_000
+# About twice as many as torch and transformers have.
+_OBJECTS_BETWEEN_FULL_COLLECTIONS = 2_000_000
 
 
 class _Pauses:
@@ -17,6 +19,7 @@ class _Pauses:
 
     def __init__(self) -> None:
         self._lock, self._count, self._was_enabled = threading.Lock(), 0, False
+        self._aged = 0  # objects, since the last full collection
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -27,13 +30,22 @@ class _Pauses:
         try:
             yield
         finally:
-            # Left to itself, Python would walk a new graph once for each of two generations.
             if self._count == 1 and self._was_enabled and gc.get_count()[0] > _MANY_OBJECTS:
-                gc.collect(1)
+                self._age()
             with self._lock:
                 self._count -= 1
                 if not self._count and self._was_enabled:
                     gc.enable()
+
+    def _age(self) -> None:
+        """Left to itself, Python would walk a new graph once for each of its three generations."""
+        self._aged += gc.get_count()[0]
+        is_due = self._aged > _OBJECTS_BETWEEN_FULL_COLLECTIONS
+        self._aged *= not is_due
+        gc.collect(2 if is_due else 0)
+        if not gc.get_freeze_count():  # what the user has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()  # which leaves all in the oldest generation, without a walk
 
 
 collector_paused = _Pauses()

@@ -214,12 +214,12 @@ def judge(script):
     stops = [x.stop for x in (*eager, *found.values()) if x.stop is not None]
     end = min(stops, default=len(script.blocks()))
     # Where ranks differ, all may follow one of them, or each itself.
-    faults = [
-        [_difference(found[rank], eager[model], end) for rank, model in enumerate(models)]
+    faults = (
+        next(filter(None, (_difference(found[n], eager[x], end) for n, x in enumerate(models))), "")
         for models in ((0, 1), (0, 0), (1, 1))
-    ]
-    if all(map(any, faults)):
-        return "wrong", next(filter(None, faults[0]))
+    )
+    if (fault := next(faults)) and all(faults):
+        return "wrong", fault
     errors = [found[rank].error for rank in range(2) if found[rank].stop == end]
     if any(x.stop == end for x in eager):
         is_alike = eager[0].stop == eager[1].stop
