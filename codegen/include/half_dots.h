@@ -11,7 +11,7 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
-constexpr int kColumns = 4;
+constexpr int kColumns = 4, kHalvesAhead = 512;
 typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef unsigned Words __attribute__((vector_size(4 * kLanes)));
 typedef unsigned short Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
@@ -43,15 +43,15 @@ template <bool IsBfloat> SF_INLINE Floats converted(const unsigned short* bits) 
 }
 
 template <bool IsBfloat, int Rows, int Columns>
-SF_INLINE void dots(const Dots& p, i64 row, i64 column) {
+SF_INLINE void dots(const Dots& p, i64 row, i64 column, i64 apart) {
   const float* left = p.rows + row * p.depth;
   const unsigned short* right = p.weight + column * p.stride;
-  const i64 whole = p.depth / kLanes * kLanes;
+  const i64 whole = p.depth / kLanes * kLanes, stride = apart * p.stride;
   Floats sums[Rows][Columns] = {};
   for (i64 k = 0; k < whole; k += kLanes) {
     SF_UNROLL for (int n = 0; n < Columns; ++n) {
-      const Floats weights = converted<IsBfloat>(right + n * p.stride + k);
-      prefetch<1, 0>(right, (n + 2 * Columns) * p.stride + k);
+      const Floats weights = converted<IsBfloat>(right + n * stride + k);
+      prefetch<1, 0>(right, n * stride + k + kHalvesAhead);
       SF_UNROLL for (int m = 0; m < Rows; ++m) {
         sums[m][n] += *(const Floats*)(left + m * p.depth + k) * weights;
       }
@@ -63,25 +63,28 @@ SF_INLINE void dots(const Dots& p, i64 row, i64 column) {
       *(Floats*)lanes = sums[m][n];
       float total = fold<Sum<float>, kLanes>(lanes);
       for (i64 k = whole; k < p.depth; ++k) {
-        total += left[m * p.depth + k] * widened<IsBfloat>(right[n * p.stride + k]);
+        total += left[m * p.depth + k] * widened<IsBfloat>(right[n * stride + k]);
       }
-      if (p.bias) total += widened<IsBfloat>(p.bias[column + n]);
-      const i64 at = (row + m) * p.width + column + n;
+      if (p.bias) total += widened<IsBfloat>(p.bias[column + n * apart]);
+      const i64 at = (row + m) * p.width + column + n * apart;
       if (p.widens) ((float*)p.result)[at] = total;
       else ((unsigned short*)p.result)[at] = IsBfloat ? to_bfloat(total) : to_half(total);
     }
   }
 }
 
-template <bool IsBfloat, int Columns> SF_INLINE void dot_columns(const Dots& p, i64 column) {
+template <bool IsBfloat, int Columns>
+SF_INLINE void dot_columns(const Dots& p, i64 column, i64 apart) {
   i64 row = 0;
-  for (; row + 2 <= p.count; row += 2) dots<IsBfloat, 2, Columns>(p, row, column);
-  if (row < p.count) dots<IsBfloat, 1, Columns>(p, row, column);
+  for (; row + 2 <= p.count; row += 2) dots<IsBfloat, 2, Columns>(p, row, column, apart);
+  if (row < p.count) dots<IsBfloat, 1, Columns>(p, row, column, apart);
 }
 
+// The weight is read in long runs that lie far apart, which the processor fetches fastest.
 template <bool IsBfloat> void by_dots(const Dots& p, i64 column, i64 end) {
-  for (; column + kColumns <= end; column += kColumns) dot_columns<IsBfloat, kColumns>(p, column);
-  for (; column < end; ++column) dot_columns<IsBfloat, 1>(p, column);
+  const i64 apart = (end - column) / kColumns, rest = column + kColumns * apart;
+  for (i64 n = 0; n < apart; ++n) dot_columns<IsBfloat, kColumns>(p, column + n, apart);
+  for (column = rest; column < end; ++column) dot_columns<IsBfloat, 1>(p, column, 1);
 }
 
 }  // namespace sf

@@ -131,6 +131,8 @@ class MpiTransport:
                 while not request.Test():
                     if (tests := tests + 1) > _TESTS_BEFORE_YIELDING:
                         os.sched_yield()  # the rank that we wait for may need this core
+                        if self._progress is None:  # or our part in a collective of MPI's
+                            self._mpi.COMM_WORLD.Iprobe()
         except self._mpi.Exception as error:
             raise failure(collective, self._rank, error) from error
 

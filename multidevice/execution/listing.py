@@ -4,7 +4,9 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from shardfuse.ir.dtypes import Number
 from shardfuse.ir.formats.serialization import checksum
@@ -18,14 +20,15 @@ from shardfuse.launch.control.tally import PRIME, place_weights
 _OF_ONE_PROCESS = re.compile(r", index=\d+| at 0x[0-9a-f]+")
 
 
-class Order(NamedTuple):
+@dataclass(frozen=True)
+class Order:
     """Of a captured function's tensors and ops, which the ranks may record differently."""
 
     # Of the tensors that the function found by itself, in the order of the inputs.
     names: tuple[str, ...]
     is_canonical: bool
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Of the order alone, as the ranks may reach one tensor by different paths."""
         return checksum(sorted(range(len(self.names)), key=self.names.__getitem__))
