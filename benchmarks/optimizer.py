@@ -20,6 +20,7 @@ def stepper(parameters):
         parameter.grad = torch.ones_like(parameter)
 
     def seconds():
+        sf.multidevice.Communicator.instance().barrier()
         started = time.perf_counter()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

@@ -39,8 +39,10 @@ def compare_op(op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> None
     numbers, plain, team = [], [], None
     for given in (*arguments, *named.values()):
         for x in given if type(given) is list else (given,):
-            if type(x) in _NUMBERS:
+            if (kind := type(x)) in _NUMBERS:
                 numbers.append(x)
+            elif kind is torch.Tensor:
+                plain += [x] * (not x.ndim)
             elif (own := getattr(x, "_placed", None)) is not None:
                 if team is None and not own.distribution.is_everywhere():
                     team = own.distribution.mesh.ranks

@@ -165,18 +165,23 @@ def _fused_step(op: Any, lists: Sequence[Any], named: Mapping[str, Any]) -> None
     """Its kernels walk memory, so each row must be dense, and sharded as its parameter is."""
     names = [argument.name for argument in schema_of(op).arguments]
     parameters = list(map(placed, lists[0]))
+    has_elements = [bool(own.numel()) for own, _, _ in parameters]
     only_read = ["state_steps", *["grads"] * (named.get("grad_scale") is None)]
     given, copies = [], []
     for name, tensors in zip(names, lists, strict=False):
+        if name == "state_steps" and all(type(x) is torch.Tensor for x in tensors):
+            given.append([x for x, has in zip(tensors, has_elements, strict=True) if has])
+            continue
         column = []
         # An option that is off has an empty list.
-        for tensor, (own, shape, where) in zip(tensors, parameters if tensors else (), strict=True):
+        rows = zip(tensors, parameters, has_elements, strict=True) if tensors else ()
+        for tensor, (_, shape, where), has in rows:
             held, wanted = placed(tensor), None if name == "state_steps" else where
             local = held.local if held.distribution is wanted else moved(held, wanted).local
             local = local if wanted is None else local.contiguous()
             if local is not held.local and name not in only_read:
                 copies.append((tensor, Placed(local, shape, where)))
-            if own.numel():
+            if has:
                 column.append(local)
         given.append(column)
     if given[0]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import cache
+from operator import attrgetter
 from typing import Any, NoReturn, cast
 
 import torch
@@ -64,6 +65,7 @@ from shardfuse.multidevice.execution.sharding import check_ranks
 aten = torch.ops.aten
 _SAME = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
 _RESHAPES_IN_PLACE = ("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_")
+_LAYOUTS = {torch.strided, torch.sparse_coo}
 _composite_kernel = cache(composite_kernel)
 
 
@@ -257,7 +259,7 @@ class ShardedTensor(torch.Tensor):
                 "an embedding, or convert .full()"
             )
         operands = operands_of(args, named)
-        if any(x.layout not in (torch.strided, torch.sparse_coo) for x in operands):
+        if not _LAYOUTS.issuperset(map(attrgetter("layout"), operands)):
             raise InputError(f"{op} mixes a compressed tensor with a sharded one; pass .full()")
         settle_gradients(operands, _as_gradient)
         if op.is_view or op is aten._unsafe_view.default:
@@ -272,7 +274,8 @@ class ShardedTensor(torch.Tensor):
             return run_update(op, args, named, targets, _run)
         result = _run(op, args, named)
         is_plain = is_elementwise(op) and "memory_format" not in named
-        if is_over_lists(op) or (is_plain and all(x.is_contiguous() for x in operands)):
+        is_plain = is_plain and all(x.is_contiguous() for x in operands)
+        if is_plain or is_over_lists(op) or (op is aten.stack.default and result.ndim == 1):
             return result
         return _with_strides(result, result_strides(op, args, named))
 
