@@ -46,8 +46,10 @@ def parsed_options():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--scale", type=float, default=1.0, help="times the tokens or the rows")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-chart", dest="draws", action="store_false")
     options = parser.parse_args()
-    if not all(map(find_spec, ["matplotlib", *["jax"] * ("JAX" in options.peers)])):
+    needed = ["matplotlib"] * options.draws + ["jax"] * ("JAX" in options.peers)
+    if not all(map(find_spec, needed)):
         parser.error("this needs matplotlib and JAX; install the 'benchmarks' extra")
     return options
 
@@ -188,7 +190,8 @@ def main():
         setting |= {"bytes_per_s": rates[0], "flops_per_s": rates[1], "workloads": results}
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "peers.json").write_text(json.dumps(setting, indent=1))
-        draw(results, options.out / "peers.svg")
+        if options.draws:
+            draw(results, options.out / "peers.svg")
 
 
 if __name__ == "__main__":

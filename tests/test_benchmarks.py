@@ -1,5 +1,6 @@
 """The benchmarks' logic, at small sizes on the CPU. No time is judged."""
 
+import json
 import re
 import sys
 import time
@@ -153,11 +154,26 @@ def test_a_checkout_against_itself():
         (1, f"training.py {TINY_LLAMA} --rounds 1 --only DDP FSDP floor", "fastest peer's speed"),
         (1, "decoding.py --model distilbert/distilgpt2 --tokens 2 --rounds 1", "times its speed"),
         (2, "optimizer.py --tensors 3 --rounds 1", "times"),
+        (2, "overlap.py --rows 64 --width 16 --share 8 --rounds 1", "overlap=ring"),
+        (2, "endurance.py --calls 50 --shapes 5", "open files"),
+        (2, "models.py first --model distilbert/distilgpt2", "to the first result"),
+        (2, "models.py load --model distilbert/distilgpt2", "logits within"),
+        (1, "growth.py --only tiny --scale 2", "tiny"),
+        (1, "schedules.py", "the busiest rank"),
     ],
 )
 def test_a_benchmark_runs(ranks, command, report):
     job = launch("mpirun" if ranks > 1 else "python", ranks, *f"benchmarks/{command}".split())
     assert report in succeeded(job)
+
+
+@pytest.mark.exhaustive
+def test_the_benchmark_of_peers(tmp_path):
+    options = ["--only", "tiny", "--rounds", 2, "--no-chart", "--out", tmp_path]
+    job = launch("mpirun", 2, "benchmarks/peers.py", *options, "--peers", "by hand", "DTensor")
+    assert "geometric mean" in succeeded(job)
+    (tiny,) = json.loads((tmp_path / "peers.json").read_text())["workloads"].values()
+    assert [x["median_ms"] > 0 for x in tiny["contenders"].values()] == [True] * 3
 
 
 @pytest.mark.exhaustive
