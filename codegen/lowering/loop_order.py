@@ -23,10 +23,10 @@ def arrange_loops(
     values = reachable(roots_of(stores), lambda value: False)
     positions = [value for value in values if isinstance(value, Position)]
     loops = [*rows, *reduced]
-    # A reduction reads more than it writes, so its fullest read sets the order.
+    # The fullest access sets the order. In a reduction, that is mostly a read.
     reads = [value.position for value in values if isinstance(value, Load) and reduced]
     guide = max(
-        [*reads, stores[0].position],
+        [*reads, *(store.position for store in stores)],
         key=lambda position: sum(loop.variable in symbols_of(position.formula) for loop in loops),
     )
     chain = _memory_order(guide.formula, loops)

@@ -54,6 +54,14 @@ def _earlier_equals(fusion: Fusion) -> dict[Expr, Expr]:
             numbers |= {
                 x: (y.data_type, y.name) for x, y in zip(expr.outputs, first.outputs, strict=True)
             }
-            if expr.op.kind in _COSTLY:
+            if expr.op.kind in _COSTLY or _is_stored_cast(expr):
                 firsts[expr] = first
     return firsts
+
+
+def _is_stored_cast(expr: Expr) -> bool:
+    """Autocast makes one for each product that reads an activation, and each would be gathered."""
+    if expr.op is not ops.CAST or expr.is_scalar or not layout_of(results(expr)[0]).mesh_axes:
+        return False
+    made = expr.outputs[0]
+    return any(use.op is ops.LINEAR and use.inputs[0] is made for use in made.consumers)

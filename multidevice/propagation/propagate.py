@@ -29,6 +29,8 @@ from shardfuse.multidevice.resharding.reshard import beyond_common
 
 Layouts = dict[TensorView, Layout]
 
+_ELEMENTWISE = (ops.OpKind.POINTWISE, ops.OpKind.VIEW)
+
 
 def propagate(original: Fusion) -> Fusion:
     return lay_out(copy_fusion(original))
@@ -63,7 +65,10 @@ def lay_out(fusion: Fusion, moves: Mapping[str, DeviceMesh] | None = None) -> Fu
 
 
 def operand_assignment(
-    expr: Expr, layouts: Mapping[TensorView, Layout], for_result: bool = False
+    expr: Expr,
+    layouts: Mapping[TensorView, Layout],
+    for_result: bool = False,
+    weakest_first: bool = False,
 ) -> Assignment:
     """How the operands that have a layout would have the Expr run, after the user's own choice."""
     claims = by_priority(expr, layouts)
@@ -71,12 +76,13 @@ def operand_assignment(
     chosen = form_of(result).reductions if is_chosen(result) else ()
     mesh = layouts[result].mesh if any(chosen) or not claims else claims[0][1].mesh
     assignment = Assignment.unsharded(expr, mesh).reducing(chosen)
-    for slot, layout in claims:
+    for slot, layout in claims[::-1] if weakest_first else claims:
         assignment = assignment.following(slot, layout, for_result)
     return assignment
 
 
 _for_result = partial(operand_assignment, for_result=True)
+_by_the_weakest = partial(_for_result, weakest_first=True)
 
 
 def by_priority(expr: Expr, layouts: Mapping[TensorView, Layout]) -> list[tuple[int, Layout]]:
@@ -109,6 +115,10 @@ class _Propagation:
         self._assignments: dict[Hashable, tuple[Assignment, object]] = {}
         # Results of a collective, which can leave them sharded for less.
         self._joined: set[TensorView] = set()
+        # Made from positions, as a one-hot is, so that a rank can make just its own part.
+        self._generated: set[TensorView] = set()
+        # Products whose operands would shard them differently, and their casts and views.
+        self._contested: set[TensorView] = set()
         # By grouping, the Exprs that compute its offsets.
         self._before_offsets = {
             number: set(fusion.ancestors([product.inputs[2]]))
@@ -128,10 +138,15 @@ class _Propagation:
 
     def _follow_operands(self, expr: Expr, destination: DeviceMesh | None) -> None:
         layouts, given, made = self._layouts, operands(expr), results(expr)
+        spreads = expr.op.kind in _ELEMENTWISE and not self._generated.isdisjoint(given)
+        if spreads or expr.op is ops.IOTA:
+            self._generated.update(made)
         if destination and given[0] in layouts:
             layouts[made[0]] = layouts[given[0]].on(destination)
         elif not layouts.keys().isdisjoint(given):
             assignment = self._once(_for_result, expr)
+            if made[0] not in self._fixed and self._is_contested(expr):
+                self._contested.add(made[0])
             if assignment.partial_over or (self._joined.issuperset(given) and expr.op.is_linear):
                 self._joined.update(made)
             for slot, tensor in enumerate(made, len(given)):
@@ -153,12 +168,28 @@ class _Propagation:
         """Those that nothing is known of take the mesh of the others."""
         layouts, made = self._layouts, results(expr)
         if len(made) == 1:
+            if made[0] in self._contested and made[0] in self._requested_layouts:
+                self._reconsider(made[0])
             return self._settle(made[0])
         known = [x for x in made if x in layouts or x in self._requested_layouts] or made
         for tensor in known:
             self._settle(tensor)
         for tensor in (tensor for tensor in made if tensor not in layouts):
             layouts[tensor] = Layout.replicated(layouts[known[0]].mesh, tensor.ndim)
+
+    def _is_contested(self, expr: Expr) -> bool:
+        if expr.op in (ops.CAST, ops.PERMUTE, ops.RESHAPE):
+            return operands(expr)[0] in self._contested
+        if expr.op not in (ops.LINEAR, ops.MATMUL):
+            return False
+        return self._once(_for_result, expr) != self._once(_by_the_weakest, expr)
+
+    def _reconsider(self, tensor: TensorView) -> None:
+        """Where operands have claimed the same mesh axis, the readers have the last word."""
+        layout, (wanted, *others) = self._layouts[tensor], self._requested_layouts[tensor]
+        is_agreed = wanted.mesh == layout.mesh and all(other == wanted for other in others)
+        if is_agreed and not layout.contains(wanted) and wanted.mesh_axes:
+            self._layouts[tensor] = wanted
 
     def _settle(self, tensor: TensorView) -> None:
         requested = self._requested_layouts.get(tensor, [])
@@ -173,8 +204,9 @@ class _Propagation:
         assignment = self._once(result_assignment, expr)
         for slot, tensor in enumerate(operands(expr)):
             wanted = assignment.layout(slot)
-            is_reduced = tensor in self._joined and expr.op.kind is ops.OpKind.REDUCTION
-            if is_reduced and wanted == self._layouts[tensor]:
+            is_open = tensor in self._joined or tensor in self._generated
+            is_reduced = is_open and expr.op.kind is ops.OpKind.REDUCTION
+            if is_reduced and wanted == self._layouts.get(tensor):
                 continue  # it would do as well with shards
             # What a cat takes of a piece is no layout to keep it in.
             allowed = self._allowed(tensor, _without_windows(wanted))

@@ -42,8 +42,7 @@ def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
     # A weight that is cast before it is gathered is cast no sooner than that.
     sources = (operands(root.producer)[0] for root in set(roots.values()) if root.producer)
     casts = {source: source.producer for source in sources if source.producer}
-    casts = {} if any(map(_task_of, fusion.exprs())) else casts
-    waiting = dict(casts)
+    waiting, has_tasks = dict(casts), any(map(_task_of, fusion.exprs()))
 
     def copied(value: Val) -> Val:
         if isinstance(value, TensorView) and (cast := waiting.pop(value, None)) is not None:
@@ -70,6 +69,8 @@ def prefetch(fusion: Fusion, placed: set[str]) -> Fusion:
     for run in runs:
         for copy in schedule.gathers_before.get(run[0], ()):
             again(copy[0], copy)
+        if has_tasks:  # a cast must not be put off until a task, which would repeat it
+            copied(run[0].outputs[0])
         kept = [e for e in run if e.outputs[0] not in roots and e.outputs[0] not in casts]
         for expr, inputs in [(e, [read(value, e) for value in e.inputs]) for e in kept]:
             new.append_like(expr, inputs, (values[value] for value in expr.outputs))

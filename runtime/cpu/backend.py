@@ -18,10 +18,10 @@ from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Sizes, evaluate_all
-from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, ProductAttrs
+from shardfuse.ir.ops.attrs import AttentionAttrs, Attrs, GroupedProductAttrs, ProductAttrs
 from shardfuse.runtime.cpu import routines
 from shardfuse.runtime.cpu.attention import attention_routine
-from shardfuse.runtime.cpu.matrices import product_routine
+from shardfuse.runtime.cpu.matrices import grouped_routine, product_routine
 from shardfuse.runtime.cpu.memory import POOL, RESULTS, Pool, cpu_allocator
 from shardfuse.runtime.kernels.disk_cache import cached_file
 from shardfuse.runtime.kernels.errors import out_of_range
@@ -90,6 +90,8 @@ class CpuBackend:
 
         if isinstance(attrs, AttentionAttrs):
             return attention_routine(op, attrs, operands, results, load, self.pool)
+        if isinstance(attrs, GroupedProductAttrs):
+            return grouped_routine(attrs, operands[0], results[0], load)
         if type(attrs) is ProductAttrs:
             return product_routine(op, attrs, operands, results[0], load, self.pool)
         return None

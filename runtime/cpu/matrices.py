@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from shardfuse.ir import ops
-from shardfuse.ir.ops.attrs import ProductAttrs
+from shardfuse.ir.ops.attrs import GroupedProductAttrs, ProductAttrs
 from shardfuse.runtime.cpu import routines
 from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, Pool
 from shardfuse.runtime.kernels.kernel import Routine, Strided
+from shardfuse.runtime.library.grouped_products import grouped_mm, own_ends
 from shardfuse.runtime.library.products import in_blocks, is_faster_widened
 
 # Rows for which MKL, at its best, spends longer packing the weight than multiplying.
@@ -72,6 +73,29 @@ def product_routine(
         return [product]
 
     return linear
+
+
+def grouped_routine(
+    attrs: GroupedProductAttrs, rows: Strided, result: Strided, load: routines.Load
+) -> Routine | None:
+    cpu = routines.processor()
+    is_plain = rows.dtype is torch.float32 and len(rows.shape) == 2 and result.strides[-1] == 1
+    if not (is_plain and cpu.has_wide_vectors and cpu.is_mkl_slow):
+        return None
+    address = load("linear")
+
+    def mm(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
+        (count, depth), width = left.shape, right.shape[1]
+        if (work := count * depth * width) < routines.MIN_WORK or width < 16:
+            torch.mm(left, right, out=out)
+        else:
+            sizes = [count, width, depth, *left.stride(), *right.stride()[::-1]]
+            run = routines.bound(address, sizes, work, 4)
+            run(left.data_ptr(), right.data_ptr(), None, out.data_ptr())
+
+    return lambda left, right, ends: [
+        grouped_mm(left, right, own_ends(ends, attrs), widens=False, mm=mm)
+    ]
 
 
 def _into_pool(rows: Strided, result: Strided, is_transposed: bool, pool: Pool) -> Routine | None:

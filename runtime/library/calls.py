@@ -9,7 +9,7 @@ from shardfuse.ir import ops
 from shardfuse.ir.extent import evaluate, evaluate_all
 from shardfuse.ir.ops.attrs import ForeignAttrs, GroupedProductAttrs, PackAttrs, TopKAttrs
 from shardfuse.runtime.library.attention import ATTENTION_CALLS, Tensors
-from shardfuse.runtime.library.grouped_products import grouped_mm, has_grouped_kernel
+from shardfuse.runtime.library.grouped_products import grouped_mm, has_grouped_kernel, own_ends
 from shardfuse.runtime.library.products import linear, matmul
 
 # Takes the operands, the attrs at known sizes, and how many of the leading results are wanted.
@@ -34,10 +34,7 @@ def _product(function: Callable[..., torch.Tensor]) -> LibraryFunction:
 
 def _grouped_mm(inputs: Tensors, attrs: GroupedProductAttrs, wanted: int) -> Tensors:
     left, right, ends = inputs
-    if attrs.own_groups:  # a rank has only its own groups, and their rows
-        first, last = evaluate_all(attrs.own_groups, {})
-        ends = ends[first:last] - ends[first - 1] if 0 < first < last else ends[first:last]
-    return [grouped_mm(left, right, ends, widens=attrs.widens)]
+    return [grouped_mm(left, right, own_ends(ends, attrs), widens=attrs.widens)]
 
 
 def _scan(function: Callable[[torch.Tensor, int], torch.Tensor]) -> LibraryFunction:

@@ -1,11 +1,14 @@
 """Grouped matrix products: one kernel where torch has one, and else one product for each group."""
 
 import itertools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
 from shardfuse.errors import InputError
+from shardfuse.ir.extent import evaluate_all
+from shardfuse.ir.ops.attrs import GroupedProductAttrs
 from shardfuse.runtime.library.products import matmul
 from shardfuse.runtime.torch_private import assert_async
 
@@ -32,12 +35,25 @@ def group_ends(offsets: torch.Tensor, rows: int) -> list[int]:
     return ends
 
 
+def own_ends(ends: torch.Tensor, attrs: GroupedProductAttrs) -> torch.Tensor:
+    """A rank may have only some of the groups, and their rows."""
+    if not attrs.own_groups:
+        return ends
+    first, last = evaluate_all(attrs.own_groups, {})
+    return ends[first:last] - ends[first - 1] if 0 < first < last else ends[first:last]
+
+
 def grouped_mm(
-    left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor, *, widens: bool
+    left: torch.Tensor,
+    right: torch.Tensor,
+    ends: torch.Tensor,
+    *,
+    widens: bool,
+    mm: Callable[..., object] = torch.mm,
 ) -> torch.Tensor:
     """Whatever lies past the last group is zero."""
     if left.ndim == 3:  # the kernel takes groups of columns only in multiples of its alignment
-        return grouped_mm(right.mT, left.mT, ends, widens=widens).mT
+        return grouped_mm(right.mT, left.mT, ends, widens=widens, mm=mm).mT
     rows = len(left if right.ndim == 3 else right)
     shape = (*[len(ends)] * (right.ndim == 2), len(left), right.shape[-1])
     if has_grouped_kernel(left.dtype, left.device, widens):
@@ -54,7 +70,7 @@ def grouped_mm(
         if widens:
             part.copy_(matmul(first, second, widens=True))
         else:
-            torch.mm(first, second, out=part)
+            mm(first, second, out=part)
     return result
 
 

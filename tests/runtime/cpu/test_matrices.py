@@ -194,3 +194,22 @@ def test_attention_for_one_query(dtype, causal, monkeypatch):
         given[0][1, 4, 0, 3] = math.nan
         expected = attend(*(x.double() for x in given)).to(dtype)
         torch.testing.assert_close(compiled(*given), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("ends", [[5, 5, 40, 41], [0, 0, 17, 30]])
+def test_a_grouped_product_takes_any_groups_and_strides(ends):
+    rows, stack, other = (
+        torch.randint(-3, 4, shape).float() for shape in ([41, 19], [4, 19, 33], [41, 33])
+    )
+    spans, offsets = list(map(slice, [0, *ends], ends)), torch.tensor(ends)
+    by_rows = torch.cat([rows[span] @ weight for span, weight in zip(spans, stack, strict=True)])
+    by_depth = torch.stack([rows[span].T @ other[span] for span in spans])
+
+    def both(ops, rows, stack, other, offsets):
+        turned = ops.permute(rows, [1, 0])
+        return ops.grouped_mm(rows, stack, offsets), ops.grouped_mm(turned, other, offsets)
+
+    for given in zip(*map(orders, (rows, stack, other)), strict=True):
+        first, second = executed(both, *given, offsets.int())
+        assert torch.equal(first[: ends[-1]], by_rows) and not first[ends[-1] :].any()
+        assert torch.equal(second, by_depth)
