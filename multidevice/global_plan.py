@@ -17,6 +17,7 @@ from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.loops import Loop
 from shardfuse.ir.graph.tensor_view import tensors
 from shardfuse.ir.graph.values import Expr
+from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.ops import COUNT_ROWS
 from shardfuse.ir.transforms.concretize import concretize
 from shardfuse.multidevice.decomposition.across_shards import summarize_shards
@@ -87,8 +88,7 @@ class GlobalPlan:
         passes.run(verify_propagated, summarize_shards, sizes)
         passes.run(verify_propagated, pin_dropout)
         passes.run(verify_propagated, share_key_heads)
-        widens_sums = not options.is_errand
-        passes.run(verify_decomposed, decompose, sizes, options.partial_dtype, widens_sums, guards)
+        passes.run(verify_decomposed, decompose, sizes, options, guards)
 
         if marks := stream_marks(concrete, sizes):
             passes.run(verify_decomposed, loop_over_streams, marks, options)
@@ -99,7 +99,7 @@ class GlobalPlan:
         placed: set[str] = set()
         passes.run(verify_decomposed, overlap, options, sizes, guards)
         passes.run(verify_decomposed, gather_as_halves, sizes, guards, placed)
-        passes.run(verify_decomposed, bucket_all_reduces, sizes)
+        passes.run(verify_decomposed, bucket_all_reduces, sizes, options.cluster)
         passes.run(verify_decomposed, prefetch, placed)
         passes.run(verify_decomposed, count_rows)
         passes.run(verify_decomposed, updates_last)
@@ -134,6 +134,10 @@ class GlobalPlan:
 
     def serves(self, sizes: Sizes) -> bool:
         return all(guard.holds(sizes) for guard in self.guards)
+
+    @cached_property
+    def meshes(self) -> list[DeviceMesh]:
+        return list(dict.fromkeys(x.mesh for x in self.segmented.fusion.tensors() if x.mesh))
 
     @cached_property
     def loops(self) -> list[Loop]:

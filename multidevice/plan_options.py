@@ -3,18 +3,19 @@
 from dataclasses import dataclass, field
 
 from shardfuse.ir.dtypes import DataType
-from shardfuse.multidevice.cost import Rates
+from shardfuse.multidevice.cluster import Cluster, nominal_cluster
 from shardfuse.multidevice.handoffs import Handoffs
 
 AUTO, RING = "auto", "ring"
 ONE_F_ONE_B, ZERO_BUBBLE = SCHEDULES = "1f1b", "zero_bubble"
+ONE_CPU = nominal_cluster(is_gpu=False)
 
 
 @dataclass(frozen=True)
 class PlanOptions:
     # AUTO, RING, or a number of chunks, for each collective that is next to a matrix product.
     overlap: int | str = 1
-    rates: Rates | None = None
+    cluster: Cluster = ONE_CPU
     # If more than 1, the stream axes are a batch's, and their steps end one by one.
     microbatches: int = 1
     schedule: str = ONE_F_ONE_B

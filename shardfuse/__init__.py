@@ -12,6 +12,7 @@ from shardfuse.frontend.nvfuser.lru_cache import LRUCache, LruFusionCache
 from shardfuse.frontend.pytorch.api.compiled import compile, constrain
 from shardfuse.frontend.pytorch.api.modules import full_state_dict, parallelize
 from shardfuse.frontend.pytorch.api.pretrained import from_pretrained
+from shardfuse.frontend.pytorch.autoplan.search import AutoPlan, autoplan
 from shardfuse.frontend.pytorch.files.checkpoints import (
     has_checkpoint,
     load_checkpoint,
@@ -27,6 +28,8 @@ from shardfuse.ir.graph.tensor_view import MemoryType, TensorView
 from shardfuse.ir.graph.values import Expr, Val
 from shardfuse.ir.mesh import ParallelType
 from shardfuse.multidevice import DeviceMesh
+from shardfuse.multidevice.cluster import Cluster
+from shardfuse.multidevice.diagnostics.estimate import Estimate
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.diagnostics.picture import show_sharding
 from shardfuse.multidevice.diagnostics.profiler import PythonProfiler
@@ -36,9 +39,12 @@ from shardfuse.multidevice.execution.multi_device_executor import CommunicatorBa
 __version__ = "0.1.0"
 
 __all__ = [
+    "AutoPlan",
+    "Cluster",
     "CommunicatorBackend",
     "DataType",
     "DeviceMesh",
+    "Estimate",
     "Expr",
     "Fusion",
     "FusionDefinition",
@@ -59,6 +65,7 @@ __all__ = [
     "TensorDomain",
     "TensorView",
     "Val",
+    "autoplan",
     "compile",
     "compute_tensor_descriptor",
     "constrain",

@@ -44,8 +44,9 @@ def tensor_parallel(model: Any, axis: str = "tp", vocabulary: bool = False) -> d
         plan |= {f"{block}.{name}".lstrip("."): spec for name, spec in cuts.items()}
     if not plan:
         raise ShardingError(
-            f"{type(model).__name__} declares no tp_plan for its layers; write a plan of patterns "
-            'and specs, such as {"*.fc1.weight": P("tp"), "*.fc2.weight": P(None, "tp")}'
+            f"{type(model).__name__} declares no tp_plan for its layers; let autoplan choose, or "
+            'write patterns and specs, such as {"*.fc1.weight": P("tp"), '
+            '"*.fc2.weight": P(None, "tp")}'
         )
     for name, module in model.named_modules() if vocabulary else ():
         if module in ends:

@@ -24,3 +24,24 @@ def user_lines(frame: FrameType | None, most: int) -> list[str]:
 
 def calling_line() -> str:
     return "".join(user_lines(sys._getframe(1), most=1)) or "<unknown>:0"
+
+
+class Line(str):
+    """A user's line that also knows the submodule which ran it. Layers' lines are still equal."""
+
+    module: str
+
+
+def in_module(text: str, module: str) -> str:
+    if not module:
+        return text
+    (line := Line(text)).module = module
+    return line
+
+
+def module_of(source: str) -> str:
+    return source.module if isinstance(source, Line) else ""
+
+
+def with_note(source: str, note: str) -> str:
+    return in_module(source + note, module_of(source))

@@ -160,6 +160,9 @@ def test_a_checkout_against_itself():
         (2, "models.py load --model distilbert/distilgpt2", "logits within"),
         (1, "growth.py --only tiny --scale 2", "tiny"),
         (1, "schedules.py", "the busiest rank"),
+        (1, "estimates.py --only mlp --scale 0.1 --rounds 1", "memory: median error"),
+        (1, "published.py --only 8B --layers 1", "tokens/s a GPU"),
+        (1, "published.py --autoplan --layers 2", "32 FSDP x 8 tensor"),
     ],
 )
 def test_a_benchmark_runs(ranks, command, report):

@@ -12,7 +12,7 @@ from benchmarks.device_checks import PARALLELISMS
 from examples import train
 from examples.gpt2_fusion import MODEL, define_gpt2, load_gpt2
 from examples.training import Regressor, train_beside
-from shardfuse import DeviceMesh
+from shardfuse import Cluster, DeviceMesh
 from shardfuse.commands import demo
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.execution.sharding import shard_for_rank
@@ -171,3 +171,12 @@ def test_train_resumes_from_a_folder_as_the_first_release_wrote_it(tmp_path):
     dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
     job = launch("mpirun", 2, "examples/train.py", "--checkpoint", tmp_path, "--steps", 4)
     assert re.findall(r"step +(\d+)", succeeded(job)) == ["3", "4"]
+
+
+@pytest.mark.exhaustive
+def test_the_examples_of_autoplan(tmp_path):
+    Cluster.h100(2).save(tmp_path / "cluster.json")
+    for page, place, ranks in (("README.md", 1, 2), ("docs/estimates.md", 0, 1)):
+        code = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[place]
+        (script := tmp_path / "example.py").write_text(code)
+        assert "# Estimate: " in succeeded(launch("mpirun", ranks, script, cwd=tmp_path))

@@ -58,6 +58,7 @@ sequence_number_of = methodcaller("_sequence_nr")
 version_of, local_tensor_of = attrgetter("_version"), attrgetter("_local_tensor")
 hooks_of, dual_level_of = attrgetter("_backward_hooks"), attrgetter("_current_level")
 HOOK_KEY = "shardfuse"  # that of our own hook on a tensor; torch numbers the others
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 PARAMETER_MARK = "_is_param"
 # In torch.utils.checkpoint: the saved-tensor hooks of a frame, which has a `recompute_fn`.

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
-from shardfuse.ir.dtypes import DataType
 from shardfuse.ir.extent import Extent, Requirement, Sizes, exceeds
 from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
@@ -23,35 +22,36 @@ from shardfuse.ir.ops.attrs import PartialAttrs, ProductAttrs, ReductionAttrs
 from shardfuse.ir.ops.shapes import Reduced
 from shardfuse.ir.tiling import MeshLevel
 from shardfuse.ir.transforms.rewrite import copy_values
-from shardfuse.multidevice.cost import bytes_received, bytes_reduced
+from shardfuse.multidevice.cost import cost_of_moving, cost_of_reducing
 from shardfuse.multidevice.decomposition.addends import with_addend
 from shardfuse.multidevice.decomposition.ordered_integers import as_carried, from_carried
 from shardfuse.multidevice.decomposition.resharder import Resharder
 from shardfuse.multidevice.decomposition.ring_attention import Ring, record_ring, ring_for
 from shardfuse.multidevice.decomposition.routing import routed_form
+from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.propagation.propagate import (
     is_chosen,
     operand_assignment,
     result_assignment,
 )
 from shardfuse.multidevice.resharding.reshard import after_reduction
+from shardfuse.stack import with_note
 
 
 def decompose(
     fusion: Fusion,
     sizes: Sizes,
-    partial_dtype: DataType = DataType.Float,
-    widens_sums: bool = True,
+    options: PlanOptions | None = None,
     guards: list[Requirement] | None = None,
 ) -> Fusion:
     """`sizes` only weigh one plan against another; the result is right for any. It adds `guards`
     for the sizes at which attention's ring and the experts' routing are cut as they are here.
 
-    The ranks' parts of a half product are added in `partial_dtype`. Those of any other reduction
-    of halves are joined in float32, if it `widens_sums`.
+    The ranks' parts of a half product are added in the options' `partial_dtype`. Those of any
+    other reduction of halves are joined in float32, except in an errand.
     """
     is_long = functools.partial(exceeds, sizes=sizes, guards=[] if guards is None else guards)
-    return _Decomposer(fusion, sizes, partial_dtype, widens_sums).run(is_long)
+    return _Decomposer(fusion, sizes, options or PlanOptions()).run(is_long)
 
 
 def _form(expr: Expr) -> Hashable:
@@ -62,15 +62,13 @@ class _Decomposer:
     _origin: Expr  # the one being rewritten
     _build: Builder
 
-    def __init__(
-        self, original: Fusion, sizes: Sizes, partial_dtype: DataType, widens_sums: bool
-    ) -> None:
+    def __init__(self, original: Fusion, sizes: Sizes, options: PlanOptions) -> None:
         self._original = original
-        self._sizes = sizes
-        self._partial_dtype, self._widens_sums = partial_dtype, widens_sums
+        self._sizes, self._cluster = sizes, options.cluster
+        self._partial_dtype, self._widens_sums = options.partial_dtype, not options.is_errand
         self._layouts = {tensor: layout_of(tensor) for tensor in original.tensors()}
         self._fusion, self._copies = copy_values(original)
-        self._resharder = Resharder(sizes)
+        self._resharder = Resharder(sizes, options.cluster)
         # For each sum across ranks, what the ranks hold before it.
         self._summands: dict[TensorView, TensorView] = {}
         # By an Expr's form, how it runs, where there is nothing to weigh.
@@ -86,7 +84,7 @@ class _Decomposer:
             if is_local or expr.is_scalar or expr.op.is_on_shards:
                 self._fusion.append_like(expr, inputs, outputs)
                 continue
-            source = expr.source if expr.op is ops.SET else f"{expr.source} (for {expr.op})"
+            source = with_note(expr.source, "" if expr.op is ops.SET else f" (for {expr.op})")
             self._origin, self._build = expr, Builder(self._fusion, source)
             if expr.op is ops.IOTA:  # its operand has done its part
                 self._fusion.append_like(expr, [], outputs)
@@ -111,12 +109,13 @@ class _Decomposer:
         if operands(expr):
             options.append(theirs := operand_assignment(expr, self._layouts))
             held = enumerate(self._layouts[tensor] for tensor in operands(expr))
-            if theirs.partial_over and not all(x.contains(theirs.layout(n)) for n, x in held):
-                # An operand moves either way, and moving another may spare the partial results.
+            if expr.op.combine and not all(x.contains(theirs.layout(n)) for n, x in held):
+                # An operand moves either way, and it may be cheaper to move another.
                 options.append(result_assignment(expr, self._layouts, keeps_reductions=False))
+                options.append(operand_assignment(expr, self._layouts, weakest_first=True))
         if all(option == options[0] for option in options):
             return self._only_options.setdefault(key, options[0])
-        return min(options, key=lambda option: self._bytes_moved(expr, option))
+        return min(options, key=lambda option: self._cost(expr, option))
 
     def _compute(self, expr: Expr, inputs: list[Val], outputs: list[TensorView]) -> None:
         assignment = self._cheapest(expr)
@@ -158,15 +157,15 @@ class _Decomposer:
         routed = self._build.record(op, *placed, dtype=dtype, shape=output.extents, layout=layout)
         self._move_into(routed, output)
 
-    def _bytes_moved(self, expr: Expr, assignment: Assignment) -> float:
+    def _cost(self, expr: Expr, assignment: Assignment) -> float:
         given = tensors(self._copies[tensor] for tensor in operands(expr))
         total = sum(self._resharder.lacking(x, assignment.layout(n)) for n, x in enumerate(given))
         for slot, tensor in enumerate(results(expr), len(given)):
             made, wanted = assignment.layout(slot), self._layouts[tensor]
             if over := assignment.partial_over:
                 partial, made = made, after_reduction(made, over, wanted)
-                total += bytes_reduced(tensor, partial, made, over, self._sizes)
-            total += bytes_received(tensor, made, wanted, self._sizes)
+                total += cost_of_reducing(tensor, partial, made, over, self._sizes, self._cluster)
+            total += cost_of_moving(tensor, made, wanted, self._sizes, self._cluster)
         return total
 
     def _compute_in_parts(

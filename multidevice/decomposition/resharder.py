@@ -1,5 +1,7 @@
 """Moves tensors to the layouts that ops want. Each resharding is recorded once, and shared."""
 
+from functools import partial
+
 from shardfuse.ir import ops
 from shardfuse.ir.assignment import Assignment
 from shardfuse.ir.extent import Sizes
@@ -7,7 +9,8 @@ from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.layout import Layout, layout_of, set_layout
 from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.tiling import has_window, is_ragged
-from shardfuse.multidevice.cost import bytes_received
+from shardfuse.multidevice.cluster import Cluster
+from shardfuse.multidevice.cost import cost_of_moving
 from shardfuse.multidevice.resharding.reshard import route
 
 # These show every element of their operand.
@@ -15,17 +18,17 @@ _WHOLE_VIEWS = (ops.RESHAPE, ops.PERMUTE, ops.BROADCAST, ops.SQUEEZE, ops.EXPAND
 
 
 class Resharder:
-    def __init__(self, sizes: Sizes) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: Sizes, cluster: Cluster) -> None:
+        self._cost = partial(cost_of_moving, sizes=sizes, cluster=cluster)
         # For each tensor, the ones with the same values.
         self._resharded_copies: dict[TensorView, dict[Layout, TensorView]] = {}
 
     def lacking(self, tensor: TensorView, layout: Layout) -> float:
-        """The bytes that `moved` would bring to a rank."""
+        """What `moved` would cost."""
         while (behind := self._behind_view(tensor, layout)) is not None:
             tensor, layout = behind
         copies = self._copies_of(tensor)
-        return min(bytes_received(tensor, held, layout, self._sizes) for held in copies)
+        return min(self._cost(tensor, held, layout) for held in copies)
 
     def moved(self, build: Builder, tensor: TensorView, layout: Layout) -> TensorView:
         """The same values in this layout."""
@@ -69,8 +72,7 @@ class Resharder:
     def _from_nearest_copy(self, build: Builder, tensor: TensorView, layout: Layout) -> TensorView:
         def distance(held: Layout) -> tuple[bool, bool, float]:
             has_ragged = any(map(is_ragged, held.axes))  # the offsets might come to need it
-            nbytes = bytes_received(tensor, held, layout, self._sizes)
-            return not held.contains(layout), has_ragged, nbytes
+            return not held.contains(layout), has_ragged, self._cost(tensor, held, layout)
 
         if layout not in (copies := self._copies_of(tensor)):
             previous = min(copies, key=distance)

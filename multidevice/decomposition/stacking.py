@@ -10,10 +10,11 @@ from shardfuse.ir.ops.attrs import AxisAttrs
 from shardfuse.ir.ops.shapes import with_size
 from shardfuse.ir.tiling import in_blocks, ways
 from shardfuse.ir.transforms.rewrite import Site
+from shardfuse.stack import with_note
 
 
 def builder_for(site: Site) -> Builder:
-    return Builder(site.fusion, f"{site.expr.source} (for {site.expr.op})")
+    return Builder(site.fusion, with_note(site.expr.source, f" (for {site.expr.op})"))
 
 
 def stacked(build: Builder, tensor: TensorView, axis: int, fill: Number) -> TensorView:

@@ -5,22 +5,33 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
 
-from shardfuse.codegen.cpu import schedule_cpu
-from shardfuse.codegen.cuda.schedule import Gpu, schedule_cuda
-from shardfuse.codegen.lowering.nest import Load, LoopNest, Store
+from shardfuse.codegen.cuda.schedule import Gpu
+from shardfuse.errors import ShardfuseError
 from shardfuse.files import write_whole
-from shardfuse.ir.extent import Sizes, evaluate, evaluate_all, product
+from shardfuse.ir.extent import Sizes
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.loops import indices_of
-from shardfuse.ir.graph.tensor_view import TensorView, results
-from shardfuse.ir.ops import OpKind
-from shardfuse.multidevice.diagnostics.report import Entry, html_report
+from shardfuse.multidevice.cluster import Cluster
+from shardfuse.multidevice.diagnostics.estimate import Estimate, estimate
+from shardfuse.multidevice.diagnostics.page import Section, html_page
+from shardfuse.multidevice.diagnostics.playback import Call
+from shardfuse.multidevice.diagnostics.reports import (
+    BreakReport,
+    CollectiveReport,
+    Entry,
+    KernelReport,
+    LibraryCallReport,
+    Report,
+    Reporter,
+    Work,
+    in_units,
+)
 from shardfuse.multidevice.handoffs import Rehearsal
 from shardfuse.multidevice.host.host_ir import (
     Deliver,
@@ -32,66 +43,7 @@ from shardfuse.multidevice.host.host_ir import (
     unrolled,
     walk,
 )
-from shardfuse.multidevice.host.staging import is_direct
-from shardfuse.runtime.kernels.kernel import Kernel
-from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
-
-
-@dataclass(frozen=True)
-class CollectiveReport:
-    kind: str
-    mesh_axes: tuple[str, ...]
-    nbytes: int
-    cause: str
-    # Whether torch copies the data into or out of the order that the collective needs.
-    is_staged: bool
-    # Whether this rank computes while it is in flight.
-    is_overlapped: bool = False
-
-    def _entry(self) -> Entry:
-        over = f" over {', '.join(self.mesh_axes)}" if self.mesh_axes else ""
-        staged = " (staged by torch copies)" if self.is_staged else ""
-        overlapped = " (overlapped)" if self.is_overlapped else ""
-        detail = self.cause + staged + overlapped
-        return Entry("collective", self.kind + over, _bytes(self.nbytes), detail)
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    scheduler: str
-    bytes_moved: int
-    ops: tuple[str, ...]
-    cpu_source: str = field(repr=False)
-    cuda_source: str = field(repr=False)
-
-    def _entry(self) -> Entry:
-        detail, sources = " ".join(dict.fromkeys(self.ops)), (self.cuda_source, self.cpu_source)
-        return Entry("kernel", self.scheduler, _bytes(self.bytes_moved), detail, sources)
-
-
-@dataclass(frozen=True)
-class LibraryCallReport:
-    op: str
-    source: str
-
-    def _entry(self) -> Entry:
-        return Entry("library", self.op, "", f"at {self.source}")
-
-
-@dataclass(frozen=True)
-class BreakReport:
-    """The host waits here, and reads a tensor. `assumed` is what the later steps take it to be."""
-
-    source: str
-    assumed: tuple[Any, ...]
-
-    def _entry(self) -> Entry:
-        assumed = f"; what follows is for {', '.join(map(str, self.assumed))}" * bool(self.assumed)
-        return Entry("break", "reads a tensor", "", f"at {self.source}{assumed}")
-
-
-Report = CollectiveReport | KernelReport | LibraryCallReport | BreakReport
-Work = Launch | LibraryCall | Post
+from shardfuse.runtime.scheduling.steps import Launch
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +51,7 @@ class _LoopReport:
     """A loop can have far more items than its body, so they are only described on demand."""
 
     loop: For
-    reporter: _Reporter
+    reporter: Reporter
     # What the Courier does, by the id of a handoff and the step.
     errands: Mapping[tuple[int, int], Sequence[Report]] = field(default_factory=dict)
 
@@ -163,6 +115,8 @@ class Plan:
     # By their places in the outline, those of the host program. The others are a Courier's.
     _host_steps: dict[int, Work] = field(repr=False, compare=False)
     _plan_backward: Callable[[], Plan] | None = field(default=None, repr=False, compare=False)
+    # What every rank runs. A function that runs op by op has none.
+    _call: Call | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def steps(self) -> tuple[Report, ...]:
@@ -191,22 +145,54 @@ class Plan:
     def breaks(self) -> list[BreakReport]:
         return [step for step in self._outline if isinstance(step, BreakReport)]
 
-    def _after(self, earlier: Sequence[Report]) -> Plan:
-        own = {len(earlier) + place: step for place, step in self._host_steps.items()}
-        return replace(self, _outline=(*earlier, *self._outline), _host_steps=own)
+    def estimate(self, cluster: Cluster, optimizer: str | None = None) -> Estimate:
+        """Of the call and its backward, on all ranks. `optimizer` adds its state and its step."""
+        if self._call is None:
+            raise ShardfuseError(
+                "a function that runs op by op has no program to estimate; its plan says why"
+            )
+        backward = self.backward._call if self.backward else None
+        return estimate(self._call, backward, cluster, optimizer)
+
+    def _after(self, earlier: Sequence[tuple[Plan, BreakReport]]) -> Plan:
+        """With the programs before its graph's breaks."""
+        steps = [step for plan, at in earlier for step in (*plan.steps, at)]
+        own = {len(steps) + place: step for place, step in self._host_steps.items()}
+        whole = self._with(earlier=[plan._call.part for plan, _ in earlier if plan._call])
+        return replace(whole, _outline=(*steps, *self._outline), _host_steps=own)
+
+    def _with(self, **known_of_call: Any) -> Plan:
+        assert self._call is not None
+        return replace(self, _call=replace(self._call, **known_of_call))
 
     @property
     def cuda_source(self) -> str:
         return "\n".join(dict.fromkeys(kernel.cuda_source for kernel in self.kernels))
 
-    def html(self, path: str | PathLike[str] | None = None) -> str:
-        """Returns a report as one self-contained page, and writes it to `path` if one is given."""
-        rows = list(self._rows())
-        host_steps = {place: step for place, (_, step) in enumerate(rows) if step is not None}
-        page = html_report(self._heading(), [row for row, _ in rows], host_steps, self._fusion)
+    def html(
+        self,
+        path: str | PathLike[str] | None = None,
+        cluster: Cluster | None = None,
+        optimizer: str | None = None,
+    ) -> str:
+        """Returns a report as one self-contained page, and writes it to `path` if one is given.
+
+        Its estimate is for `cluster`, or else for the nominal one that the plan was chosen for.
+        """
+        passes = {"Forward": self, "Backward": self.backward} if self.backward else {"Steps": self}
+        sections = [plan._section(title) for title, plan in passes.items()]
+        cost = (
+            self.estimate(cluster or self._call.nominal_cluster, optimizer) if self._call else None
+        )
+        page = html_page(self._heading(), sections, cost, is_nominal=cluster is None)
         if path is not None:
             write_whole(path, page)
         return page
+
+    def _section(self, title: str) -> Section:
+        rows = list(self._rows())
+        host_steps = {place: step for place, (_, step) in enumerate(rows) if step is not None}
+        return Section(title, self._heading(), [row for row, _ in rows], host_steps, self._fusion)
 
     def _rows(self) -> Iterator[tuple[Entry, Work | None]]:
         for place, part in enumerate(self._outline):
@@ -220,7 +206,7 @@ class Plan:
         return (
             f"Plan for rank {self.rank}: {totals['kernel']} kernels, "
             f"{totals['library']} library calls, "
-            f"{totals['collective']} collectives ({_bytes(totals['bytes'])})"
+            f"{totals['collective']} collectives ({in_units(totals['bytes'])})"
         ) + f", {len(self.breaks)} graph breaks" * bool(self.breaks)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -228,61 +214,16 @@ class Plan:
 
     def __str__(self) -> str:
         rows = [row for row, _ in self._rows()]
-        kinds = max([10, *(len(row.indented_kind) for row in rows)])
-        names = max((len(row.name) for row in rows), default=0)
-        sizes = max((len(row.size) for row in rows), default=0)
-        lines = (
-            f"  {r.indented_kind:<{kinds}}  {r.name:<{names}}  {r.size:>{sizes}}  {r.detail}"
-            for r in rows
-        )
-        return "\n".join([self._heading(), *map(str.rstrip, lines)])
+        cells = [(x.indented_kind.ljust(10), x.name, x.size, x.module, x.shapes) for x in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
+        def line(row: Entry, own: Sequence[str]) -> str:
+            padded = (
+                f"{x:{side}{n}}" for x, side, n in zip(own, "<<><<", widths, strict=True) if n
+            )
+            return "  ".join(["", *padded, row.detail]).rstrip()
 
-class _Reporter:
-    """`at` has loops' indices. One that it lacks is shown by name, at its first step's sizes."""
-
-    def __init__(self, sizes: Sizes, gpu: Gpu) -> None:
-        self._sizes, self._gpu = sizes, gpu
-        self._kernels: dict[Hashable, KernelReport] = {}
-        self._staged: dict[Hashable, bool] = {}
-
-    def report(self, step: Work, at: Sizes) -> Report:
-        sizes = {**self._sizes, **at}
-        if isinstance(step, LibraryCall):
-            return LibraryCallReport(step.name, step.expr.source)
-        if isinstance(step, Launch):
-            nest = step.kernel.nest
-            shapes = (x.buffer.extents for x in nest.pointers)
-            extents = (*(loop.size for loop in (*nest.rows, *nest.reduced)), *map(product, shapes))
-            if (key := (step.kernel, evaluate_all(extents, sizes))) not in self._kernels:
-                self._kernels[key] = _describe_kernel(step.kernel, sizes, self._gpu)
-            return self._kernels[key]
-        communication = step.communication
-        return CollectiveReport(
-            str(communication.kind),
-            communication.mesh_axes,
-            self.nbytes(step, at),
-            communication.cause_at(at),
-            communication.is_routed or self._is_staged(step, sizes),
-            step.is_overlapped,
-        )
-
-    def _is_staged(self, post: Post, sizes: Sizes) -> bool:
-        source, own, shapes = post.source, post.communication, post.local_shapes(sizes)
-        if source is not None and not source.placement.is_row_major(source.tensor.extents):
-            return True
-        steps = evaluate_all((x.step for x in (*own.source.streams, *own.target.streams)), sizes)
-        key = own.kind, own.source, own.target, results(own.expr)[0].extents, steps
-        if key not in self._staged:
-            transfer = own.transfer(sizes)
-            sides = zip((transfer.sent, transfer.received), shapes, strict=True)
-            self._staged[key] = not all(is_direct(*side) for side in sides if side[1] is not None)
-        return self._staged[key]
-
-    def nbytes(self, post: Post, at: Sizes) -> int:
-        shapes = post.local_shapes({**self._sizes, **at})
-        count = max(math.prod(shape) for shape in shapes if shape is not None)
-        return count * results(post.communication.expr)[0].data_type.itemsize
+        return "\n".join([self._heading(), *map(line, rows, cells)])
 
 
 def describe(
@@ -292,10 +233,11 @@ def describe(
     sizes: Sizes,
     gpu: Gpu,
     courier: Rehearsal | None = None,
+    call: Call | None = None,
 ) -> Plan:
     steps: list[Report | _LoopReport] = []
     host_steps: dict[int, Work] = {}
-    reporter = _Reporter(sizes, gpu)
+    reporter = Reporter(fusion, program, sizes, gpu)
 
     def errands(step: Step) -> list[Report]:
         if courier and isinstance(step, Fetch):
@@ -319,36 +261,4 @@ def describe(
     if courier:
         courier.end()
         steps += courier.take_reports()
-    return Plan(rank, tuple(steps), fusion, program, sizes, host_steps)
-
-
-def bytes_touched(nest: LoopNest, accesses: Sequence[Load | Store], sizes: Sizes) -> int:
-    touched: Counter[TensorView] = Counter()
-    for access in accesses:
-        varies = nest.variables[access.position]
-        loops = (loop for loop in (*nest.rows, *nest.reduced) if loop.variable in varies)
-        touched[access.pointer.buffer] += evaluate(product(loop.size for loop in loops), sizes)
-    return sum(
-        min(count, evaluate(product(buffer.extents), sizes)) * buffer.data_type.itemsize
-        for buffer, count in touched.items()
-    )
-
-
-def _describe_kernel(kernel: Kernel, sizes: Sizes, gpu: Gpu) -> KernelReport:
-    nest = kernel.nest
-    computing = [expr for expr in kernel.exprs if expr.op.kind is not OpKind.VIEW]
-    return KernelReport(
-        nest.scheduler,
-        bytes_touched(nest, [*nest.loads, *nest.stores], sizes),
-        tuple(expr.op.name for expr in computing or kernel.exprs),
-        kernel.cpu_source(schedule_cpu(nest, sizes).variant).text,
-        kernel.cuda_source(schedule_cuda(nest, sizes, gpu).variant).text,
-    )
-
-
-def _bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} GiB"
+    return Plan(rank, tuple(steps), fusion, program, sizes, host_steps, _call=call)

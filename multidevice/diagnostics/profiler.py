@@ -15,7 +15,7 @@ import torch
 
 from shardfuse.errors import ShardfuseError
 from shardfuse.ir.extent import Sizes
-from shardfuse.multidevice.diagnostics.explain import bytes_touched
+from shardfuse.multidevice.diagnostics.reports import bytes_touched
 from shardfuse.multidevice.host.host_ir import Post
 from shardfuse.runtime.kernels.kernel import Run
 from shardfuse.runtime.scheduling.schedule import LIBRARY

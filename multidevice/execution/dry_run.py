@@ -19,6 +19,7 @@ from shardfuse.launch.control.channel import ControlChannel
 from shardfuse.launch.control.flight_recorder import Describe
 from shardfuse.launch.job import Job
 from shardfuse.limits import MAX_MESH_SIZE
+from shardfuse.multidevice.cluster import Cluster
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.host.host_ir import HostProgram
 from shardfuse.options import Options, read_options
@@ -33,22 +34,34 @@ from shardfuse.runtime.torch_private import (
 from shardfuse.runtime.torch_types import TORCH_DTYPES
 
 META = torch.device("meta")
+Show = Callable[[Plan], None]
 
 
 @contextmanager
-def dry_run(rank: int, size: int, show: Callable[[Plan], None]) -> Iterator[None]:
-    """Inside, tensors have shapes and no memory, and each new plan goes to `show`."""
-    with DryRun(Job("dry run", rank, size, 0, 1), show).as_instance(), _NoData():
+def dry_run(
+    rank: int, size: int, show: Show, cluster: Cluster | None = None, show_call: Show | None = None
+) -> Iterator[None]:
+    """Inside, tensors have shapes and no memory. Each new program's plan goes to `show`, and each
+    new call's, which has its backward too, to `show_call`."""
+    with (
+        DryRun(Job("dry run", rank, size, 0, 1), show, cluster, show_call).as_instance(),
+        _NoData(),
+    ):
         yield
 
 
 class DryRun(Communicator):
+    """Its plans are those that a job on `cluster` would make, or else one on a host's CPUs."""
+
     is_simulated = True
 
-    def __init__(self, job: Job, show: Callable[[Plan], None]) -> None:
+    def __init__(
+        self, job: Job, show: Show, cluster: Cluster | None = None, show_call: Show | None = None
+    ) -> None:
         super().__init__(job, dist.HashStore(), read_options())
-        self._show = show
+        self._show, self._show_call, self.cluster = show, show_call, cluster
         self._shown: WeakSet[Any] = WeakSet()
+        self._calls_shown: WeakSet[Any] = WeakSet()
         self.control = _Echo(job, self._store, self._options.timeout)
 
     def show_once(self, program: object, describe: Callable[[], Plan]) -> None:
@@ -56,14 +69,21 @@ class DryRun(Communicator):
             self._shown.add(program)
             self._show(describe())
 
+    def show_call_once(self, call: object, describe: Callable[[], Plan]) -> None:
+        if self._show_call is not None and call not in self._calls_shown:
+            self._calls_shown.add(call)
+            self._show_call(describe())
+
     def alone(self) -> Communicator:
-        return DryRun(Job("dry run"), self._show)
+        return DryRun(Job("dry run"), self._show, self.cluster, self._show_call)
 
     def part(self, ranks: Sequence[int], name: str, stream: int) -> Communicator:
         def show(plan: Plan) -> None:
             self._show(replace(plan, rank=self.rank()))
 
-        return DryRun(Job("dry run", ranks.index(self.rank()), len(ranks), 0, 1), show)
+        return DryRun(
+            Job("dry run", ranks.index(self.rank()), len(ranks), 0, 1), show, self.cluster
+        )
 
     def device(self) -> torch.device:
         return META

@@ -19,7 +19,7 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.ops.attrs import SeedAttrs
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.cost import rates_of
+from shardfuse.multidevice.cluster import nominal_cluster
 from shardfuse.multidevice.diagnostics.dumps import fusion_arguments, launch_parameters
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.diagnostics.profiler import OBSERVERS, Stopwatch
@@ -105,7 +105,8 @@ class Executor:
         plan_options: PlanOptions | None = None,
         order: Order | None = None,
     ) -> None:
-        self._asked = plan_options or PlanOptions()
+        # A front end that gives options runs this as one program of a call.
+        self._asked, self._is_whole_call = plan_options or PlanOptions(), plan_options is None
         fetched = {place for place, _ in self._asked.handoffs.fetched}
         self._planner = planner = Planner(source, segmenter_options, fetched)
         own = Communicator.instance if planner.meshes else Communicator.of_one
@@ -264,14 +265,18 @@ class Executor:
         # A graph's inputs are its own, and must stay where they are.
         asked = replace(self._asked, donated=()) if options.cuda_graph else self._asked
         overlap = AUTO if options.overlap and asked.overlap == 1 else asked.overlap
-        if overlap != AUTO or not self._is_shared:
-            return replace(asked, overlap=overlap)
+        if not self._is_shared:
+            is_gpu = device is not None and device.type == "cuda"
+            return replace(asked, overlap=overlap, cluster=nominal_cluster(is_gpu))
         job = self._communicator
         if device is None or device.type == "meta":
             device = job.device()
+        is_gpu = device.type == "cuda"
         is_one_host = job.is_simulated or job.local_size() == job.size()
-        rates = rates_of(device.type == "cuda", is_one_host, options.link_gbits)
-        return replace(asked, overlap=AUTO, rates=rates)
+        if self._dry_run is not None and (meant := self._dry_run.cluster) is not None:
+            is_gpu, is_one_host = meant.is_gpu, job.size() <= meant.devices_per_host
+        cluster = nominal_cluster(is_gpu, job.size(), is_one_host, options.link_gbits)
+        return replace(asked, overlap=overlap, cluster=cluster)
 
     def _plan(self, request: Request) -> Planned:
         plan_options = self._plan_options(request.arguments.device, request.options)
@@ -341,8 +346,11 @@ class Executor:
         if self._dry_run is None:
             with _made_current(device):
                 return program, binding, program.bind(binding)
+        describe = partial(planned.describe, program, request)
         if not self._asked.handoffs:  # or else its caller shows it, with the Courier's part
-            self._dry_run.show_once(program, partial(planned.describe, program, request))
+            self._dry_run.show_once(program, describe)
+        if self._is_whole_call:
+            self._dry_run.show_call_once(program, describe)
         return program, binding, shapes_only(program.program, sizes)
 
     def _observed(

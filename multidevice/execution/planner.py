@@ -6,7 +6,7 @@ strides and each choice of the segmenter's rules.
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ from shardfuse.limits import MAX_OPS, MAX_TENSOR_RANK, check_limit, check_mesh_s
 from shardfuse.multidevice.decomposition.experts import even_row_counts
 from shardfuse.multidevice.diagnostics.dumps import python_definition
 from shardfuse.multidevice.diagnostics.explain import Plan, describe
+from shardfuse.multidevice.diagnostics.playback import Call, Part, unlike_ranks
+from shardfuse.multidevice.diagnostics.reports import Reporter
 from shardfuse.multidevice.execution.arguments import (
     ArgumentReader,
     Arguments,
@@ -84,7 +86,20 @@ class Planned:
         processors = gpu.multiprocessors if device.type == "cuda" else CpuBackend.processors
         sizes = self.local_sizes(request.arguments, processors)
         fusion = self.plan.segmented.fusion
-        return describe(fusion, emitted.program, request.rank, sizes, gpu, courier)
+
+        @cache
+        def part(rank: int) -> Part:
+            program, segmented = emitted.program, self.plan.segmented
+            if rank != request.rank:
+                dense = [None] * len(request.arguments.strides)
+                rules = SegmentCandidateFinderOptions(rules_off=request.options.rules_off)
+                program = project(segmented, rank, dense, self.plan_options, rules, None)
+            return Part(program, sizes, Reporter(fusion, program, sizes, gpu))
+
+        size = 1 + max((max(mesh.ranks) for mesh in self.plan.meshes), default=0)
+        ranks = partial(unlike_ranks, fusion, self.plan.meshes)
+        call = Call(part, ranks, size, self.plan_options.cluster)
+        return describe(fusion, emitted.program, request.rank, sizes, gpu, courier, call)
 
 
 class Planner:

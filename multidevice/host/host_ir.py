@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardfuse.ir.extent import Sizes, evaluate_all
@@ -304,7 +304,11 @@ class HostProgram:
     outputs: tuple[View | TensorView | None, ...]
     updated: tuple[str, ...]  # the inputs that it writes
     has_courier: bool = False  # as one more argument
-    internal: tuple[int, ...] = ()  # as in PlanOptions
+    # As in PlanOptions.
+    internal: tuple[int, ...] = ()
+    donated: tuple[int, ...] = ()
+    # By a tensor's name. Layers share a step's ops, and so the first one's sources.
+    sources: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def handoffs(self) -> tuple[tuple[bool, Tag], ...]:

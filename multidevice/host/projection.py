@@ -99,7 +99,7 @@ def project(
     ordered = with_frees(with_fetches_in_tasks(steps, repeated), kept)
     program = HostProgram(
         tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked),
-        plan_options.internal,
+        plan_options.internal, plan_options.donated, projector.sources,
     )  # fmt: skip
     if verify:
         verify_program(program, segmented)
@@ -125,6 +125,7 @@ class _Projector:
         self.localizer = Localizer(whole, rank)
         # By name, the shards that this rank has so far.
         self.views: dict[str, View] = {}
+        self.sources: dict[str, str] = {}
         self._rank, self._tags, self._dump, self._verify = rank, tags, dump, verify
         self._schedule = partial(schedule, options=options, log=log, lowered=Lowered())
 
@@ -198,6 +199,7 @@ class _Projector:
         self._dump("fusion_ir_presched", partial(print_math, local))
         if self._verify:
             verify_local(local)
+        self.sources.update({expr.outputs[0].name: expr.source for expr in local.recorded})
         placements = {x.name: self.views[x.name].placement for x in tensors(local.inputs())}
         steps, made = self._schedule(local, placements)
         self.views |= {view.tensor.name: view for view in made}

@@ -19,10 +19,11 @@ from shardfuse.ir.ops.attrs import PackAttrs, SliceAttrs
 from shardfuse.ir.ops.shapes import Reduced
 from shardfuse.ir.tiling import is_ragged
 from shardfuse.ir.transforms.rewrite import Site, deferring, rewrite
-from shardfuse.multidevice.cost import LARGEST_BUCKETED_BYTES, shard_bytes
+from shardfuse.multidevice.cluster import Cluster
+from shardfuse.multidevice.cost import largest_bucketed_bytes, link_along, shard_bytes
 
 
-def bucket_all_reduces(fusion: Fusion, sizes: Sizes) -> Fusion:
+def bucket_all_reduces(fusion: Fusion, sizes: Sizes, cluster: Cluster) -> Fusion:
     """Takes and returns a decomposed Fusion. `sizes` only choose; the result is right for any."""
     rounds = _rounds_after(fusion)
     teams: dict[Hashable, list[Expr]] = {}
@@ -32,7 +33,7 @@ def bucket_all_reduces(fusion: Fusion, sizes: Sizes) -> Fusion:
     )
     early = set(fusion.ancestors(looped))
     for expr in fusion.exprs():
-        if expr not in early and (team := _team_of_small_all_reduce(expr, sizes)):
+        if expr not in early and (team := _team_of_small_all_reduce(expr, sizes, cluster)):
             teams.setdefault((rounds[expr], team), []).append(expr)
     buckets = {expr: members for members in teams.values() if members[1:] for expr in members}
     if not buckets:
@@ -66,7 +67,7 @@ def _rounds_after(fusion: Fusion) -> dict[Expr, int]:
     return rounds
 
 
-def _team_of_small_all_reduce(expr: Expr, sizes: Sizes) -> Hashable:
+def _team_of_small_all_reduce(expr: Expr, sizes: Sizes, cluster: Cluster) -> Hashable:
     if expr.op.kind is not ops.OpKind.REDUCTION or not is_resharding(expr):
         return None
     shares, parts = operands(expr)[0], len(expr.axes)
@@ -75,7 +76,8 @@ def _team_of_small_all_reduce(expr: Expr, sizes: Sizes) -> Hashable:
         return None
     if any(map(is_ragged, source.axes)):
         return None
-    if shard_bytes(results(expr)[0], sizes) > LARGEST_BUCKETED_BYTES:
+    link = link_along(cluster, source.mesh, Layout(source.mesh, source.axes[:parts]).mesh_axes)
+    if shard_bytes(results(expr)[0], sizes) > largest_bucketed_bytes(cluster, link):
         return None
     return expr.op, shares.data_type, source.mesh, source.axes[:parts]
 

@@ -17,7 +17,8 @@ from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.ir.ops.attrs import ProductAttrs
 from shardfuse.launch.transport import Kind
 from shardfuse.limits import MAX_CHUNKS
-from shardfuse.multidevice.cost import Rates, largest_shard, seconds_hidden
+from shardfuse.multidevice.cluster import Cluster
+from shardfuse.multidevice.cost import largest_shard, seconds_hidden
 from shardfuse.multidevice.plan_options import AUTO, RING, PlanOptions
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.multidevice.scheduling.chunks import loop_over_chunks
@@ -101,8 +102,8 @@ class _Pair:
     def work(self) -> Extent:
         return product(results(self.collective.expr)[0].extents)
 
-    def saving(self, count: int, rates: Rates, sizes: Sizes) -> float:
-        return seconds_hidden(self.collective, self.products, count, rates, sizes)
+    def saving(self, count: int, cluster: Cluster, sizes: Sizes) -> float:
+        return seconds_hidden(self.collective, self.products, count, cluster, sizes)
 
     def seed(self, count: int, sizes: Sizes) -> tuple[TensorView, Layout] | None:
         """On the sharded side, along the axis that is gathered or scattered, or else the rows."""
@@ -120,18 +121,19 @@ def overlap(
     fusion: Fusion, plan_options: PlanOptions, sizes: Sizes, guards: list[Requirement]
 ) -> Fusion:
     """Takes a decomposed Fusion. Adds guards for the sizes at which the choice is a good one."""
-    wanted, rates = plan_options.overlap, plan_options.rates
-    if wanted == 1 or (wanted == AUTO and rates is None):
+    wanted, cluster = plan_options.overlap, plan_options.cluster
+    has_no_link = cluster.devices <= (1 if cluster.is_gpu else cluster.devices_per_host)
+    if wanted == 1 or (wanted == AUTO and has_no_link):
         return fusion
     pairs = list(_pairs(fusion))
     count = wanted if isinstance(wanted, int) else 2
-    if wanted == AUTO and rates is not None:
+    if wanted == AUTO:
         for work in dict.fromkeys(pair.work for pair in pairs if not isinstance(pair.work, int)):
             now = evaluate(work, sizes)
             guards += [Requirement(now // _GUARD_FACTOR, work, False)]
             guards += [Requirement(work, now * _GUARD_FACTOR, False)]
-        count = max(_COUNTS, key=lambda n: sum(pair.saving(n, rates, sizes) for pair in pairs))
-        pairs = [pair for pair in pairs if pair.saving(count, rates, sizes)]
+        count = max(_COUNTS, key=lambda n: sum(pair.saving(n, cluster, sizes) for pair in pairs))
+        pairs = [pair for pair in pairs if pair.saving(count, cluster, sizes)]
     chosen = {expr for pair in pairs for expr in (pair.collective.expr, *pair.products)}
 
     def may_pass(expr: Expr) -> bool:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import itertools
 import re
 import runpy
 import sys
@@ -9,25 +10,39 @@ import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from shardfuse.commands.sandbox import Sandbox
+from shardfuse.multidevice.cluster import Cluster
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.execution.dry_run import dry_run
 from shardfuse.options import read_options
 from shardfuse.stack import user_lines
 
 
-def main(size: int, rank: int, program: Sequence[str], is_module: bool, html: Path | None) -> int:
-    shown = 0
+class Shown(NamedTuple):
+    """What is wanted beside the plans."""
+
+    html: Path | None = None
+    cluster: Cluster | None = None
+    optimizer: str | None = None
+
+
+def main(size: int, rank: int, program: Sequence[str], is_module: bool, wanted: Shown) -> int:
+    shown, pages, (html, cluster, optimizer) = 0, itertools.count(1), wanted
     report = None if html is None else html.absolute()  # the script may change folder
 
     def show(plan: Plan) -> None:
         nonlocal shown
         shown += 1
         print(plan, end="\n\n", flush=True)
+
+    def show_call(plan: Plan) -> None:
+        if cluster is not None:
+            print(plan.estimate(cluster, optimizer), end="\n\n", flush=True)
         if report is not None:
-            page = report if shown == 1 else report.with_stem(f"{report.stem}-{shown}")
-            sandbox.write_for_real(page, plan.html())
+            page = report if (n := next(pages)) == 1 else report.with_stem(f"{report.stem}-{n}")
+            sandbox.write_for_real(page, plan.html(None, cluster, optimizer))
 
     with ExitStack() as stack:
         # Unless other code has called us, the sandbox also holds for the script's exit handlers.
@@ -39,7 +54,7 @@ def main(size: int, rank: int, program: Sequence[str], is_module: bool, html: Pa
         if (folder := read_options().dump_dir) is not None:
             stack.callback(_keep, sandbox, folder.absolute() / f"rank{rank}.txt")
         try:
-            with dry_run(rank, size, show):
+            with dry_run(rank, size, show, cluster, show_call if html or cluster else None):
                 _run(program, is_module)
         except Exception as error:
             if (obstacle := _obstacle(error)) is None:

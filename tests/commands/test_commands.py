@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from shardfuse import Cluster
 from shardfuse.__main__ import main
 from shardfuse.commands import doctor
 from tests.launchers import ROOT, finish, launch, start, succeeded
@@ -120,3 +121,14 @@ def test_doctor_says_how_to_mend_a_compiler(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_collective", str)
     assert main(["doctor"]) == 1
     assert re.search(r"Compiler +FAILED .*install g\+\+", capsys.readouterr().out)
+
+
+@pytest.mark.exhaustive
+def test_calibrate_writes_a_cluster_for_explain_to_estimate_on(tmp_path):
+    cluster, page = tmp_path / "cluster.json", tmp_path / "plan.html"
+    succeeded(launch("python", 1, *SHARDFUSE, "calibrate", "-n", 2, "--output", cluster))
+    measured = Cluster.load(cluster)
+    assert (measured.devices, measured.devices_per_host, measured.is_gpu) == (2, 2, False)
+    options = ("-n", 2, "--cluster", cluster, "--optimizer", "AdamW", "--html", page)
+    printed = succeeded(launch("python", 1, *SHARDFUSE, "explain", *options, *SHARDFUSE, "demo"))
+    assert re.search(r"^Estimate: \d", printed, re.M) and "Estimate: " in page.read_text()

@@ -23,7 +23,9 @@ def test_random_program(seed):
 def test_random_schedule(seed):
     ranks = RANKS[seed % 7]
     overlap, microbatches = [1, 2, 3, RING][seed % 4], 1 + (seed % 5 < 2)
-    plan_options = PlanOptions(overlap, None, microbatches, SCHEDULES[seed % 3 == 0])
+    plan_options = PlanOptions(
+        overlap, microbatches=microbatches, schedule=SCHEDULES[seed % 3 == 0]
+    )
     simulate(
         ranks, partial(check_on_rank, scheduled_program(seed, ranks), plan_options=plan_options)
     )

@@ -30,9 +30,11 @@ from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.specs import P, checked_spec
 from shardfuse.frontend.pytorch.tensor.per_rank import PerRank
 from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.launch.communicator import STAND_IN
 from shardfuse.limits import MAX_CHUNKS, check_limit
 from shardfuse.multidevice.diagnostics.explain import Plan
 from shardfuse.multidevice.execution.agreement import OrderError
+from shardfuse.multidevice.execution.dry_run import DryRun
 from shardfuse.multidevice.plan_options import AUTO, ONE_F_ONE_B, RING, SCHEDULES, PlanOptions
 from shardfuse.runtime.torch_private import tree_leaves
 from shardfuse.runtime.torch_types import DATA_TYPES
@@ -85,6 +87,8 @@ class Compiled:
         if isinstance(call, Uncaptured):
             return self._run_op_by_op(call, kind, arguments, named)
         result = run(call, kind)
+        if isinstance(job := STAND_IN.get(), DryRun):
+            job.show_call_once(call.prepared.variant, call.explain)
         # Only a call that comes twice running is worth it.
         if call.prepared is function.latest and not named:
             function.repeat = repeater(call, arguments, kind)
@@ -102,7 +106,7 @@ class Compiled:
             if self._is_fullgraph or not isinstance(call.error, CaptureError):
                 raise call.error
             return plan_of_op_by_op(call.error)
-        return call.explain()._after(explainer.steps)
+        return call.explain()._after(explainer.plans)
 
     def check(self, /, *arguments: Any, **named: Any) -> None:
         """Runs sharded and on one device, and raises at the first value that differs."""
@@ -190,7 +194,12 @@ def _plan_options(
         )
     if (order := str(schedule).strip().lower().replace("-", "_")) not in SCHEDULES:
         raise OptionError(f"schedule is {schedule!r}; give {' or '.join(map(repr, SCHEDULES))}")
-    return PlanOptions(chosen, None, operator.index(microbatches), order, DATA_TYPES[partial_dtype])
+    return PlanOptions(
+        chosen,
+        microbatches=operator.index(microbatches),
+        schedule=order,
+        partial_dtype=DATA_TYPES[partial_dtype],
+    )
 
 
 class _Method:

@@ -25,7 +25,8 @@ from shardfuse.frontend.pytorch.torch_private import (
     is_in_functorch_transform,
 )
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.diagnostics.explain import LibraryCallReport, Plan
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.diagnostics.reports import LibraryCallReport
 from shardfuse.multidevice.execution.agreement import announce_failure
 from shardfuse.multidevice.execution.dry_run import DryRun
 from shardfuse.runtime.torch_private import tree_leaves, tree_map
@@ -73,7 +74,7 @@ def as_if_compiled(result: Any, arguments: Any, kind: Kind, out_specs: Any) -> A
 def plan_of_op_by_op(error: Exception) -> Plan:
     nothing = Program([], Ports({}, [], {}, source := calling_line()))
     step = LibraryCallReport("op by op", f"{source}, because {error}")
-    return replace(nothing.explain([], nothing.invocation()), _outline=(step,))
+    return replace(nothing.explain([], nothing.invocation()), _outline=(step,), _call=None)
 
 
 def tell_other_ranks(error: Exception, inputs: Sequence[Any]) -> None:

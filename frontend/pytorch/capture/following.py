@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.state.reach import Unrepeatable
 from shardfuse.frontend.pytorch.state.tracing import Tracer, refuse, writes_message
 from shardfuse.frontend.pytorch.torch_private import (
+    MODULE_CALL,
     disable_current_modes,
     disable_torch_function,
     is_all_true,
@@ -30,6 +32,9 @@ from shardfuse.frontend.pytorch.torch_private import (
 from shardfuse.runtime.torch_private import FakeTensor, assert_async
 
 _tensor: Any = Tensor
+# What the paths of a parallelized module, and of a compiled method's, begin with.
+_ROOT = re.compile(r"^(module|self)(\.|$)")
+_ATTRIBUTES = re.compile(r"\w+(\.[\w.\[\]]+)?")
 _DEVICE = torch.ops.prim.device.default
 _NEED_REAL_TENSORS: dict[Any, str] = {
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), "prints a tensor"),
@@ -86,7 +91,20 @@ _WITH_SYMBOLS: dict[Any, Callable[..., Any]] = {
 class FollowedRecording(Recording):
     def __init__(self, inputs: Inputs, readings: Readings | None, tracer: Tracer) -> None:
         super().__init__(inputs.lifted, inputs.symbols, readings)
-        self._tracer = tracer
+        self._tracer, self._path_of = tracer, inputs.snapshot.path_of
+        self._latest_call: tuple[FrameType | None, str] = None, ""
+
+    def module(self) -> str:
+        """One that is no attribute of another, such as a decorator's, counts with its caller."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self._latest_call[0]:
+            if frame.f_code is MODULE_CALL:
+                path = self._path_of(frame.f_locals["self"]) or ""
+                if _ATTRIBUTES.fullmatch(path):
+                    self._latest_call = frame, _ROOT.sub("", path)
+                    break
+            frame = frame.f_back
+        return "" if frame is None else self._latest_call[1]
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -13,6 +13,7 @@ import torch
 
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value, copied, needed
 from shardfuse.segmenter.regions import RECOMPUTED
+from shardfuse.stack import with_note
 
 if TYPE_CHECKING:
     from shardfuse.frontend.pytorch.capture.recording import Recording
@@ -43,7 +44,7 @@ class _Region:
         if not self._copies:
             kept = {x for node in self._recording.reruns.kept for x in node.results if x}
             for node in needed([x for x in self.nodes if not x.is_effect], self._saved, kept):
-                source = node.source.removesuffix(RECOMPUTED) + RECOMPUTED
+                source = with_note(node.source, RECOMPUTED * (not node.source.endswith(RECOMPUTED)))
                 self._recording.nodes.append(replace(copied(node, self._copies), source=source))
         self._recording.assign(tensor, self._copies.get(value, value))
         return tensor

@@ -36,7 +36,7 @@ from shardfuse.frontend.pytorch.torch_private import (
 )
 from shardfuse.runtime.torch_private import FakeTensor, tree_leaves
 from shardfuse.segmenter.regions import RECOMPUTED
-from shardfuse.stack import calling_line
+from shardfuse.stack import calling_line, in_module, with_note
 
 aten = torch.ops.aten
 _NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
@@ -341,10 +341,14 @@ class Recording(TorchDispatchMode):
         if not is_again and (differentiating := current_autograd_node()) is not None:
             line = self._forward_lines.get(sequence_number_of(differentiating))
             if line is not None:
-                return f"{line} (backward)"
-        line = calling_line()
+                return with_note(line, " (backward)")
+        line = in_module(calling_line(), self.module())
         self._forward_lines.setdefault(next_sequence_number() - 1, line)
-        return line + RECOMPUTED * is_again
+        return with_note(line, RECOMPUTED) if is_again else line
+
+    def module(self) -> str:
+        """The name of the submodule that is running, if that is known."""
+        return ""
 
 
 @cache

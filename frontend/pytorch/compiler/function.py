@@ -111,6 +111,14 @@ class Function:
         self._captures.clear()
         self._warm.clear()
 
+    def without_breaks(self, prepared: Prepared) -> Variant:
+        """All of its capture as one program for one device, to be looked at and never run."""
+        capture, numbers = prepared.captured.capture, prepared.numbers
+        if not capture.breaks:
+            return prepared.variant
+        plain, extents = [None] * len(capture.inputs), self._extents(prepared.captured, numbers)
+        return self._variant(capture, plain, True, extents, numbers)
+
     def _prepare(
         self, arguments: Flattener, roots: list[Any], context: Any, runner: Runner
     ) -> PreparedCall | Uncaptured:

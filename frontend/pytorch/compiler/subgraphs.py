@@ -15,7 +15,8 @@ from shardfuse.frontend.pytorch.graph.breaks import Break, Reading, split
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value, needed, operands_of
 from shardfuse.frontend.pytorch.placed import Distribution
 from shardfuse.launch.communicator import Communicator
-from shardfuse.multidevice.diagnostics.explain import BreakReport, Report
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.diagnostics.reports import BreakReport
 from shardfuse.multidevice.plan_options import PlanOptions
 
 if TYPE_CHECKING:
@@ -63,10 +64,10 @@ class Explainer(Runner):
     has_values = False
 
     def __init__(self) -> None:
-        self.steps: list[Report] = []
+        self.plans: list[tuple[Plan, BreakReport]] = []
 
     def begin(self) -> None:
-        self.steps = []
+        self.plans = []
 
     def run(
         self, program: Program, given: Sequence[torch.Tensor], call: Invocation, at: Break
@@ -74,7 +75,7 @@ class Explainer(Runner):
         assumed = [
             x for x, is_symbol in zip(at.reading, at.is_symbol, strict=True) if not is_symbol
         ]
-        self.steps += (*program.explain(None, call).steps, BreakReport(at.source, tuple(assumed)))
+        self.plans.append((program.explain(None, call), BreakReport(at.source, tuple(assumed))))
         return at.reading, [torch.empty((), device="meta")] * (len(call.outputs) - 1)
 
 

@@ -195,8 +195,10 @@ class Variant:
             for result, (_, where, _) in results
             if (tangent := backward.tangents.get(result)) and loss in (None, tangent)
         }
-        program, _ = self._program_for(call, numbers, arriving, list(arriving) == [self._loss])
-        return program.explain(None, program.invocation(numbers), courier)
+        only_scales = list(arriving) == [self._loss]
+        program, _ = self._program_for(call, numbers, arriving, only_scales)
+        plan = program.explain(None, program.invocation(numbers), courier)
+        return plan._with(first_taken=len(self.results) + len(self.saved) * only_scales)
 
     def _program_for(
         self, call: Invocation, numbers: Numbers, arriving: Arriving, only_scales: bool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -15,7 +15,7 @@ from shardfuse.frontend.pytorch.compiler.function import Function
 from shardfuse.frontend.pytorch.compiler.program import Want
 from shardfuse.frontend.pytorch.compiler.variant import Handed, Variant
 from shardfuse.frontend.pytorch.data_parallel.model import Model, State
-from shardfuse.frontend.pytorch.data_parallel.rehearsal import RehearsedTraffic
+from shardfuse.frontend.pytorch.data_parallel.rehearsal import PlayedTraffic, RehearsedTraffic
 from shardfuse.frontend.pytorch.data_parallel.replica import with_data_parallel
 from shardfuse.frontend.pytorch.data_parallel.traffic import (
     Pass,
@@ -23,10 +23,13 @@ from shardfuse.frontend.pytorch.data_parallel.traffic import (
     Wanted,
 )
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node
-from shardfuse.frontend.pytorch.placed import Distribution, Placed, placed
+from shardfuse.frontend.pytorch.placed import Distribution, Placed, distribution_of, placed
 from shardfuse.frontend.pytorch.tensor.replicas import is_stored
+from shardfuse.frontend.pytorch.tensor.sharded_tensor import wrap
 from shardfuse.ir.mesh import DeviceMesh
+from shardfuse.launch.job import Job
 from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.diagnostics.playback import PlayedCourier, Player, ReplicaOf
 from shardfuse.multidevice.execution.dry_run import DryRun
 from shardfuse.multidevice.plan_options import PlanOptions
 
@@ -134,14 +137,36 @@ class ReplicaCall(PreparedCall):
                 of = replace(model.backward(state, name_of, syncs), casts=forward.casts)
                 traffic = RehearsedTraffic(of)
             with scope():
-                return replace(
-                    variant.explain_backward(invocation, numbers, traffic), rank=own_rank
-                )
+                backward = variant.explain_backward(invocation, numbers, traffic)
+            return replace(backward, rank=own_rank)._with(replica=played(is_backward=True))
 
-        syncs = model.syncs
-        return replace(
-            plan, rank=own_rank, _plan_backward=plan_backward if variant.capture.backward else None
-        )
+        def played(is_backward: bool) -> ReplicaOf:
+            couriers = partial(self._played_couriers, syncs, is_backward)
+            return ReplicaOf(model.replica.ranks, model.replica.job.size(), couriers)
+
+        syncs, has_backward = model.syncs, variant.capture.backward is not None
+        plan = replace(plan, rank=own_rank, _plan_backward=plan_backward if has_backward else None)
+        return plan._with(replica=played(is_backward=False))
+
+    def _played_couriers(
+        self, syncs: bool, is_backward: bool, rank: int, player: Player
+    ) -> list[PlayedCourier]:
+        """Those of any rank of the job, from this pass on."""
+        real, variant = self.model, self.prepared.variant
+        job = DryRun(Job("dry run", rank, real.replica.job.size(), 0, 1), print, player.cluster)
+        with job.as_instance():
+            model, state = Model(real.meshes, real.name, real.gradient_dtype), {}
+            for name, tensor in self._state.items():
+                if (where := distribution_of(tensor)) is not None:
+                    local = torch.empty(where.local_shape(tensor.shape), device="meta")
+                    state[name] = wrap(Placed(local.to(tensor.dtype), tensor.shape, where))
+            forward = self._forward_pass({}, model, state)
+            backward = replace(model.backward(state, self._namer(), syncs), casts=forward.casts)
+            fetched = {
+                self._names[tag[0]] for _, tag in cast(Any, variant.forward.handoffs.fetched)
+            }
+            player.hold(sum(state[name].local.nbytes for name in fetched))
+            return [PlayedTraffic(of, player) for of in (forward, backward)[is_backward:]]
 
     def check(self) -> None:
         program, invocation = self.prepared.variant.forward, self.prepared.invocation
@@ -215,10 +240,15 @@ class ReplicaCall(PreparedCall):
         if variant.capture.backward is not None:
             job.show_once(variant, lambda: explain().backward or explain())
 
-    def _forward_pass(self, casts: dict[Wanted, torch.Tensor]) -> Pass:
+    def _forward_pass(
+        self,
+        casts: dict[Wanted, torch.Tensor],
+        model: Model | None = None,
+        state: State | None = None,
+    ) -> Pass:
         variant, names = self.prepared.variant, self._names
         updated = [names[place] for place in variant.updated if place in names]
-        of = self.model.forward(self._state, self._namer(), updated)
+        of = (model or self.model).forward(state or self._state, self._namer(), updated)
         return replace(of, casts=casts, keeps_casts=variant.capture.backward is not None)
 
     def _namer(self) -> Callable[[Any], str]:

@@ -1,4 +1,4 @@
-"""What `explain` shows of the collectives between replicas."""
+"""What `explain` and `estimate` make of the collectives between replicas."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,12 +7,43 @@ from typing import Any
 import torch
 
 from shardfuse.frontend.pytorch.data_parallel.traffic import Finish, Held, Pass, Traffic
-from shardfuse.multidevice.diagnostics.explain import CollectiveReport, Report
+from shardfuse.multidevice.diagnostics.explain import Plan
+from shardfuse.multidevice.diagnostics.playback import Player
+from shardfuse.multidevice.diagnostics.reports import CollectiveReport, Report
 from shardfuse.multidevice.execution.executor import Executor
 
 
-class RehearsedTraffic(Traffic):
-    """Lists what a pass would do if all replicas were in step."""
+class _TrafficInStep(Traffic):
+    """A pass with no data, in which all replicas are in step."""
+
+    def _agree(self, own: Sequence[Any]) -> None:
+        return None
+
+    def _zeros(self, held: Held) -> torch.Tensor:
+        return held.zeros_in_replica("meta")
+
+
+class PlayedTraffic(_TrafficInStep):
+    """A Player runs its errands, and sees for how long it keeps each tensor."""
+
+    def __init__(self, of: Pass, player: Player) -> None:
+        super().__init__(of)
+        self._player = player
+        self._known: dict[Executor, Plan] = {}
+
+    def _start(self, errand: Executor, inputs: Sequence[Any], names: Sequence[str]) -> Finish:
+        if errand not in self._known:
+            self._known[errand] = errand.explain(inputs)
+        call = self._known[errand]._call
+        assert call is not None
+        return self._player.start(call.part(self._pass.replica.job.rank()), inputs)
+
+    def _broadcast(self, team: tuple[int, ...], group: Mapping[str, torch.Tensor]) -> None:
+        self._player.broadcast(team, sum(x.nbytes for x in group.values()))
+
+
+class RehearsedTraffic(_TrafficInStep):
+    """Lists what a pass would do."""
 
     def __init__(self, of: Pass) -> None:
         super().__init__(of)
@@ -22,12 +53,6 @@ class RehearsedTraffic(Traffic):
     def take_reports(self) -> list[Report]:
         taken, self._reports = self._reports, []
         return taken
-
-    def _agree(self, own: Sequence[Any]) -> None:
-        return None
-
-    def _zeros(self, held: Held) -> torch.Tensor:
-        return held.zeros_in_replica("meta")
 
     def _start(self, errand: Executor, inputs: Sequence[Any], names: Sequence[str]) -> Finish:
         if errand not in self._known:

@@ -32,13 +32,12 @@ from shardfuse.frontend.pytorch.tensor.replicas import (
     within_replica,
 )
 from shardfuse.ir.graph.layout import Layout
-from shardfuse.multidevice.cost import LARGEST_BUCKETED_BYTES
 from shardfuse.multidevice.execution.agreement import lists_if_unlike
 from shardfuse.multidevice.execution.executor import Executor
 
 GATHER, AVERAGE, SHARE = "gather", "average", "share"
 # Small gradients wait until they fill a bucket. Each bucket in flight holds its whole gradients.
-BUCKET_BYTES, BUCKETS_IN_FLIGHT = 1 << 22, 2
+LARGEST_BUCKETED_BYTES, BUCKET_BYTES, BUCKETS_IN_FLIGHT = 1 << 18, 1 << 22, 2
 MOST_GATHERS_AHEAD = 8
 
 Method = TypeVar("Method", bound=Callable[..., Any])

@@ -6,7 +6,7 @@ import torch
 from shardfuse import DataType, DeviceMesh, FusionDefinition, FusionExecutorCache, ParallelType
 from shardfuse.dump import NO_DUMPS
 from shardfuse.errors import ShardfuseError
-from shardfuse.multidevice.cost import rates_of
+from shardfuse.multidevice.cluster import nominal_cluster
 from shardfuse.multidevice.execution.executor import Executor
 from shardfuse.multidevice.execution.planner import Planner
 from shardfuse.multidevice.plan_options import AUTO, PlanOptions
@@ -145,7 +145,7 @@ def test_an_input_is_not_updated_while_it_is_being_sent():
 @pytest.mark.parametrize(
     ("rows", "is_gpu", "is_one_host", "is_chunked"),
     [
-        (8192, True, True, True),
+        (65536, True, True, True),
         (8, True, True, False),
         (8192, False, False, True),
         (1, False, False, False),
@@ -154,15 +154,15 @@ def test_an_input_is_not_updated_while_it_is_being_sent():
 )
 def test_the_cost_model_chunks_only_where_it_pays(rows, is_gpu, is_one_host, is_chunked):
     with FusionDefinition() as fd:
-        x, weight = fd.define_tensor([-1, 2048 * (1 + 3 * is_gpu)]), fd.define_tensor([4096, -1])
+        x, weight = fd.define_tensor([-1, 2048]), fd.define_tensor([4096, -1])
         fd.add_output(fd.ops.linear(x, weight))
     shard(x, DeviceMesh(range(4)), 1), shard(weight, DeviceMesh(range(4)), 1)
     sizes = {"i0": rows, "i1": x.extents[1]}
-    plan_options = PlanOptions(AUTO, rates_of(is_gpu, is_one_host))
+    plan_options = PlanOptions(AUTO, nominal_cluster(is_gpu, 4, is_one_host))
     plan = Planner(fd.fusion, None).plan(sizes, plan_options, NO_DUMPS).plan
     assert bool(plan.loops) == is_chunked
     assert plan.serves(sizes | {"i0": 2 * rows})
-    assert plan.serves(sizes | {"i0": 1000 * rows}) == (plan_options.rates is None)
+    assert plan.serves(sizes | {"i0": 1000 * rows}) == (is_one_host and not is_gpu)
 
 
 def test_the_overlap_option_reaches_the_plan(monkeypatch):

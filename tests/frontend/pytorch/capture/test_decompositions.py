@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import shardfuse as sf
 from tests.frontend.pytorch.one_device import as_on_one_device
-from tests.frontend.pytorch.ranks import drawn
+from tests.frontend.pytorch.ranks import drawn, on_ranks
 
 TARGET = torch.tensor([3, 0, -100, 6, 3])
 
@@ -38,3 +38,12 @@ def test_the_forward_reads_the_logits_once_and_writes_their_log_softmax_once():
     hidden, head = (torch.empty(x, requires_grad=True) for x in ([1, 100, 2], [96, 2]))
     kernels = sf.compile(loss).explain(hidden, head).kernels
     assert sum(x.bytes_moved for x in kernels) < (2 + 4 + 1) * 100 * 96
+
+
+@on_ranks(2)
+def test_no_rank_makes_the_whole_one_hot_of_sharded_classes():
+    mesh, (logits,) = sf.DeviceMesh([0, 1], ["x"]), drawn((5, 14))
+    leaf = sf.shard(logits, mesh, sf.P(None, "x")).requires_grad_()
+    backward = sf.compile(F.cross_entropy).explain(leaf, TARGET).backward
+    shapes = {shape for kernel in backward.kernels for shape in kernel.shapes}
+    assert (5, 7) in shapes and (5, 14) not in shapes

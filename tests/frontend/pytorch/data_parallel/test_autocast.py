@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardfuse.multidevice.diagnostics.explain import CollectiveReport, LibraryCallReport
+from shardfuse.multidevice.diagnostics.reports import CollectiveReport, LibraryCallReport
 from tests.frontend.pytorch.data_parallel.twins import FSDP, Twins, rank
 from tests.frontend.pytorch.ranks import on_ranks
 

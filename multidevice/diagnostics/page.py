@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from html import escape
+from typing import NamedTuple
 
 from shardfuse.ir.formats.printer import print_transforms
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.tensor_view import TensorView
-from shardfuse.multidevice.host.host_ir import Post
-from shardfuse.runtime.scheduling.steps import Launch, LibraryCall
+from shardfuse.multidevice.diagnostics.charts import estimate_as_html
+from shardfuse.multidevice.diagnostics.estimate import Estimate
+from shardfuse.multidevice.diagnostics.reports import Entry, Work, brief
 
-HostSteps = dict[int, Launch | LibraryCall | Post]  # by row
+HostSteps = dict[int, Work]  # by row
 
 # In pixels. The graph's rows are as high as those of the table beside it.
 _ROW, _GUTTER = 30, 120
+# A longer table is folded away, so that the rest of the page stays within reach.
+_MOST_OPEN_ROWS = 200
+_MOST_TENSORS = 2000
 
 _STYLE = f"""
 :root {{ color-scheme: light dark; --line: #8884; --dim: #777f8c;
   --kernel: #2f6fc4; --library: #2e8b57; --collective: #d2690a }}
-body {{ font: 14px/1.45 system-ui, sans-serif; max-width: 90em; margin: 2em auto; padding: 1em }}
+body {{ font: 14px/1.45 system-ui, sans-serif; max-width: 110em; margin: 2em auto; padding: 1em }}
 h1 {{ font-size: 1.4em }} h2 {{ font-size: 1.15em; margin: 2em 0 .3em }}
 p, th {{ color: var(--dim) }} a {{ color: var(--kernel) }} nav a {{ margin-right: 1.2em }}
 table {{ border-collapse: collapse; width: 100% }}
@@ -35,36 +39,39 @@ summary {{ cursor: pointer }} :target {{ background: #fc03 }}
 .graph td {{ height: {_ROW}px; padding: 0 10px; white-space: nowrap; vertical-align: middle }}
 .graph path {{ fill: none; stroke: var(--dim); stroke-width: 1.3 }}
 .graph path:hover {{ stroke: red; stroke-width: 3 }}
+.beside {{ display: flex; flex-wrap: wrap; gap: 1em 4em; align-items: start }}
+.beside table {{ width: 26em }} h3 {{ font-size: 1em; margin: 1.5em 0 .3em }}
+.chart {{ max-width: 85em; font-size: 12px }} .chart text {{ fill: var(--dim) }}
+.chart polyline {{ fill: none; stroke: var(--kernel); stroke-width: 1.5 }}
 .kernel {{ color: var(--kernel); fill: var(--kernel) }}
 .library {{ color: var(--library); fill: var(--library) }}
 .collective {{ color: var(--collective); fill: var(--collective); font-weight: 600 }}
 """
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A kernel, a library call, a collective, a graph break, or the head of a loop or a task."""
+class Section(NamedTuple):
+    """A forward or a backward."""
 
-    kind: str
-    name: str
-    size: str
-    detail: str
-    sources: tuple[str, str] | None = None  # CUDA and C++
-    depth: int = 0  # inside loops and their tasks
-
-    @property
-    def indented_kind(self) -> str:
-        return "  " * self.depth + self.kind
+    title: str
+    heading: str
+    steps: Sequence[Entry]
+    host_steps: HostSteps
+    fusion: Fusion
 
 
-def html_report(heading: str, steps: Sequence[Entry], host_steps: HostSteps, fusion: Fusion) -> str:
+def html_page(
+    heading: str, passes: Sequence[Section], estimate: Estimate | None, is_nominal: bool
+) -> str:
+    steps = [step for own in passes for step in own.steps]
     kernels = Counter(step.sources for step in steps if step.sources is not None)
     numbers = {sources: number for number, sources in enumerate(kernels)}
+    nominal = "<p>These rates are nominal. Pass a Cluster for your machines' own.</p>" * is_nominal
     sections = {
-        "Segments": _graph(steps, host_steps, numbers),
-        "Collectives": _collectives(steps),
+        "Estimate": estimate and nominal + estimate_as_html(estimate),
+        **{own.title: _if_long_folded(own, _graph(own, numbers)) for own in passes},
+        "Collectives": "".join(_if_long_folded(own, _collectives(own)) for own in passes),
         "Kernels": "".join(_kernel(numbers[s], s, uses, steps) for s, uses in kernels.items()),
-        "Tensors": _tensors(fusion),
+        "Tensors": "".join(_if_long_folded(own, _tensors(own.fusion)) for own in passes),
     }
     links = "".join(f'<a href="#{title}">{title}</a>' for title in sections)
     body = (f'<h2 id="{t}">{t}</h2>\n{html or "<p>None.</p>"}' for t, html in sections.items())
@@ -80,9 +87,15 @@ def html_report(heading: str, steps: Sequence[Entry], host_steps: HostSteps, fus
     )
 
 
-def _graph(
-    steps: Sequence[Entry], host_steps: HostSteps, numbers: dict[tuple[str, str], int]
-) -> str:
+def _if_long_folded(of: Section, html: str) -> str:
+    opened = " open" * (len(of.steps) <= _MOST_OPEN_ROWS)
+    summary = f"{of.title}: {escape(of.heading.partition(': ')[2])}"
+    return html and f"<details{opened}><summary>{summary}</summary>{html}</details>"
+
+
+def _graph(of: Section, numbers: dict[tuple[str, str], int]) -> str:
+    title, _, steps, host_steps, _ = of
+
     def middle(row: int) -> int:
         return row * _ROW + _ROW // 2
 
@@ -99,12 +112,12 @@ def _graph(
         if step.sources is not None:
             name = f'<a href="#kernel{numbers[step.sources]}">{name}</a>'
         rows.append(
-            f'<tr id="step{row}"><td class="size">{row}</td><td class="{step.kind}">'
+            f'<tr id="{title}{row}"><td class="size">{row}</td><td class="{step.kind}">'
             f"{'&emsp;' * step.depth}{step.kind}</td><td>{name}</td>"
-            f'<td class="size">{step.size}</td><td>{escape(step.detail)}</td></tr>'
+            f"{_cells(step)}</tr>"
         )
     return (
-        "<p>In the order that this rank runs them. A curve carries a tensor down to a segment that "
+        "<p>In the order that this rank runs them. A curve carries a tensor down to a step that "
         f'reads it.</p><div class="graph"><svg width="{_GUTTER}" height="{len(steps) * _ROW}">'
         f"{''.join(drawn)}</svg><table>{''.join(rows)}</table></div>"
     )
@@ -119,14 +132,20 @@ def _edges(host_steps: HostSteps) -> Iterator[tuple[int, int, str]]:
         made_by |= {buffer.name: row for buffer in step.written}
 
 
-def _collectives(steps: Sequence[Entry]) -> str:
+def _cells(step: Entry) -> str:
+    texts = (f"<td>{escape(text)}</td>" for text in (step.module, step.shapes, step.detail))
+    return f'<td class="size">{step.size}</td>{"".join(texts)}'
+
+
+def _collectives(of: Section) -> str:
     rows = [
-        f'<td><a href="#step{row}">{row}</a></td><td class="collective">{escape(step.name)}</td>'
-        f'<td class="size">{step.size}</td><td>{escape(step.detail)}</td>'
-        for row, step in enumerate(steps)
+        f'<td><a href="#{of.title}{row}">{row}</a></td>'
+        f'<td class="collective">{escape(step.name)}</td>{_cells(step)}'
+        for row, step in enumerate(of.steps)
         if step.kind == "collective"
     ]
-    return _table(["Segment", "Collective", "Bytes", "Cause"], rows) if rows else ""
+    heads = ["Step", "Collective", "Bytes", "Module", "Shapes", "Cause"]
+    return _table(heads, rows) if rows else ""
 
 
 def _tensors(fusion: Fusion) -> str:
@@ -141,7 +160,7 @@ def _tensors(fusion: Fusion) -> str:
         made = "input" if expr is None else f"{expr.op} at {expr.source}"
         return (
             f"<td>{_folded(shape, transforms)}</td><td>{escape(str(layout_of(tensor)))}</td>"
-            f"<td>{names[mesh]}</td><td>{escape(made)}</td>"
+            f"<td>{names[mesh]}</td><td>{escape(brief(made))}</td>"
         )
 
     described = (
@@ -149,7 +168,13 @@ def _tensors(fusion: Fusion) -> str:
         for mesh, name in names.items()
     )
     heads = ["Tensor (open it for its transforms)", "Sharding", "On", "Made by"]
-    return "".join(described) + _table(heads, map(row, fusion.tensors()))
+    tensors = fusion.tensors()
+    half, left_out = _MOST_TENSORS // 2, len(tensors) - _MOST_TENSORS
+    if left_out <= 0:
+        return "".join(described) + _table(heads, map(row, tensors))
+    first, last = (_table(heads, map(row, part)) for part in (tensors[:half], tensors[-half:]))
+    note = f"<p>{left_out:,} more lie between. NVFUSER_DUMP=fusion_ir_preseg prints them all.</p>"
+    return "".join(described) + first + note + last
 
 
 def _kernel(number: int, sources: tuple[str, str], uses: int, steps: Sequence[Entry]) -> str:

@@ -1,0 +1,1 @@
+"""Chooses the mesh, the plan and the options for `parallelize`."""
