@@ -37,6 +37,8 @@ pre {{ font-size: 12px; background: #8881; padding: .8em; overflow-x: auto }}
 summary {{ cursor: pointer }} :target {{ background: #fc03 }}
 .graph {{ display: flex; overflow-x: auto }} .graph svg {{ flex: none }}
 .graph td {{ height: {_ROW}px; padding: 0 10px; white-space: nowrap; vertical-align: middle }}
+.graph table {{ font-size: 12px }} .graph td:nth-last-child(2) {{ max-width: 16em; overflow: hidden;
+  text-overflow: ellipsis }}
 .graph path {{ fill: none; stroke: var(--dim); stroke-width: 1.3 }}
 .graph path:hover {{ stroke: red; stroke-width: 3 }}
 .beside {{ display: flex; flex-wrap: wrap; gap: 1em 4em; align-items: start }}
@@ -133,7 +135,8 @@ def _edges(host_steps: HostSteps) -> Iterator[tuple[int, int, str]]:
 
 
 def _cells(step: Entry) -> str:
-    texts = (f"<td>{escape(text)}</td>" for text in (step.module, step.shapes, step.detail))
+    cells = map(escape, (step.module, step.shapes, step.detail))
+    texts = (f'<td title="{text}">{text}</td>' for text in cells)
     return f'<td class="size">{step.size}</td>{"".join(texts)}'
 
 

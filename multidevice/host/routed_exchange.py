@@ -12,6 +12,7 @@ from shardfuse.launch.transport import Collective, Kind, Transport
 from shardfuse.multidevice.host.failures import Failures
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.multidevice.resharding.regions import Region
+from shardfuse.runtime.cpu.memory import pooled_empty
 from shardfuse.runtime.kernels.errors import out_of_range
 
 Pieces = Sequence[torch.Tensor]  # one for each member of the team
@@ -53,7 +54,7 @@ class _Routed:
     ) -> Callable[[], torch.Tensor]:
         """An all-to-all of rows, with their counts by member."""
         row = send.shape[1:]
-        receive = send.new_empty(sum(received), *row)
+        receive = pooled_empty(send, (sum(received), *row))
         sends, receives = (tuple(n * row.numel() for n in side) for side in (sent, received))
         collective = Collective(Kind.all_to_all, self._team, None, None, sends, receives, overlaps)
         flat = send.contiguous().view(-1), receive.view(-1)
@@ -85,15 +86,17 @@ class RoutedExchange(_Routed):
     ) -> Callable[[], torch.Tensor]:
         is_shard = layout_of(operands(self._expr)[1]).axes[0]
         sent, received = (self._by_shard if is_shard else self._by_all)(indices.long())
-        send, places = rows.index_select(0, torch.cat(list(sent))), torch.cat(list(received))
+        picks, places = torch.cat(list(sent)), torch.cat(list(received))
+        send = pooled_empty(rows, (len(picks), *rows.shape[1:]))
+        torch.index_select(rows, 0, picks, out=send)
         arrived = self._post(send, [*map(len, sent)], [*map(len, received)], self._is_overlapped)
 
         def finish() -> torch.Tensor:
             if start is None:
-                result = send.new_empty(self._shape)
+                result = pooled_empty(send, self._shape)
                 result.flatten(0, -send.ndim).index_copy_(0, places, arrived())
                 return result
-            result = start.clone(memory_format=torch.contiguous_format)
+            result = pooled_empty(start, start.shape).copy_(start)
             adds = self._expr.op is ops.ROUTED[ops.SCATTER_ADD]
             return (result.index_add_ if adds else result.index_copy_)(0, places, arrived())
 

@@ -12,7 +12,7 @@ import torch
 from shardfuse.ir import ops
 from shardfuse.ir.ops.attrs import GroupedProductAttrs, ProductAttrs
 from shardfuse.runtime.cpu import routines
-from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, Pool
+from shardfuse.runtime.cpu.memory import SMALLEST_BLOCK, Pool, pooled_empty
 from shardfuse.runtime.kernels.kernel import Routine, Strided
 from shardfuse.runtime.library.grouped_products import grouped_mm, own_ends
 from shardfuse.runtime.library.products import in_blocks, is_faster_widened
@@ -79,14 +79,14 @@ def grouped_routine(
     attrs: GroupedProductAttrs, rows: Strided, result: Strided, load: routines.Load
 ) -> Routine | None:
     cpu = routines.processor()
-    is_plain = rows.dtype is torch.float32 and len(rows.shape) == 2 and result.strides[-1] == 1
-    if not (is_plain and cpu.has_wide_vectors and cpu.is_mkl_slow):
+    if attrs.widens or len(rows.shape) != 2 or result.strides[-1] != 1:
         return None
-    address = load("linear")
+    is_ours = rows.dtype is torch.float32 and cpu.has_wide_vectors and cpu.is_mkl_slow
+    address = load("linear") if is_ours else None
 
     def mm(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         (count, depth), width = left.shape, right.shape[1]
-        if (work := count * depth * width) < routines.MIN_WORK or width < 16:
+        if (work := count * depth * width) < routines.MIN_WORK or width < 16 or address is None:
             torch.mm(left, right, out=out)
         else:
             sizes = [count, width, depth, *left.stride(), *right.stride()[::-1]]
@@ -94,7 +94,7 @@ def grouped_routine(
             run(left.data_ptr(), right.data_ptr(), None, out.data_ptr())
 
     return lambda left, right, ends: [
-        grouped_mm(left, right, own_ends(ends, attrs), widens=False, mm=mm)
+        grouped_mm(left, right, own_ends(ends, attrs), widens=False, mm=mm, empty=pooled_empty)
     ]
 
 

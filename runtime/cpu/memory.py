@@ -17,7 +17,7 @@ import sys
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -218,3 +218,8 @@ def cpu_allocator(
         return partial(empty_strided_cpu, shape, strides, dtype)
     # Not a view, so that autograd lets the user update it in place.
     return lambda: empty_strided_cpu((0,), (1,), dtype).set_(pool.take(nbytes), 0, shape, strides)
+
+
+def pooled_empty(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`like.new_empty(shape)`. What the C library allocates cannot use the pool's idle memory."""
+    return cpu_allocator(tuple(shape), like.dtype, POOL)() if like.is_cpu else like.new_empty(shape)

@@ -50,18 +50,21 @@ def grouped_mm(
     *,
     widens: bool,
     mm: Callable[..., object] = torch.mm,
+    empty: Callable[..., torch.Tensor] = torch.Tensor.new_empty,
 ) -> torch.Tensor:
     """Whatever lies past the last group is zero."""
     if left.ndim == 3:  # the kernel takes groups of columns only in multiples of its alignment
-        return grouped_mm(right.mT, left.mT, ends, widens=widens, mm=mm).mT
+        return grouped_mm(right.mT, left.mT, ends, widens=widens, mm=mm, empty=empty).mT
     rows = len(left if right.ndim == 3 else right)
     shape = (*[len(ends)] * (right.ndim == 2), len(left), right.shape[-1])
     if has_grouped_kernel(left.dtype, left.device, widens):
         bounds = _checked_on_device(ends, rows)
         is_empty = 0 in (*left.shape, *right.shape, len(ends))
         return left.new_zeros(shape) if is_empty else _in_one_kernel(left, right, bounds)
-    result = left.new_zeros(shape, dtype=torch.float32 if widens else None)
-    spans = itertools.starmap(slice, itertools.pairwise(group_ends(ends, rows)))
+    result = left.new_empty(shape, dtype=torch.float32) if widens else empty(left, shape)
+    spans = itertools.starmap(slice, itertools.pairwise(edges := group_ends(ends, rows)))
+    if right.ndim == 3:
+        result[edges[-1] :].zero_()
     for group, span in enumerate(spans):
         if right.ndim == 3:
             first, second, part = left[span], right[group], result[span]

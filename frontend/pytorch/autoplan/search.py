@@ -33,7 +33,12 @@ from shardfuse.launch.job import Job
 from shardfuse.limits import MAX_MESH_SIZE
 from shardfuse.multidevice import DeviceMesh
 from shardfuse.multidevice.cluster import Cluster
-from shardfuse.multidevice.diagnostics.estimate import Estimate, in_time, optimizer_named
+from shardfuse.multidevice.diagnostics.estimate import (
+    COLLECTIVES,
+    Estimate,
+    in_time,
+    optimizer_named,
+)
 from shardfuse.multidevice.diagnostics.reports import in_units
 from shardfuse.multidevice.execution.dry_run import DryRun
 from shardfuse.progress import progress
@@ -44,6 +49,8 @@ _OPS_PLANNED, _FEWEST_PLANS, _MOST_PLANS = 15_000, 2, 16
 _SPARE_PLANS = 4  # beyond those, while nothing fits
 # A choice is planned unless it looks this many times as slow as the best so far.
 _WORTH_A_LOOK = 1.15
+# Of plans this close, the one with the fewest waits wins, as real ranks also wait for late ones.
+_A_TIE = 1.02
 # Of a device's memory. The rest is for the allocator's gaps, unless no plan leaves that much.
 _COMFORTABLE = 0.9
 
@@ -154,9 +161,12 @@ class _Search:
             own = estimates[choice]
             return not own.fits, own.peak_bytes > _COMFORTABLE * memory, own.seconds
 
-        best, *others = sorted(estimates, key=standing)
-        if not estimates[best].fits:
+        first, *_ = others = sorted(estimates, key=standing)
+        if not estimates[first].fits:
             raise self._nothing_fits()
+        *leader, seconds = standing(first)
+        tied = (x for x in others if standing(x) <= (*leader, _A_TIE * seconds))
+        others.remove(best := min(tied, key=lambda x: _waits(estimates[x])))
         lost = [(str(x), _why_it_lost(estimates[x], estimates[best])) for x in others]
         lost += ((str(x), " ".join(str(error).split())) for x, error in self._failures.items())
         return AutoPlan(*self._arrangements[best], estimates[best], str(best), lost)
@@ -203,6 +213,10 @@ class _Search:
         return None
 
 
+def _waits(estimate: Estimate) -> int:
+    return max(sum(x.kind == COLLECTIVES for x in own.device) for own in estimate.timelines)
+
+
 def _error(found: Estimate, guessed: Rough) -> Rough:
     """Of the memory that a rough cost misses, some is fixed, and some shrinks with the rest."""
     missed = (found.peak_bytes - guessed.nbytes) / math.sqrt(guessed.nbytes or 1)
@@ -219,6 +233,8 @@ def _why_it_lost(own: Estimate, best: Estimate) -> str:
     needs = f"{in_time(own.seconds)} and {in_units(own.peak_bytes)}"
     if not own.fits:
         return f"{needs}, which does not fit"
+    if own.seconds < best.seconds <= _A_TIE * own.seconds and _waits(own) > _waits(best):
+        return f"{needs}, but it waits for other ranks more often"
     if own.seconds < best.seconds:
         return f"{needs}, which leaves too little memory to spare"
     more = {x: n - best.seconds_by_kind.get(x, 0) for x, n in own.seconds_by_kind.items()}
