@@ -85,7 +85,7 @@ class GlobalPlan:
         dump("fusion_ir_math", partial(print_math, propagated))
 
         passes.run(verify_propagated, share_equal_exprs)
-        passes.run(verify_propagated, summarize_shards, sizes)
+        passes.run(verify_propagated, summarize_shards, sizes, guards)
         passes.run(verify_propagated, pin_dropout)
         passes.run(verify_propagated, share_key_heads)
         passes.run(verify_decomposed, decompose, sizes, options, guards)

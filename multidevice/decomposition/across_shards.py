@@ -1,26 +1,30 @@
 """Spells out the ops that work along a sharded axis, so that only a summary of a shard travels.
 
-    scan      each shard's total; a rank scans its own, and adds the totals before it
-    topk      each shard's best k, with their global positions
-    welford   as a variance in two passes, which statistics.py then takes up
+    scan          each shard's total; a rank scans its own, and adds the totals before it
+    topk          each shard's best k, with their global positions
+    welford       as a variance in two passes, which statistics.py then takes up
+    scatter_add   a table of each shard's sums, as for an embedding's gradient
 
 The tensors that this adds have a layout only where it matters. Propagation gives the rest theirs.
 """
 
+import itertools
 import math
+from dataclasses import replace
 
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
-from shardfuse.ir.extent import Extent, Sizes, evaluate, minimum
+from shardfuse.ir.extent import Extent, Requirement, Sizes, evaluate, exceeds, minimum
 from shardfuse.ir.graph.builder import identity
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of, set_layout
-from shardfuse.ir.graph.tensor_view import TensorView, operands, tensors
+from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, tensors
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.ops.attrs import POSITION, AxisAttrs, FormulaAttrs, IndexAttrs, TopKAttrs
 from shardfuse.ir.ops.shapes import with_size
 from shardfuse.ir.tiling import MeshLevel, in_blocks, is_ragged
 from shardfuse.ir.transforms.rewrite import Site, rewrite
+from shardfuse.multidevice.decomposition.routing import follows_a_sharded_sort
 from shardfuse.multidevice.decomposition.stacking import builder_for, longest_shard, stacked
 from shardfuse.multidevice.decomposition.statistics import merge_statistics
 from shardfuse.multidevice.propagation.propagate import lay_out
@@ -29,10 +33,13 @@ from shardfuse.segmenter.rewrites import welford_in_two_passes
 _REDUCTION_OF = {scan: reduction for reduction, scan in ops.SCANS.items()}
 
 
-def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
+def summarize_shards(fusion: Fusion, sizes: Sizes, guards: list[Requirement]) -> Fusion:
     """Takes and returns a propagated Fusion. `sizes` only choose; the result is right for any."""
 
     def pays(expr: Expr) -> bool:
+        if expr.op is ops.SCATTER_ADD:  # an all-reduce moves its table twice
+            _, updates, table = (x.extents[expr.axis] for x in operands(expr))
+            return _has_sharded_updates(expr) and exceeds(updates - 2 * table, 0, sizes, guards)
         if expr.op not in (*_REDUCTION_OF, ops.TOPK, ops.WELFORD):
             return False
         source, axes = operands(expr)[0], expr.axes or (expr.axis,)
@@ -48,6 +55,8 @@ def summarize_shards(fusion: Fusion, sizes: Sizes) -> Fusion:
             site.keep()
         elif site.expr.op is ops.WELFORD:
             welford_in_two_passes(site)
+        elif site.expr.op is ops.SCATTER_ADD:
+            _scatter_add(site)
         else:
             (_topk if site.expr.op is ops.TOPK else _scan)(site)
 
@@ -108,3 +117,28 @@ def _topk(site: Site) -> None:
     values, picks = best(values, axis, attrs.count, attrs.descending)
     build.define(site.outputs[0], ops.SET, values)
     build.define(site.outputs[1], ops.GATHER, picks, positions, attrs=IndexAttrs(axis))
+
+
+def _has_sharded_updates(expr: Expr) -> bool:
+    """Not a mixture's rows, which routing.py takes straight to their ranks."""
+    cuts = (levels for tensor in involved(expr) for levels in layout_of(tensor).axes)
+    is_routed = any(map(is_ragged, cuts)) or follows_a_sharded_sort(operands(expr)[0])
+    return bool(layout_of(operands(expr)[1]).axes[expr.axis]) and not is_routed
+
+
+def _scatter_add(site: Site) -> None:
+    build, axis, (indices, updates, start) = builder_for(site), site.expr.axis, tensors(site.inputs)
+    places = stacked(build, build.moved(indices, layout_of(updates)), axis, 0)
+    terms = stacked(build, updates, axis, 0)
+    held, wanted = layout_of(terms), layout_of(tensors(site.outputs)[0])
+    # A table stays cut by the mesh axes along which the ranks have the same updates.
+    cuts = wanted.axes[axis] if wanted.mesh == held.mesh else ()
+    kept = itertools.takewhile(
+        lambda x: type(x) is MeshLevel and x.axis not in held.mesh_axes, cuts
+    )
+    layout = held.with_axis(axis + 1, tuple(kept))
+    shape = with_size(terms.extents, axis + 1, start.extents[axis])
+    zeros = build.record(ops.FULL, build.constant(0, start.data_type), shape=shape, layout=layout)
+    attrs = replace(site.expr.attrs_as(IndexAttrs), axis=axis + 1)
+    tables = build.record(ops.SCATTER_ADD, places, terms, zeros, attrs=attrs, layout=layout)
+    build.define(site.outputs[0], ops.ADD, start, build.reduce(ops.SUM, tables, axis))

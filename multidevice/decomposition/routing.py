@@ -113,6 +113,11 @@ def routed_form(
     return [*placed, *((tensor, layout) for tensor in start)], layout
 
 
+def follows_a_sharded_sort(indices: TensorView) -> bool:
+    """For a scatter's."""
+    return (listed := _along_rows(indices)) is not None and _is_sorted_across_ranks(listed)
+
+
 def _is_sorted_across_ranks(listed: TensorView) -> bool:
     """Whether the list is such a sort's result, or is made from one entry by entry."""
     while (made := listed.producer) is not None and made.op is not ops.ROUTED_SORT:

@@ -203,16 +203,15 @@ class Choices:
             totals.trained / pp * (count > 1 and choice.dp * choice.cp > 1 and not choice.is_fsdp)
         )
         in_passing = (saved / pp * min(pp, count) + working) / (choice.dp * choice.cp * count)
-        return held + max(in_passing, self._gathered_rows(choice))
+        return held + max(in_passing, self._of_embeddings(choice))
 
-    def _gathered_rows(self, choice: Choice) -> float:
-        """An embedding's gradient is summed from the whole batch, after the layers' backward."""
-        cut, lookups = choice.cut, self._survey.lookups
-        shares = {x: cut.ranks if cut.specs[x].entries[1:] else 1 for x in lookups}
-        nbytes = max((lookups[x] / shares[x] for x in lookups), default=0)
-        if choice.cp > 1 or choice.is_by_sequence:  # its rows are put in order by a copy
-            return 2 * nbytes
-        return nbytes / choice.microbatches * (choice.dp > 1)
+    def _of_embeddings(self, choice: Choice) -> float:
+        """An embedding's gradient is summed in a whole table, or else from the whole batch."""
+        survey, cut = self._survey, choice.cut
+        if choice.dp * choice.cp == 1 and not choice.is_by_sequence:
+            return 0
+        tables = {name: cut.weight_bytes[name] for name in survey.lookups}
+        return max((min(survey.lookups[x], 2 * tables[x]) for x in tables), default=0)
 
     def _stored(self, choice: Choice, nbytes: float) -> float:
         """A rank's part of what grows with the weights."""

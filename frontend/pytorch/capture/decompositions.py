@@ -142,7 +142,11 @@ def _grouped_mm(rows: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) ->
 def _grouped_mm_backward(
     rows: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor, gradient: torch.Tensor
 ) -> Any:
-    return _grouped_mm(gradient, weight.mT, offs), _grouped_mm(rows.mT, gradient, offs)
+    """The weight's gradient has the weight's memory order, or an optimizer would copy it."""
+    of_rows = _grouped_mm(gradient, weight.mT, offs)
+    if weight.mT.is_contiguous():
+        return of_rows, _grouped_mm(gradient.mT, rows, offs).mT
+    return of_rows, _grouped_mm(rows.mT, gradient, offs)
 
 
 _OWN: dict[str, Callable[..., Any]] = {

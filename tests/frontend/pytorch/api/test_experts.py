@@ -197,3 +197,17 @@ def test_a_mixtral_over_two_mesh_axes_gathers_no_routing():
         for plan in (forward, backward_plan(loss)):
             in_experts = {c.kind for c in plan.collectives if "moe.py" in c.cause}
             assert "all_to_all" in in_experts and "all_gather" not in in_experts, plan
+
+
+@on_ranks(1)
+def test_the_gradients_of_float32_experts_lie_in_memory_as_their_weights_do():
+    config = transformers.MixtralConfig(
+        vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=1,
+        num_attention_heads=2, num_key_value_heads=2, experts_implementation="grouped_mm",
+    )  # fmt: skip
+    model, tokens = transformers.MixtralForCausalLM(config), torch.randint(32, (2, 8))
+    parallel = sf.parallelize(model, sf.DeviceMesh([0]), {})
+    for own in (parallel, model):
+        own(tokens, labels=tokens, use_cache=False).loss.backward()
+    for ours, theirs in zip(parallel.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.local, theirs.grad, check_stride=True)
