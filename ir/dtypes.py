@@ -46,6 +46,8 @@ class DataType(Enum):
         self.kind = kind
         self.itemsize = itemsize
 
+    __hash__ = object.__hash__  # Enum's runs Python, and types are in most keys
+
     def __repr__(self) -> str:
         return str(self)
 

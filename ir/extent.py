@@ -7,10 +7,12 @@ An `Extent` is an int or a `Symbolic`: a polynomial over atoms, kept in one cano
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import cast
+from typing import ClassVar, cast
+from weakref import WeakValueDictionary
 
 
 @dataclass(frozen=True, order=True)
@@ -28,18 +30,24 @@ Monomial = tuple[Atom, ...]
 class Symbolic:
     """A polynomial that is not a constant. `str()` gives Python source, over `FUNCTIONS`."""
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms = terms
-        self._text = " + ".join(_term_text(*term) for term in terms).replace("+ -", "- ")
+    terms: tuple[tuple[Monomial, int], ...]
+    _text: str
+    # Equal ones are one object, so that shapes hash and compare without running any Python.
+    _by_text: ClassVar[WeakValueDictionary[str, Symbolic]] = WeakValueDictionary()
+    _lock = threading.RLock()
+
+    def __new__(cls, terms: tuple[tuple[Monomial, int], ...]) -> Symbolic:
+        made = super().__new__(cls)
+        made.terms = terms
+        made._text = " + ".join(_term_text(*term) for term in terms).replace("+ -", "- ")
+        with cls._lock:
+            return cls._by_text.setdefault(made._text, made)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Symbolic, (self.terms,)
 
     def __repr__(self) -> str:
         return self._text
-
-    def __hash__(self) -> int:
-        return hash(self._text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Symbolic) and self._text == other._text
 
     def __add__(self, other: Extent) -> Extent:
         return _add(self, other)

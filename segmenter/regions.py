@@ -20,6 +20,6 @@ def regions(exprs: Iterable[Expr]) -> dict[Expr, int]:
     """Numbers the stretches of a program. Each is one recomputation, and the ops up to the next."""
     found, number, is_inside = {}, 0, False
     for expr in exprs:
-        number += is_recomputed(expr) and not is_inside
-        found[expr], is_inside = number, is_recomputed(expr)
+        was_inside, is_inside = is_inside, is_recomputed(expr)
+        found[expr] = number = number + (is_inside and not was_inside)
     return found

@@ -232,6 +232,8 @@ class ShapeOps(PointwiseOps):
             return self._unexpanded(tensor, axes)
 
         given = [value for value in values if isinstance(value, TensorView)]
+        if len({tensor.extents for tensor in given}) < 2:
+            return super()._pointwise(op, dtype, *values)
         matched = (unexpanded(v) if isinstance(v, TensorView) else v for v in values)
         return super()._pointwise(op, dtype, *matched)
 

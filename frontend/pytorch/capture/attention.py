@@ -1,7 +1,7 @@
 """Keeps attention one op in a capture, whichever kernel torch would have chosen for the device.
 
-Its mode also sees `one_hot`, `embedding_bag` and `as_strided` as the user calls them, which ATen's
-ops do not show.
+Its mode also sees `linear`, `one_hot`, `embedding_bag` and `as_strided` as the user calls them,
+which ATen's ops do not show.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ class WholeAttention(TorchFunctionMode):
     ) -> Any:
         if function is F.scaled_dot_product_attention:
             return _attention(self._masks, *args, **kwargs or {})
+        if function is F.linear and is_in_functorch_transform() and args and args[0].ndim > 2:
+            return _flat_linear(*args, **kwargs or {})
         if function is F.one_hot and not is_in_functorch_transform():
             return _one_hot(*args, **kwargs or {})
         if (
@@ -57,6 +59,12 @@ class WholeAttention(TorchFunctionMode):
             with self:
                 return unannounced(function)(*args, **kwargs or {})
         return function(*args, **kwargs or {})
+
+
+def _flat_linear(rows: torch.Tensor, *others: Any, **named: Any) -> torch.Tensor:
+    """Under torch.func, torch 2.11 fails where `linear` flattens an operand of symbolic sizes."""
+    flat = F.linear(rows.flatten(0, -2), *others, **named)
+    return flat.view(*rows.shape[:-1], *flat.shape[1:])
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

@@ -15,7 +15,6 @@ from shardfuse.frontend.pytorch.capture.attention import WholeAttention
 from shardfuse.frontend.pytorch.capture.backward import Backward, Leaves, record_backward
 from shardfuse.frontend.pytorch.capture.canonical import ordered, shared_name
 from shardfuse.frontend.pytorch.capture.checkpoints import recorded_checkpoints
-from shardfuse.frontend.pytorch.capture.flat_linear import FlatLinear
 from shardfuse.frontend.pytorch.capture.following import FollowedRecording, StandIns, for_real
 from shardfuse.frontend.pytorch.capture.inputs import HeldNumber, Inputs
 from shardfuse.frontend.pytorch.capture.masks import Masks
@@ -330,7 +329,7 @@ class _Run:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(unrolled_recurrence())
             stack.enter_context(recorded_checkpoints())
-            modes = (self._inputs.mode, self.recording, FlatLinear(), WholeAttention(masks))
+            modes = (self._inputs.mode, self.recording, WholeAttention(masks))
             for context in (enable_python_dispatcher(), *modes):
                 stack.enter_context(context)
             stack.callback(torch.clear_autocast_cache)  # it would keep fake tensors
