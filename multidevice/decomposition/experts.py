@@ -25,6 +25,9 @@ from shardfuse.ir.tiling import RaggedLevel, in_blocks, is_ragged
 from shardfuse.ir.transforms.rewrite import Site, deferring, rewrite
 from shardfuse.multidevice.propagation.propagate import grouped_products
 
+# Routers are uneven. Where experts have a capacity, this is the usual factor over an even share.
+_BUSIEST_SHARE = 1.25
+
 
 def number_groupings(fusion: Fusion) -> Fusion:
     """Products that cut as many rows by the same offsets get the same number."""
@@ -125,4 +128,14 @@ def even_row_counts(countings: Sequence[Expr], sizes: Sizes) -> dict[str, int]:
         attrs = expr.attrs_as(RowCountAttrs)
         rows, groups = evaluate_all((attrs.rows, *operands(expr)[0].extents), sizes)
         found |= row_counts(attrs, [rows * n // max(groups, 1) for n in range(groups + 1)], sizes)
+    return found
+
+
+def busiest_row_counts(countings: Sequence[Expr], sizes: Sizes) -> dict[str, int]:
+    """For an estimate, which takes each rank to be the one that gets the most."""
+    found: dict[str, int] = {}
+    for expr in countings:
+        rows = evaluate(expr.attrs_as(RowCountAttrs).rows, sizes)
+        for name, count in even_row_counts([expr], sizes).items():
+            found[name] = min(round(_BUSIEST_SHARE * count), rows)
     return found

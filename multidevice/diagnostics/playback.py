@@ -322,6 +322,7 @@ class Player:
         team = tuple(ranks[rank] for rank in team) if ranks else team
         nbytes = part.reporter.nbytes(post, at)
         staged = nbytes * part.reporter.is_staged(post, {**part.sizes, **at})
+        staged *= 1 + post.communication.is_routed  # its rows are packed, and arrive packed
         copied = staged or nbytes * (kind in IN_PLACE and not post.may_overwrite)
         busy = Busy(
             KERNELS, 2 * copied / self.cluster.memory_rate, module=part.reporter.module(post)

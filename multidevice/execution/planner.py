@@ -23,7 +23,7 @@ from shardfuse.ir.ops import ASSIGN, SEED
 from shardfuse.ir.transforms.concretize import concretize
 from shardfuse.ir.transforms.root_domain import with_plain_views
 from shardfuse.limits import MAX_OPS, MAX_TENSOR_RANK, check_limit, check_mesh_size
-from shardfuse.multidevice.decomposition.experts import even_row_counts
+from shardfuse.multidevice.decomposition.experts import busiest_row_counts, even_row_counts
 from shardfuse.multidevice.diagnostics.dumps import python_definition
 from shardfuse.multidevice.diagnostics.explain import Plan, describe
 from shardfuse.multidevice.diagnostics.playback import Call, Part, unlike_ranks
@@ -94,7 +94,8 @@ class Planned:
                 dense = [None] * len(request.arguments.strides)
                 rules = SegmentCandidateFinderOptions(rules_off=request.options.rules_off)
                 program = project(segmented, rank, dense, self.plan_options, rules, None)
-            return Part(program, sizes, Reporter(fusion, program, sizes, gpu))
+            busiest = sizes | busiest_row_counts(self.plan.countings, sizes)
+            return Part(program, busiest, Reporter(fusion, program, busiest, gpu))
 
         size = 1 + max((max(mesh.ranks) for mesh in self.plan.meshes), default=0)
         ranks = partial(unlike_ranks, fusion, self.plan.meshes)

@@ -55,8 +55,8 @@ class Exchange:
         collective = self._transfer.collective
         if self._transfer.is_empty:
             return lambda: None if shape is None else self._new_shard()
-        if source is not None and self._sent.is_direct:
-            send = source.contiguous().view(-1)
+        if source is not None and self._sent.is_direct and source.is_contiguous():
+            send = source.view(-1)
         else:
             send = self._new_send()
             if source is None or self._sent.has_padding:

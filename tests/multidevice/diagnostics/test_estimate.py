@@ -72,6 +72,14 @@ def test_causal_attention_counts_the_pairs_that_are_seen(is_causal, pairs):
     assert plan.estimate(PRODUCTS).seconds == pytest.approx(2 * 2 * pairs * 16)
 
 
+def test_the_busiest_ranks_experts_get_a_quarter_more_than_their_share():
+    def experts(rows, weights, counts):
+        return F.grouped_mm(rows, weights, offs=counts.cumsum(0).int())
+
+    plan = function_explained(experts, [64, 8], [4, 8, 16], [4], specs=[P(), P("x")])
+    assert plan.estimate(PRODUCTS).seconds == pytest.approx(2 * 20 * 8 * 16)
+
+
 def test_a_collective_between_hosts_takes_the_networks_rate():
     plan = function_explained(lambda x: x, [400], specs=[P("x")], out_specs=P())
     links = replace(PRODUCTS, host_bandwidth=10, network_bandwidth=1)
