@@ -105,17 +105,18 @@ class _Decomposer:
             return Assignment.unsharded(expr, target.mesh).following(slot, target)
         if (known := self._only_options.get(key := _form(expr))) is not None:
             return known
-        options = [result_assignment(expr, self._layouts)]
+        options = {result_assignment(expr, self._layouts): 1}  # each with its cost's weight
         if operands(expr):
-            options.append(theirs := operand_assignment(expr, self._layouts))
+            options[theirs := operand_assignment(expr, self._layouts)] = 1
             held = enumerate(self._layouts[tensor] for tensor in operands(expr))
             if expr.op.combine and not all(x.contains(theirs.layout(n)) for n, x in held):
                 # An operand moves either way, and it may be cheaper to move another.
-                options.append(result_assignment(expr, self._layouts, keeps_reductions=False))
-                options.append(operand_assignment(expr, self._layouts, weakest_first=True))
-        if all(option == options[0] for option in options):
-            return self._only_options.setdefault(key, options[0])
-        return min(options, key=lambda option: self._cost(expr, option))
+                options[result_assignment(expr, self._layouts, keeps_reductions=False)] = 1
+                # This must save half, as what the others gather often serves two products.
+                options.setdefault(operand_assignment(expr, self._layouts, weakest_first=True), 2)
+        if len(options) == 1:
+            return self._only_options.setdefault(key, next(iter(options)))
+        return min(options, key=lambda option: options[option] * self._cost(expr, option))
 
     def _compute(self, expr: Expr, inputs: list[Val], outputs: list[TensorView]) -> None:
         assignment = self._cheapest(expr)

@@ -146,14 +146,7 @@ SEQUENCE = Counter({("all_gather", "tp"): 2, ("reduce_scatter", "tp"): 2})
     [
         pytest.param(LINE, [None], TENSOR, [], id="tensor"),
         pytest.param(LINE, [1], SEQUENCE, ["tp"], id="sequence"),
-        pytest.param(
-            DeviceMesh(range(4), ["tp"]),
-            [1],
-            SEQUENCE,
-            ["tp"],
-            id="uneven sequence",
-            marks=pytest.mark.exhaustive,
-        ),
+        pytest.param(DeviceMesh(range(4), ["tp"]), [1], SEQUENCE, ["tp"], id="uneven sequence"),
         pytest.param(
             GRID, [0, None], TENSOR, ["dp"], id="data x tensor", marks=pytest.mark.exhaustive
         ),
