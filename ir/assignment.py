@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from shardfuse.ir import ops
 from shardfuse.ir.extent import Shape, floor_div
 from shardfuse.ir.graph.layout import Form, Layout, form_of
-from shardfuse.ir.graph.tensor_view import TensorView, involved, operands
+from shardfuse.ir.graph.tensor_view import TensorView, operands
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh, ParallelType
 from shardfuse.ir.ops.attrs import Attrs, PartialAttrs, ReductionAttrs
@@ -238,12 +238,12 @@ def _joins_parts(op: ops.Op, attrs: Attrs, source: Form) -> bool:
 
 def is_resharding(expr: Expr) -> bool:
     """Whether the Expr, with its tensors laid out as they are, needs data from another rank."""
-    given = involved(expr)
-    if not given or any(tensor.mesh is None for tensor in given):
+    forms = [x.mesh and form_of(x) for x in expr.inputs + expr.outputs if type(x) is TensorView]
+    if not forms or None in forms:
         return False
     if expr.op.is_routed or expr.op.is_on_shards:
         return expr.op.is_routed
-    return _is_resharding(expr.op, expr.attrs, *map(form_of, given))
+    return _is_resharding(expr.op, expr.attrs, *forms)
 
 
 @lru_cache(maxsize=1 << 13)

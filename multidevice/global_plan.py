@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Concatenate, ParamSpec
@@ -15,11 +15,12 @@ from shardfuse.ir.formats.printer import print_fusion, print_math
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.graph.loops import Loop
-from shardfuse.ir.graph.tensor_view import tensors
+from shardfuse.ir.graph.tensor_view import TensorView, tensors
 from shardfuse.ir.graph.values import Expr
 from shardfuse.ir.mesh import DeviceMesh
 from shardfuse.ir.ops import COUNT_ROWS
 from shardfuse.ir.transforms.concretize import concretize
+from shardfuse.ir.transforms.repeats import Repeat, unfold, written_out
 from shardfuse.multidevice.decomposition.across_shards import summarize_shards
 from shardfuse.multidevice.decomposition.attention_dropout import pin_dropout
 from shardfuse.multidevice.decomposition.decompose import decompose
@@ -37,7 +38,7 @@ from shardfuse.multidevice.propagation.propagate import propagate, propagated_la
 from shardfuse.multidevice.scheduling.buckets import bucket_all_reduces
 from shardfuse.multidevice.scheduling.half_gathers import gather_as_halves
 from shardfuse.multidevice.scheduling.overlap import loop_over_streams, overlap, stream_marks
-from shardfuse.multidevice.scheduling.phases import phases, updates_last
+from shardfuse.multidevice.scheduling.phases import in_their_order, layer_cuts, phases, updates_last
 from shardfuse.multidevice.scheduling.prefetch import prefetch
 from shardfuse.multidevice.scheduling.streams import indices_in
 from shardfuse.multidevice.verify import (
@@ -59,7 +60,6 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True, eq=False)
 class GlobalPlan:
-    propagated: Fusion
     segmented: SegmentedFusion
     guards: tuple[Requirement, ...]
 
@@ -70,7 +70,9 @@ class GlobalPlan:
         options: PlanOptions,
         dump: Dumper = NO_DUMPS,
         verify: bool = False,
+        repeats: Sequence[Repeat] = (),
     ) -> GlobalPlan:
+        """With `repeats`, the Fusion is folded, and stays so until its collectives are chosen."""
         concrete, guards = concretize(fusion, sizes)
         dump("fusion_ir_concretized", partial(print_fusion, concrete))
         concrete.freeze()
@@ -79,7 +81,7 @@ class GlobalPlan:
         passes.run(verify_ir, number_groupings)
         passes.run(verify_propagated, propagate_with_routing, sizes, guards)
         passes.run(verify_propagated, with_plain_outputs)
-        propagated = passes.keep()
+        propagated = passes.fusion
         dump("transform_propagator", partial(propagated_layouts, concrete, propagated))
         dump("fusion_ir", partial(print_fusion, propagated))
         dump("fusion_ir_math", partial(print_math, propagated))
@@ -90,13 +92,19 @@ class GlobalPlan:
         passes.run(verify_propagated, share_key_heads)
         passes.run(verify_decomposed, decompose, sizes, options, guards)
 
+        cuts: list[set[str]] = []
+        if repeats:
+            if (unfolded := unfold(passes.fusion, repeats)) is None:
+                return GlobalPlan.make(written_out(fusion, repeats), sizes, options, dump, verify)
+            passes.take(verify_decomposed, "unfold", unfolded.fusion)
+            cuts = list(map(layer_cuts, unfolded.periods))
         if marks := stream_marks(concrete, sizes):
             passes.run(verify_decomposed, loop_over_streams, marks, options)
         # The first step of a loop has the largest chunk.
         sizes = {**sizes, **dict.fromkeys(indices_in(passes.fusion), 0)}
         # A pass adds guards for the sizes at which its choice pays, and names in `placed` the
         # tensors that must be made where it has put them.
-        placed: set[str] = set()
+        placed = set[str]().union(*cuts)
         passes.run(verify_decomposed, overlap, options, sizes, guards)
         passes.run(verify_decomposed, gather_as_halves, sizes, guards, placed)
         passes.run(verify_decomposed, bucket_all_reduces, sizes, options.cluster)
@@ -108,11 +116,15 @@ class GlobalPlan:
         first_cut = SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
         with dump.lines("segmenter_logging") as log:
             segmented = SegmentCandidateFinder.segment(
-                passes.fusion, options=first_cut, log=log, phases=phases(passes.fusion, placed)
+                passes.fusion,
+                options=first_cut,
+                log=log,
+                phases=phases(passes.fusion, placed),
+                ordered=in_their_order(passes.fusion, cuts),
             )
         verify_segments(segmented)  # always, as a collective that is missed gives a wrong result
         concrete.take_apart()
-        return GlobalPlan(propagated, segmented, tuple(dict.fromkeys(guards)))
+        return GlobalPlan(segmented, tuple(dict.fromkeys(guards)))
 
     @staticmethod
     def following(given: SegmentedFusion) -> GlobalPlan:
@@ -130,10 +142,14 @@ class GlobalPlan:
         except VerificationError as error:
             remedy = "segment it with only_segment_resharding_exprs=True"
             raise ShardingError(f"{error}; {remedy}") from None
-        return GlobalPlan(fusion, segmented, ())
+        return GlobalPlan(segmented, ())
 
     def serves(self, sizes: Sizes) -> bool:
         return all(guard.holds(sizes) for guard in self.guards)
+
+    @cached_property
+    def returned(self) -> list[TensorView]:
+        return self.segmented.fusion.returned()
 
     @cached_property
     def meshes(self) -> list[DeviceMesh]:
@@ -151,7 +167,7 @@ class GlobalPlan:
     @cached_property
     def fingerprint(self) -> str:
         """Equal on two ranks if their collectives match, and the layouts of inputs and results."""
-        ends = tensors([*self.propagated.inputs(), *self.propagated.outputs()])
+        ends = tensors([*self.segmented.fusion.inputs(), *self.returned])
         shared = [
             (expr.op, tensor.data_type, tensor.extents, layout_of(tensor))
             for group in self.segmented.groups
@@ -169,12 +185,6 @@ class _Passes:
     def __init__(self, fusion: Fusion, dump: Dumper, verify: bool) -> None:
         self.fusion = self._original = fusion
         self._dump, self._verify = dump, verify
-        self._kept = [fusion]
-
-    def keep(self) -> Fusion:
-        """The latest Fusion. Any other is taken apart once the next is there."""
-        self._kept.append(self.fusion)
-        return self.fusion
 
     def run(
         self,
@@ -183,14 +193,16 @@ class _Passes:
         *arguments: P.args,
         **named: P.kwargs,
     ) -> None:
-        if (result := step(self.fusion, *arguments, **named)) is self.fusion:
-            return
-        if self.fusion not in self._kept:
+        if (result := step(self.fusion, *arguments, **named)) is not self.fusion:
+            self.take(verifier, step.__name__, result)
+
+    def take(self, verifier: Callable[[Fusion, Fusion], None], name: str, result: Fusion) -> None:
+        if self.fusion is not self._original:
             self.fusion.take_apart()
         self.fusion = result
-        self._dump("pre_segmenter_logging", lambda: f"After {step.__name__}:\n{print_math(result)}")
+        self._dump("pre_segmenter_logging", lambda: f"After {name}:\n{print_math(result)}")
         try:
             if self._verify:
                 verifier(result, self._original)
         except VerificationError as error:
-            raise VerificationError(f"after {step.__name__}: {error}") from None
+            raise VerificationError(f"after {name}: {error}") from None

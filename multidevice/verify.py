@@ -81,6 +81,8 @@ def verify_decomposed(fusion: Fusion, original: Fusion) -> None:
 
 def verify_loops(exprs: Sequence[Expr]) -> None:
     """Each loop is in one piece, with its tasks in order, and no step's value leaves its steps."""
+    if not any(expr.scope for expr in exprs):
+        return
     latest: dict[Loop, int] = {}
     before: Scope = ()
     for expr in (expr for expr in exprs if not expr.is_scalar):

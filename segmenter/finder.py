@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from shardfuse.errors import DefinitionError
 from shardfuse.ir import ops
@@ -28,17 +28,20 @@ class SegmentCandidateFinder:
         can_merge: CanMerge | None = None,
         log: Log | None = None,
         phases: Mapping[Expr, int] | None = None,
+        ordered: Collection[Expr] = (),
     ) -> SegmentedFusion:
         """`only_segment_resharding_exprs` cuts around reshardings and asks no scheduler. Else the
         cut is into what `can_merge` accepts, or with none, by any merge that makes no cycle.
 
-        No merge crosses `phases`. Groups are chosen from symbolic sizes and hold for all inputs, so
-        `inputs` may be None. The result's Fusion may be a rewritten copy of `fusion`.
+        No merge crosses `phases`. Within one, neighbours that are `ordered` start as one group.
+
+        Groups are chosen from symbolic sizes and hold for all inputs, so `inputs` may be None. The
+        result's Fusion may be a rewritten copy of `fusion`.
         """
         options = options or SegmentCandidateFinderOptions()
         test = None if options.only_segment_resharding_exprs else can_merge
         searched = fusion if test is None else narrow_edges(fusion)
-        search = Search(searched, options, test, log, phases or {})
+        search = Search(searched, options, test, log, phases or {}, ordered)
         _merge(search)
         parts = [Part(tuple(exprs)) for exprs in search.graph.sorted_groups()]
         if test is None:
@@ -55,7 +58,6 @@ def _merge(search: Search) -> None:
     # A rule that is off must hold even where a scheduler could take everything.
     if search.can_merge is not None and not options.rules_off and merging.merge_whole(search):
         return
-    merging.merge_phases(search)
     merging.keep_casts_close(search)
     if options.run_combine_reductions:
         merging.combine_reductions(search)

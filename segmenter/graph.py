@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any
 
 from shardfuse.ir import ops
 from shardfuse.ir.graph.values import Expr, Val
@@ -31,6 +33,11 @@ class Node:
         return f"{{{' '.join(named if len(named) <= 5 else [*named[:2], '...', *named[-2:]])}}}"
 
 
+def _node(exprs: Sequence[Expr], position: int) -> Node:
+    pattern = max([pattern_of(expr.op) for expr in exprs])
+    return Node(list(exprs), position, pattern, [x for x in exprs if x.op is ops.SEGMENT_SET])
+
+
 def in_order(exprs: Iterable[Expr]) -> list[Expr]:
     return sorted(exprs, key=attrgetter("number"))
 
@@ -45,20 +52,17 @@ def by_position(nodes: Iterable[Node]) -> list[Node]:
 
 
 class GroupGraph:
-    def __init__(self, exprs: Sequence[Expr]) -> None:
+    def __init__(self, groups: Sequence[Sequence[Expr]]) -> None:
+        """The groups are in order."""
         # Updates in place go last, as they must follow every reader of the old value.
-        ordered = sorted(exprs, key=lambda expr: expr.op is ops.ASSIGN)
-        self.node_of = {
-            expr: Node([expr], position, pattern_of(expr.op), [expr] * (expr.op is ops.SEGMENT_SET))
-            for position, expr in enumerate(ordered)
-        }
-        self._nodes = dict.fromkeys(self.node_of.values())
-        for expr, node in self.node_of.items():
-            earlier = [value.producer for value in expr.inputs]
+        ordered = sorted(groups, key=lambda exprs: exprs[0].op is ops.ASSIGN)
+        self._nodes = dict.fromkeys(map(_node, ordered, itertools.count()))
+        self.node_of = node_of = {expr: node for node in self._nodes for expr in node.exprs}
+        for expr, node in node_of.items():
+            earlier: list[Any] = [value.producer for value in expr.inputs]
             earlier += self._readers(expr.inputs[1]) if expr.op is ops.ASSIGN else []
-            for other in earlier:
-                if other is not None and other is not expr and other in self.node_of:
-                    producer = self.node_of[other]
+            for producer in map(node_of.get, earlier):
+                if producer is not None and producer is not node:
                     node.producers[producer] = producer.consumers[node] = None
 
     def _readers(self, value: Val) -> list[Expr]:

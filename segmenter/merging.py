@@ -1,6 +1,5 @@
 """The passes that choose which groups to offer for a merge, and in what order."""
 
-import itertools
 from collections.abc import Hashable
 
 from shardfuse.ir import ops
@@ -18,15 +17,6 @@ def merge_whole(search: Search) -> bool:
     """A Fusion that one scheduler takes whole needs no search."""
     nodes = search.graph.nodes()
     return len(nodes) < 2 or search.merge(nodes, "taking the whole fusion", is_acyclic=True)
-
-
-def merge_phases(search: Search) -> None:
-    """In the first cut, a phase of a loop needs no search, as each collective has its own."""
-    runs = [list(run) for _, run in itertools.groupby(search.exprs, search.phases.__getitem__)]
-    for run in runs:
-        if run[0].scope and run[1:] and search.resharding.isdisjoint(run):
-            nodes = [search.graph.node_of[expr] for expr in run]
-            search.merge(nodes, "taking a whole phase", is_acyclic=True)
 
 
 def keep_casts_close(search: Search) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from shardfuse.ir.assignment import is_resharding
 from shardfuse.ir.graph.fusion import Fusion
@@ -27,16 +28,19 @@ class Search:
         can_merge: CanMerge | None,
         log: Log | None,
         phases: Mapping[Expr, int],
+        ordered: Collection[Expr],
     ) -> None:
         self.fusion = fusion
         self.options = options
         self.can_merge = can_merge
         self.log = log
         self.exprs = [expr for expr in fusion.exprs() if not expr.is_scalar]
-        self.graph = GroupGraph(self.exprs)
         by_resharding = options.only_segment_resharding_exprs
         self.resharding = {expr for expr in self.exprs if by_resharding and is_resharding(expr)}
         self.phases = {expr: (phases.get(expr), n) for expr, n in regions(self.exprs).items()}
+        movable = self.resharding.union(x for x in self.exprs if x not in ordered)
+        runs = itertools.groupby(self.exprs, lambda x: x if x in movable else self.phases[x])
+        self.graph = GroupGraph([list(run) for _, run in runs])
         self._outputs = set(fusion.outputs())
         # A group never shrinks, so its size tells its versions apart.
         self._refused: set[tuple[Node, int, Node, int]] = set()

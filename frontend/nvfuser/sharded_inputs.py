@@ -76,7 +76,7 @@ def wrapped(executor: Executor, outputs: Sequence[torch.Tensor]) -> list[torch.T
     """The results of the executor's latest call."""
     assert executor.latest is not None
     sizes, results = executor.latest.binding.sizes, []
-    for tensor, local in zip(executor.latest.plan.propagated.returned(), outputs, strict=True):
+    for tensor, local in zip(executor.latest.plan.returned, outputs, strict=True):
         shape = evaluate_all(tensor.extents, sizes)
         where = Distribution.at_sizes(layout_of(tensor), shape, sizes)
         own = local if where.is_held() else local.new_empty(where.local_shape(shape))

@@ -65,6 +65,14 @@ PARAMETER_MARK = "_is_param"
 CHECKPOINT_HOOKS = "_checkpoint_hook"
 
 
+class BareDispatchMode(TorchDispatchMode):
+    """torch does not wrap its `__torch_dispatch__` in `torch.compiler.disable`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 @cache
 def can_decompose(op: Any) -> bool:
     return bool(op._can_decompose())

@@ -24,8 +24,8 @@ class _Results(dict[Any, Any]):
         self._method = method
 
     def __missing__(self, other: Any) -> Any:
-        key = other if type(other) is int else (other.pytype, other._expr)
-        self[other] = self[key] = self.get(key) or remembering(self._method(other))
+        key = other if isinstance(other, int) else (other.pytype, other._expr)
+        self[other] = self[key] = self.get(key) or _interned(self._method(other))
         return self[other]
 
 
@@ -49,7 +49,8 @@ def _asked_once(name: str) -> Callable[..., bool]:
 class _RememberingNode(SymNode):
     """Autograd compares and multiplies the same few sizes for every op, at 50 us each time."""
 
-    wrap_int, add, sub, mul = map(_remembered, ("wrap_int", "add", "sub", "mul"))
+    wrap_int, wrap_bool = map(_remembered, ("wrap_int", "wrap_bool"))
+    add, sub, mul = map(_remembered, ("add", "sub", "mul"))
     int_floordiv, mod = map(_remembered, ("int_floordiv", "mod"))
     eq, ne, lt, le, gt, ge = map(_remembered, ("eq", "ne", "lt", "le", "gt", "ge"))
     sym_min, sym_max = map(_remembered, ("sym_min", "sym_max"))
@@ -73,6 +74,7 @@ class _Replacements(dict[Any, Any]):
 
     def __init__(self) -> None:
         self.readers: list[_RememberingNode] = []
+        self.nodes: dict[Any, _RememberingNode] = {}  # one for each formula
 
     def __setitem__(self, symbol: Any, formula: Any) -> None:
         if self.get(symbol) != formula:
@@ -96,3 +98,11 @@ def remembering(node: Any) -> Any:
     if type(node) is SymNode and node.shape_env:
         node.__class__ = _RememberingNode
     return node
+
+
+def _interned(node: Any) -> Any:
+    """Equal results are one node, so what was worked out in one layer serves the next."""
+    if type(remembering(node)) is not _RememberingNode:
+        return node
+    nodes = node.shape_env.replacements.nodes
+    return nodes.setdefault((node.pytype, node._expr, node.constant), node)

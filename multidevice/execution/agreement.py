@@ -22,6 +22,7 @@ from shardfuse.errors import CommunicationError, InputError
 from shardfuse.ir.formats.serialization import checksum
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.transforms.repeats import Repeat
 from shardfuse.launch.communicator import Communicator
 from shardfuse.launch.control.flight_recorder import CallRecord, Describe
 from shardfuse.launch.control.tally import PRIME, place_weights, rank_weight
@@ -81,10 +82,8 @@ class Agreement:
         listing, replicas, self._numbered, _, self._order = of
         self._listing, self._replicas = listing, replicas
         self._counter = of.counter or listing.digest
-        text = "\n".join([*facts, listing.digest, of.order.digest if of.order else "", plan])
-        self._key = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) + listing.constants
         self._weight = rank_weight(job.rank(), range(job.size()))
-        self._share = self._weight * self._key % PRIME
+        self._share = self._weight * self._key(listing) % PRIME
         self._has_values = replicas is not None or listing.takes_numbers
 
     def check(self, inputs: Sequence[Any]) -> None:
@@ -96,6 +95,11 @@ class Agreement:
             self._check_values(inputs, share)
         elif not self._agrees(share % PRIME, self._call):
             self._find_cause(inputs, {})
+
+    def _key(self, listing: Listing) -> int:
+        order = self._order.digest if self._order else ""
+        text = "\n".join([*self._facts, listing.digest, order, self._plan])
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) + listing.constants
 
     def _check_values(self, inputs: Sequence[Any], share: int) -> None:
         listing, replicas, history = self._listing, self._replicas, self._history
@@ -110,8 +114,9 @@ class Agreement:
 
     def _find_cause(self, inputs: Sequence[Any], sketches: dict[str, Any]) -> None:
         """Returns if the replicas differ only by rounding."""
+        whole = self._listing.whole
         own = {
-            "key": (self._key + self._listing.numbers(inputs)) % PRIME,
+            "key": (self._key(whole) + whole.numbers(inputs)) % PRIME,
             "noted": sum(self._history.noted),
             "serials": [getattr(inputs[position], _SERIAL, 0) for position, _ in self._numbered],
             "sketches": sketches,
@@ -142,7 +147,7 @@ class Agreement:
 
     def _unordered(self, inputs: Sequence[Any]) -> str:
         kinds = sorted(fact.partition(" is ")[2] for fact in self._facts)
-        return checksum([kinds, self._listing.unordered(inputs)])
+        return checksum([kinds, self._listing.whole.unordered(inputs)])
 
     def _reports(self, own: dict[str, Any]) -> list[Any]:
         """Every rank's, unless one has failed or is doing something else."""
@@ -162,7 +167,7 @@ class Agreement:
 
     def _raise_difference(self, inputs: Sequence[Any], other: int) -> NoReturn:
         lines: list[_Line] = [(fact, "", _SAME_SHAPES) for fact in self._facts]
-        for op, source in self._listing.lines(inputs):
+        for op, source in self._listing.whole.lines(inputs):
             lines.append((f"it runs {op}", f" at {source}", _SAME_OPS))
         lines += (
             ((f"it reads {x}", "", _SAME_OPS) for x in self._order.names) if self._order else ()
@@ -190,8 +195,16 @@ class Agreement:
 class Agreements:
     """Those of one Fusion. `origin` is its last line."""
 
-    def __init__(self, job: Communicator, fusion: Fusion, origin: str, order: Order | None) -> None:
+    def __init__(
+        self,
+        job: Communicator,
+        fusion: Fusion,
+        origin: str,
+        order: Order | None,
+        repeats: Sequence[Repeat],
+    ) -> None:
         self._job, self._fusion, self._origin, self._order = job, fusion, origin, order
+        self._repeats = repeats
 
     def on(self, plan: GlobalPlan, arguments: Arguments, mode: str) -> Agreement:
         lines, origin, facts = user_lines(sys._getframe(), most=1), self._origin, arguments.facts
@@ -209,7 +222,7 @@ class Agreements:
 
     @cached_property
     def _parts(self) -> _Parts:
-        found = replicas_of(self._fusion, rank := self._job.rank())
+        found = replicas_of(self._fusion, rank := self._job.rank(), self._repeats)
         given = zip(itertools.count(), self._fusion.inputs(), place_weights())
         numbered = [
             (position, weight * rank_weight(rank, value.mesh.ranks) % PRIME)
@@ -217,7 +230,7 @@ class Agreements:
             if isinstance(value, TensorView) and value.mesh is not None
         ]
         replicas = Replicas(found, rank) if found else None
-        return _Parts(Listing(self._fusion), replicas, numbered, order=self._order)
+        return _Parts(Listing(self._fusion, self._repeats), replicas, numbered, order=self._order)
 
 
 def agree(job: Communicator, purpose: str, facts: Sequence[str]) -> None:

@@ -18,6 +18,7 @@ from shardfuse.ir.formats.printer import print_fusion
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import layout_of
 from shardfuse.ir.ops.attrs import SeedAttrs
+from shardfuse.ir.transforms.repeats import Repeat
 from shardfuse.launch.communicator import Communicator
 from shardfuse.multidevice.cluster import nominal_cluster
 from shardfuse.multidevice.diagnostics.dumps import fusion_arguments, launch_parameters
@@ -94,7 +95,10 @@ class _Agreed:
 
 
 class Executor:
-    """Given a SegmentedFusion, it runs those groups, and neither propagates nor decomposes."""
+    """Given a SegmentedFusion, it runs those groups, and neither propagates nor decomposes.
+
+    With `repeats`, the Fusion is folded.
+    """
 
     def __init__(
         self,
@@ -104,18 +108,19 @@ class Executor:
         segmenter_options: SegmentCandidateFinderOptions | None = None,
         plan_options: PlanOptions | None = None,
         order: Order | None = None,
+        repeats: Sequence[Repeat] = (),
     ) -> None:
         # A front end that gives options runs this as one program of a call.
         self._asked, self._is_whole_call = plan_options or PlanOptions(), plan_options is None
         fetched = {place for place, _ in self._asked.handoffs.fetched}
-        self._planner = planner = Planner(source, segmenter_options, fetched)
+        self._planner = planner = Planner(source, segmenter_options, fetched, repeats)
         own = Communicator.instance if planner.meshes else Communicator.of_one
         self._communicator = communicator = communicator or own()
         self._dry_run = communicator if isinstance(communicator, DryRun) else None
         self._choose_backend = choose_backend
         self._is_shared = len({rank for mesh in planner.meshes for rank in mesh.ranks}) > 1
         self._has_peers = self._is_shared and self._dry_run is None and not self._asked.is_errand
-        self._agreements = Agreements(communicator, planner.fusion, planner.origin, order)
+        self._agreements = Agreements(communicator, planner.fusion, planner.origin, order, repeats)
         inputs = list(enumerate(planner.fusion.inputs()))
         self._static = [n for n, value in inputs if is_static_input(value)]
         self._varying = [
@@ -203,7 +208,7 @@ class Executor:
         """Plans without compiling, running, or waiting for another rank."""
         return self.rehearse(inputs, known, None)[0]
 
-    @collector_paused()
+    @collector_paused(sweeps=False)
     def rehearse(
         self, inputs: Sequence[object], known: KnownSizes, courier: Rehearsal | None
     ) -> tuple[Plan, GlobalPlan]:
@@ -237,7 +242,7 @@ class Executor:
         """Those of the latest call; none if there was none yet, or the Fusion has no mesh."""
         if self.latest is None or not self._planner.meshes:
             return []
-        layouts = [layout_of(tensor) for tensor in self.latest.plan.propagated.returned()]
+        layouts = [layout_of(tensor) for tensor in self.latest.plan.returned]
         if not any(1 in mesh.shape for mesh in self._planner.meshes):
             return list(map(Sharding, layouts))
         widened = widened_output_layouts(self._planner.fusion, self.latest.binding.sizes)
@@ -282,7 +287,7 @@ class Executor:
         plan_options = self._plan_options(request.arguments.device, request.options)
         return self._planner.plan(request.arguments.sizes, plan_options, request.dump)
 
-    @collector_paused()
+    @collector_paused(sweeps=False)
     def _prepare(self, inputs: Sequence[object], how: How, key: Key) -> BoundCall:
         device, switches, known, _ = how
         planner = self._planner

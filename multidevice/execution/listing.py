@@ -1,5 +1,7 @@
 """A Fusion's ops and numbers, in a form that is the same on all ranks that compute the same."""
 
+from __future__ import annotations
+
 import re
 import zlib
 from collections import Counter
@@ -14,6 +16,7 @@ from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.ops.attrs import ForeignAttrs
+from shardfuse.ir.transforms.repeats import Repeat, written_out
 from shardfuse.launch.control.tally import PRIME, place_weights
 
 # In the arguments of a call to torch: which GPU, and where an object lies.
@@ -41,15 +44,17 @@ class Listing:
     in a call that was refused.
     """
 
-    def __init__(self, fusion: Fusion) -> None:
-        self._exprs = fusion.exprs()
+    def __init__(self, fusion: Fusion, repeats: Sequence[Repeat] = ()) -> None:
+        self._fusion, self._repeats, self._exprs = fusion, repeats, fusion.exprs()
         given = list(enumerate(fusion.inputs()))
         self._positions = {value: n for n, value in given if isinstance(value, Scalar)}
         self._names: dict[Val, str] = {x: f"input {n}" for n, x in given if x.is_tensor()}
         made = (value for expr in self._exprs for value in expr.outputs)
         self._names |= {value: f"value {n}" for n, value in enumerate(made)}
         self._returned = f"return {', '.join(self._names[x] for x in fusion.outputs())}"
-        self.digest = checksum([*(self._text(expr, None) for expr in self._exprs), self._returned])
+        texts = [self._text(expr, None) for expr in self._exprs]
+        folded = [(repeat.inputs, repeat.outputs) for repeat in repeats]
+        self.digest = checksum([*texts, self._returned, *folded])
         weights: Counter[Val] = Counter()
         operands = (value for expr in self._exprs for value in expr.inputs)
         for value, weight in zip(filter(self._is_number, operands), place_weights(), strict=False):
@@ -57,6 +62,11 @@ class Listing:
         self._weights = [(x, weights.pop(x)) for x in self._positions if x in weights]
         self.constants = sum(n * _code(self._number(x, ())) for x, n in weights.items()) % PRIME
         self.takes_numbers = bool(self._weights)
+
+    @cached_property
+    def whole(self) -> Listing:
+        """With all its layers, as ranks that differ may not have folded the same ones."""
+        return Listing(written_out(self._fusion, self._repeats)) if self._repeats else self
 
     def numbers(self, inputs: Sequence[Any]) -> int:
         """What the scalar inputs add to `constants`."""

@@ -19,8 +19,10 @@ from shardfuse.ir.formats.serialization import digest
 from shardfuse.ir.graph.computed_sizes import inputs_of
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import check_sharding
+from shardfuse.ir.graph.tensor_view import TensorView
 from shardfuse.ir.ops import ASSIGN, SEED
 from shardfuse.ir.transforms.concretize import concretize
+from shardfuse.ir.transforms.repeats import Repeat
 from shardfuse.ir.transforms.root_domain import with_plain_views
 from shardfuse.limits import MAX_OPS, MAX_TENSOR_RANK, check_limit, check_mesh_size
 from shardfuse.multidevice.decomposition.experts import busiest_row_counts, even_row_counts
@@ -109,10 +111,11 @@ class Planner:
         source: Fusion | SegmentedFusion,
         segmenter_options: SegmentCandidateFinderOptions | None,
         fetched: Collection[int] = (),
+        repeats: Sequence[Repeat] = (),
     ) -> None:
-        self._source, self._fetched = source, fetched
+        self._source, self._fetched, self._repeats = source, fetched, repeats
         self._segmenter_options = segmenter_options or SegmentCandidateFinderOptions()
-        _check_limits(given := source if isinstance(source, Fusion) else source.fusion)
+        _check_limits(given := source if isinstance(source, Fusion) else source.fusion, repeats)
         self.fusion = with_plain_views(given)
         # The user's line by which reports name this fusion.
         self.origin = next((expr.source for expr in reversed(given.exprs())), "no op")
@@ -154,14 +157,17 @@ class Planner:
             if planned.plan_options == plan_options and planned.plan.serves(sizes):
                 return planned
         dump("python_definition", partial(python_definition, self._source))
-        dump("fusion_ir_original", partial(print_fusion, self.fusion))
+        notes = "".join(f"{repeat}\n" for repeat in self._repeats)
+        dump("fusion_ir_original", lambda: notes + print_fusion(self.fusion))
         if isinstance(self._source, Fusion):
             verify = read_options().verify
             with progress("planning"):
-                plan = GlobalPlan.make(self.fusion, sizes, plan_options, dump, verify)
+                plan = GlobalPlan.make(
+                    self.fusion, sizes, plan_options, dump, verify, self._repeats
+                )
         else:
             plan = GlobalPlan.following(self._source)
-            dump("fusion_ir", partial(print_fusion, plan.propagated))
+            dump("fusion_ir", partial(print_fusion, plan.segmented.fusion))
         dump("segmented_fusion", plan.segmented.__str__)
         return Planned(plan, plan_options)
 
@@ -206,16 +212,19 @@ class Planner:
         return segmented
 
     def _check_shardings(self) -> None:
+        checked: dict[object, TensorView] = {}  # layers' weights share their forms
         for tensor in self.fusion.tensors():
-            self.fusion.require(check_sharding(tensor))
+            if checked.setdefault(tensor.form or tensor, tensor) is tensor:
+                self.fusion.require(check_sharding(tensor))
 
     def _rules(self, options: Options) -> SegmentCandidateFinderOptions:
         chosen = self._segmenter_options
         return replace(chosen, rules_off=options.rules_off.union(chosen.rules_off))
 
 
-def _check_limits(fusion: Fusion) -> None:
-    check_limit("the fusion", len(fusion.recorded), MAX_OPS, "ops", "cut it into several")
+def _check_limits(fusion: Fusion, repeats: Sequence[Repeat]) -> None:
+    count = len(fusion.recorded) + sum(repeat.left_out * repeat.ops for repeat in repeats)
+    check_limit("the fusion", count, MAX_OPS, "ops", "cut it into several")
     for tensor in fusion.tensors():
         check_limit(tensor.name, tensor.ndim, MAX_TENSOR_RANK, "dimensions", "merge some of them")
         if tensor.mesh is not None:

@@ -15,6 +15,8 @@ from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Layout, layout_of
 from shardfuse.ir.graph.tensor_view import TensorView
+from shardfuse.ir.graph.values import Val
+from shardfuse.ir.transforms.repeats import Repeat
 from shardfuse.launch.control.tally import PRIME, place_weights, rank_weight
 from shardfuse.runtime.torch_private import FakeTensor
 
@@ -67,12 +69,19 @@ class Replicas:
         ]
 
 
-def replicas_of(fusion: Fusion, rank: int) -> list[Replica]:
+def replicas_of(fusion: Fusion, rank: int, repeats: Sequence[Repeat] = ()) -> list[Replica]:
     """An input with no mesh must be the same on all ranks of the Fusion's meshes."""
     meshes = {tensor.mesh for tensor in fusion.tensors() if tensor.mesh is not None}
     everyone, found = sorted({member for mesh in meshes for member in mesh.ranks}), []
-    for position, value in enumerate(fusion.inputs()):
-        if not isinstance(value, TensorView) or (source := _first_read(value)) is None:
+    inputs = fusion.inputs()
+    # A folded Fusion reads only its first layers' inputs.
+    read_as = {
+        n: inputs[places[0]] for repeat in repeats for places in repeat.inputs for n in places
+    }
+    for position, value in enumerate(inputs):
+        if not isinstance(value, TensorView):
+            continue
+        if (source := _first_read(read_as.get(position, value))) is None:
             continue
         subject = f"input {position}, first read at {source},"
         if value.mesh is None:
@@ -99,7 +108,7 @@ def has_copies(layout: Layout) -> bool:
     return len(holders(layout, layout.mesh.ranks[0])) > 1
 
 
-def _first_read(value: TensorView) -> str | None:
+def _first_read(value: Val) -> str | None:
     """The line. Memory that is only filled, by us or by torch's random ops, may hold anything."""
     writes = [use for use in value.consumers if use.op is ops.ASSIGN and use.inputs[1] is value]
     reads = (use for use in value.consumers if use not in writes)

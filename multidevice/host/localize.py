@@ -1,6 +1,7 @@
 """Turns a compute group into the mesh-free Fusion that one rank runs on its shards."""
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 
 from shardfuse.codegen.lowering.indexing import at_positions
@@ -10,7 +11,7 @@ from shardfuse.ir.graph.builder import Builder
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.layout import Form, form_of, layout_of
 from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results, tensors, viewed
-from shardfuse.ir.graph.values import Expr, Val
+from shardfuse.ir.graph.values import Expr, Scalar, Val
 from shardfuse.ir.mesh import Coordinates
 from shardfuse.ir.ops.attrs import (
     NO_ATTRS,
@@ -27,6 +28,7 @@ from shardfuse.ir.ops.shapes import Domain, Reduced
 from shardfuse.ir.tiling import LocalLevel, Tiling, held_before, local_length, source_position
 from shardfuse.ir.transforms.rewrite import copy_value
 from shardfuse.multidevice.host.join import Join
+from shardfuse.runtime.scheduling.lowered import form_of_value, wiring
 from shardfuse.segmenter import SegmentedGroup
 
 
@@ -42,6 +44,7 @@ class Localizer:
         self._sharers = Counter(map(viewed, dict.fromkeys(whole.returned())))
         self._boundary = Fusion(whole.container.fork())
         self._domains: dict[Form, Domain] = {}
+        self._numbers: dict[Hashable, int] = {}  # the same for equal forms
 
     def holds(self, value: Val) -> bool:
         return not isinstance(value, TensorView) or self._rank in (value.mesh or ())
@@ -51,6 +54,28 @@ class Localizer:
         shard = fusion.new_tensor(tensor.data_type, self._domain(tensor), tensor.name)
         shard.is_host_scalar = tensor.is_host_scalar
         return shard
+
+    def another(self, shard: TensorView, name: str | None) -> TensorView:
+        return self._boundary.new_tensor(shard.data_type, shard.extents, name)
+
+    def form(self, group: SegmentedGroup) -> tuple[Hashable, list[TensorView]]:
+        """All that `localize` reads of it but which tensors it has, and then those tensors."""
+        uses = [value for expr in group.exprs for value in expr.inputs + expr.outputs]
+        scalars = [(n, form_of_value(x)) for n, x in enumerate(uses) if type(x) is Scalar]
+        links, own = wiring([*tensors(uses), *group.outputs])
+        exprs = [(x.op, x.attrs, x.source, len(x.inputs)) for x in group.exprs]
+        return (links, *exprs, *scalars, *map(self._form, own)), own
+
+    def _form(self, tensor: TensorView) -> Hashable:
+        if (number := self._numbers.get(form := form_of(tensor))) is None:
+            parts = tensor.logical_shape, form.layout, form.reductions
+            number = self._numbers[form] = self._numbers.setdefault(parts, len(self._numbers))
+        if not tensor.is_global and tensor not in self._returned:
+            return number, tensor.data_type
+        holder, output = viewed(tensor), self._returned.get(tensor)
+        is_shared = holder.producer is None or self._sharers[holder] > 1
+        roles = tensor in self._updated, tensor in self._outputs, output and (output.pins_ops,)
+        return number, tensor.data_type, tensor.is_host_scalar, is_shared, roles
 
     def localize(self, group: SegmentedGroup) -> Fusion:
         whole, fusion = group.as_fusion(), Fusion(self._boundary.container)

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 
 from shardfuse.codegen.lowering.indexing import Placement
 from shardfuse.dump import NO_DUMPS, Dumper
 from shardfuse.ir.extent import Shape, substitute
-from shardfuse.ir.formats.printer import print_math
 from shardfuse.ir.graph.fusion import Fusion
 from shardfuse.ir.graph.loops import Loop, loop_at
 from shardfuse.ir.graph.tensor_view import TensorView, operands, results, tensors
@@ -24,6 +22,7 @@ from shardfuse.ir.ops import (
     OF_LOOPS,
 )
 from shardfuse.multidevice.handoffs import Tag
+from shardfuse.multidevice.host.compute import Computations
 from shardfuse.multidevice.host.handing import (
     only_in_microbatches,
     with_fetches_in_tasks,
@@ -46,12 +45,11 @@ from shardfuse.multidevice.host.in_flight import with_waits
 from shardfuse.multidevice.host.join import Join
 from shardfuse.multidevice.host.lifetimes import with_frees
 from shardfuse.multidevice.host.localize import Localizer
-from shardfuse.multidevice.host.verify import verify_local, verify_program
+from shardfuse.multidevice.host.verify import verify_program
 from shardfuse.multidevice.plan_options import PlanOptions
 from shardfuse.multidevice.resharding.communication import Communication
 from shardfuse.runtime.scheduling.failures import can_fail, raises_on_host
-from shardfuse.runtime.scheduling.lowered import Lowered
-from shardfuse.runtime.scheduling.schedule import schedule
+from shardfuse.runtime.scheduling.schedule import Schedule
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 from shardfuse.segmenter import SegmentCandidateFinderOptions, SegmentedFusion, SegmentedGroup
 from shardfuse.segmenter.groups import COMMUNICATION
@@ -99,7 +97,7 @@ def project(
     ordered = with_frees(with_fetches_in_tasks(steps, repeated), kept)
     program = HostProgram(
         tuple(inputs), (*ordered, *at_end), tuple(outputs), tuple(updated), bool(asked),
-        plan_options.internal, plan_options.donated, projector.sources,
+        plan_options.internal, plan_options.donated, projector.computations.sources,
     )  # fmt: skip
     if verify:
         verify_program(program, segmented)
@@ -125,9 +123,8 @@ class _Projector:
         self.localizer = Localizer(whole, rank)
         # By name, the shards that this rank has so far.
         self.views: dict[str, View] = {}
-        self.sources: dict[str, str] = {}
-        self._rank, self._tags, self._dump, self._verify = rank, tags, dump, verify
-        self._schedule = partial(schedule, options=options, log=log, lowered=Lowered())
+        self.computations = Computations(self.localizer, self.views, options, log, dump, verify)
+        self._rank, self._tags = rank, tags
 
     def block(self, groups: Iterable[SegmentedGroup], depth: int, verdicts: Verdicts) -> list[Step]:
         """The steps of groups that lie in `depth` loops or more."""
@@ -167,7 +164,7 @@ class _Projector:
         if expr.op in OF_LOOPS:
             return self._of_loop(expr) if localizer.holds(expr.outputs[0]) else []
         if group.scheduler != COMMUNICATION:
-            return self._computing(localizer.localize(group))
+            return self._computing(self.computations.of_group(group))
         communication = Communication.of(expr, self._rank)
         if self._rank not in communication.team:
             return []
@@ -193,15 +190,11 @@ class _Projector:
         if view.placement.is_row_major(view.tensor.extents):
             return [Carry(buffer, view)]
         copying = self.localizer.copying(value)
-        return [*self._computing(copying), Carry(buffer, self.views[copying.outputs()[0].name])]
+        steps = self._computing(self.computations.of_local(copying))
+        return [*steps, Carry(buffer, self.views[copying.outputs()[0].name])]
 
-    def _computing(self, local: Fusion) -> Sequence[Step]:
-        self._dump("fusion_ir_presched", partial(print_math, local))
-        if self._verify:
-            verify_local(local)
-        self.sources.update({expr.outputs[0].name: expr.source for expr in local.recorded})
-        placements = {x.name: self.views[x.name].placement for x in tensors(local.inputs())}
-        steps, made = self._schedule(local, placements)
+    def _computing(self, schedule: Schedule) -> Sequence[Step]:
+        steps, made = schedule
         self.views |= {view.tensor.name: view for view in made}
         return steps
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 from shardfuse.codegen.lowering.indexing import Placements
 from shardfuse.codegen.lowering.lower import NotOneKernel, lower
@@ -15,14 +14,13 @@ from shardfuse.segmenter.options import Refusal
 
 
 class Lowered:
-    """What has been made for the Fusions of one program, by their forms.
+    """The kernels that have been made for the Fusions of one program, by their forms.
 
     Each entry also has the tensors of the first that had its form, in the order of `wiring`.
     """
 
     def __init__(self) -> None:
         self.kernels: dict[Hashable, tuple[Kernel | Refusal, list[TensorView]]] = {}
-        self.schedules: dict[Hashable, tuple[Any, list[TensorView]]] = {}
         self._numbers: dict[Hashable, int] = {}
 
     def number(self, description: Hashable) -> int:
@@ -36,13 +34,13 @@ def wiring(uses: Iterable[TensorView]) -> tuple[tuple[int, ...], list[TensorView
     return tuple([places.setdefault(x, len(places)) for x in uses]), list(places)
 
 
-def form_of_expr(expr: Expr) -> Hashable:
+def _form_of_expr(expr: Expr) -> Hashable:
     """All but which tensors it has."""
-    values = map(_form_of_value, (*expr.inputs, *expr.outputs))
+    values = map(form_of_value, (*expr.inputs, *expr.outputs))
     return expr.op, expr.attrs, expr.source, len(expr.inputs), *values
 
 
-def _form_of_value(value: Val) -> Hashable:
+def form_of_value(value: Val) -> Hashable:
     """The name of a constant, a size or an input says what it is."""
     if isinstance(value, TensorView):
         return value.data_type, value.extents
@@ -90,7 +88,7 @@ class Lowerer:
     def _form(self, expr: Expr) -> tuple[int, list[TensorView]]:
         """A number for all that lowering reads of it; and its tensors, each with its buffer."""
         if (known := self._forms.get(expr)) is None:
-            parts, used = [form_of_expr(expr)], []
+            parts, used = [_form_of_expr(expr)], []
             for tensor in (x for x in (*expr.inputs, *expr.outputs) if isinstance(x, TensorView)):
                 at = self._placements[tensor]
                 parts.append((at.strides, at.offset, at.buffer.data_type, at.buffer.extents))

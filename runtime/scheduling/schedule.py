@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
 from shardfuse.codegen.lowering.indexing import Placement, Placements
 from shardfuse.codegen.lowering.lower import stored_tensors
 from shardfuse.ir import ops
 from shardfuse.ir.graph.fusion import Fusion
-from shardfuse.ir.graph.tensor_view import TensorView, involved, operands, results, tensors
+from shardfuse.ir.graph.tensor_view import TensorView, operands, results
 from shardfuse.ir.graph.values import Expr
 from shardfuse.runtime.scheduling.failures import can_fail
-from shardfuse.runtime.scheduling.lowered import Lowered, Lowerer, form_of_expr, wiring
+from shardfuse.runtime.scheduling.lowered import Lowered, Lowerer
 from shardfuse.runtime.scheduling.prepare import prepare
 from shardfuse.runtime.scheduling.steps import Alloc, Launch, LibraryCall, View
 from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
@@ -48,37 +47,6 @@ class Schedulers:
 
 
 def schedule(
-    fusion: Fusion,
-    inputs: Mapping[str, Placement],
-    options: SegmentCandidateFinderOptions,
-    log: Log | None,
-    lowered: Lowered | None = None,
-) -> Schedule:
-    """A Fusion that is like an earlier one of `lowered` takes its steps, with its own tensors."""
-    lowered, exprs = lowered or Lowered(), [x for x in fusion.exprs() if not x.is_scalar]
-    given = [(x, inputs.get(x.name) or Placement.dense(x)) for x in tensors(fusion.inputs())]
-    uses = [x for tensor, at in given for x in (tensor, at.buffer)]
-    links, own = wiring([*uses, *(x for expr in exprs for x in involved(expr)), *fusion.outputs()])
-    placed = ((at.strides, at.offset, at.buffer.data_type, at.buffer.extents) for _, at in given)
-    key = links, *placed, *(lowered.number(form_of_expr(expr)) for expr in exprs)
-    if key not in lowered.schedules or log is not None:
-        lowered.schedules[key] = _schedule(fusion, inputs, options, log, lowered), own
-        return cast(Schedule, lowered.schedules[key][0])
-    (steps, outputs), first = lowered.schedules[key]
-    counterparts = dict(zip(first, own, strict=True))
-    names = {theirs.name: ours.name for theirs, ours in counterparts.items()}
-
-    def renamed(tensor: TensorView) -> TensorView:
-        """A rewrite may have copied the first one's tensors, or added some."""
-        if tensor not in counterparts:
-            made = fusion.new_tensor(tensor.data_type, tensor.extents, names.get(tensor.name))
-            counterparts[tensor], names[tensor.name] = made, made.name
-        return counterparts[tensor]
-
-    return [step.renamed(renamed) for step in steps], [view.renamed(renamed) for view in outputs]
-
-
-def _schedule(
     fusion: Fusion,
     inputs: Mapping[str, Placement],
     options: SegmentCandidateFinderOptions,

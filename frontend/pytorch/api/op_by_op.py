@@ -13,7 +13,8 @@ from torch.nn import Parameter
 
 from shardfuse.frontend.pytorch.api.kinds import Kind, as_plain
 from shardfuse.frontend.pytorch.compiler.function import specs_by_leaf
-from shardfuse.frontend.pytorch.compiler.program import Ports, Program
+from shardfuse.frontend.pytorch.compiler.ports import Ports
+from shardfuse.frontend.pytorch.compiler.program import Program
 from shardfuse.frontend.pytorch.graph.nodes import CaptureError
 from shardfuse.frontend.pytorch.graph.trees import Flattener
 from shardfuse.frontend.pytorch.placed import is_dtensor

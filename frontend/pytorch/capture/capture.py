@@ -212,8 +212,8 @@ class _Run:
             return other
 
     def _finished(self, made: Capture) -> Capture:
-        values = (value for node in self.recording.nodes for value in node.results if value)
-        made.symbols.settle(size for value in values for size in value.shape)
+        shapes = {id(y.shape): y.shape for node in self.recording.nodes for y in node.results if y}
+        made.symbols.settle(size for shape in shapes.values() for size in shape)
         made.lifted, made.held_numbers = self._lifted(), self._inputs.held_numbers
         made.assumptions = list(self._masks.assumptions)
         made.absent_attributes = sorted(self._tracer.missed_attributes)

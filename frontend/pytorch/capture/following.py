@@ -32,9 +32,11 @@ from shardfuse.frontend.pytorch.torch_private import (
 from shardfuse.runtime.torch_private import FakeTensor, assert_async
 
 _tensor: Any = Tensor
+_outside_dynamo: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 # What the paths of a parallelized module, and of a compiled method's, begin with.
 _ROOT = re.compile(r"^(module|self)(\.|$)")
 _ATTRIBUTES = re.compile(r"\w+(\.[\w.\[\]]+)?")
+_CALLBACKS = {FunctionType, MethodType}
 _DEVICE = torch.ops.prim.device.default
 _NEED_REAL_TENSORS: dict[Any, str] = {
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), "prints a tensor"),
@@ -111,6 +113,10 @@ class FollowedRecording(Recording):
     ) -> Any:
         if op is _DEVICE and type(args[0]) is FakeTensor:  # two of three calls ask for that
             return args[0].device
+        return self._dispatch(op, args, kwargs)
+
+    @_outside_dynamo
+    def _dispatch(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         with disable_torch_function():  # in a backward its modes are on, and would see each size
             if not self._tracer.is_following:
                 return self.dispatch(op, args, kwargs)
@@ -152,7 +158,7 @@ class StandIns(TorchFunctionMode):
         if function is torch.autograd.grad:  # hooks and Functions run inside it
             with self:
                 return unannounced(function)(*arguments, **named)
-        if any(type(x) in (FunctionType, MethodType) for x in (*arguments, *named.values())):
+        if not _CALLBACKS.isdisjoint(map(type, (*arguments, *named.values()))):
             return function(*arguments, **named)
         result = _unfollowed(
             self._tracer, _WITH_SYMBOLS.get(function, function), *arguments, **named
@@ -163,9 +169,9 @@ class StandIns(TorchFunctionMode):
         return args[0] if args and result is arguments[0] else result
 
     def _replaced(self, given: Any) -> Any:
-        if type(given) in (list, tuple):
-            return type(given)(map(self._replaced, given))
-        if type(given) is dict:
+        if (kind := type(given)) in (list, tuple):
+            return kind([x if type(x) is int else self._replaced(x) for x in given])
+        if kind is dict:
             return {key: self._replaced(value) for key, value in given.items()}
         is_real = isinstance(given, Tensor) and not is_functorch_wrapper(given)
         return self._recording.fake(given) if is_real else given

@@ -39,21 +39,22 @@ class Precedents:
         self._forms_by_id: dict[int, tuple[torch.Tensor, Value]] = {}
 
     def run(self, op: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        if op.namespace not in ("aten", "prims"):  # a user's shape function may read anything
-            return op(*arguments, **named)
-        try:
-            settings = torch.get_default_dtype(), torch.is_inference_mode_enabled()
-            key = op, settings, tuple(named), self._key([*arguments, *named.values()])
-        except _NoForm:
-            return op(*arguments, **named)
-        if key in self._results:
+        if (key := self._key_of_call(op, arguments, named)) in self._results:
             return self._another(self._results[key])
         result = op(*arguments, **named)
-        if all(map(_has_form, result if isinstance(result, list | tuple) else [result])):
+        made = result if isinstance(result, list | tuple) else [result]
+        if key is not None and all(map(_has_form, made)):
             self._results[key] = self._another(result)  # the function may reshape its own in place
         return result
 
+    def find(self, op: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        """What `run` would return, if it need not run the op; or else None."""
+        earlier = self._results.get(self._key_of_call(op, arguments, named))
+        return None if earlier is None else self._another(earlier)
+
     def value_like(self, tensor: torch.Tensor) -> Value:
+        if (known := self._forms_by_id.get(id(tensor))) is not None:
+            return Value(known[1].shape, known[1].dtype)
         model = self._form(tensor) if _has_form(tensor) else self._first_like(tensor)
         return Value(model.shape, model.dtype)
 
@@ -61,15 +62,26 @@ class Precedents:
         """For one that has been reshaped in place."""
         self._forms_by_id.pop(id(tensor), None)
 
+    def _key_of_call(self, op: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        if op.namespace not in ("aten", "prims"):  # a user's shape function may read anything
+            return None
+        settings = torch.get_default_dtype(), torch.is_inference_mode_enabled()
+        try:
+            return id(op), settings, *named, *map(self._key, (*arguments, *named.values()))
+        except _NoForm:
+            return None
+
     def _key(self, given: Any) -> Any:
+        if (known := self._forms_by_id.get(id(given))) is not None:
+            return known[1]
         if (kind := type(given)) in _PLAIN:
             return kind, given
-        if _has_form(given):
-            return self._form(given), given.is_conj(), given.is_neg()
         if kind in _SYMBOLS:
             return given.node.expr
         if isinstance(given, list | tuple):
             return tuple(map(self._key, given))
+        if _has_form(given):
+            return self._form(given)
         raise _NoForm
 
     def _form(self, tensor: Any) -> Value:
@@ -77,7 +89,8 @@ class Precedents:
             # torch makes its results' sizes afresh, and this is the first place to meet them.
             sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
             formulas = (x if type(x) is int else remembering(x.node).expr for x in sizes)
-            if (key := (tensor.dtype, tensor.fake_device, *formulas)) not in self._forms:
+            kind = tensor.dtype, tensor.fake_device, tensor.is_conj(), tensor.is_neg()
+            if (key := (kind, *formulas)) not in self._forms:
                 self._forms[key] = self._first_like(tensor)
             self._forms_by_id[id(tensor)] = tensor, self._forms[key]
         return self._forms_by_id[id(tensor)][1]
@@ -87,7 +100,7 @@ class Precedents:
         return Value(shape, tensor.dtype)
 
     def _another(self, result: Any) -> Any:
-        if isinstance(result, list | tuple):
+        if type(result) is not FakeTensor:
             return type(result)(map(self._another, result))
         made = another_fake(result)
         self._forms_by_id[id(made)] = made, self._form(result)

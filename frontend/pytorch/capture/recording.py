@@ -21,9 +21,9 @@ from shardfuse.frontend.pytorch.graph.nodes import CaptureError, Node, Value, na
 from shardfuse.frontend.pytorch.graph.symbols import Symbols
 from shardfuse.frontend.pytorch.lowering.rules import RULES
 from shardfuse.frontend.pytorch.torch_private import (
+    BareDispatchMode,
     DataDependentOutputException,
     DynamicOutputShapeException,
-    TorchDispatchMode,
     UnsupportedOperatorException,
     can_decompose,
     current_autograd_node,
@@ -36,7 +36,7 @@ from shardfuse.frontend.pytorch.torch_private import (
 )
 from shardfuse.runtime.torch_private import FakeTensor, tree_leaves
 from shardfuse.segmenter.regions import RECOMPUTED
-from shardfuse.stack import calling_line, in_module, with_note
+from shardfuse.stack import calling_line, in_module, module_of, with_note
 
 aten = torch.ops.aten
 _NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
@@ -48,7 +48,7 @@ class _NoRule(Exception):
     """A decomposition reached an op with no rule, so the op that it began with is kept whole."""
 
 
-class Recording(TorchDispatchMode):
+class Recording(BareDispatchMode):
     """`stand_in` makes a fake tensor for a real one that the function finds by itself.
 
     With no `readings`, the graph may not break.
@@ -72,6 +72,7 @@ class Recording(TorchDispatchMode):
         self._contents: dict[int, tuple[torch.Tensor, Contents]] = {}
         self._fakes: dict[int, torch.Tensor] = {}
         self._forward_lines: dict[int, str] = {}
+        self._line = cache(in_module)  # most lines have several ops
         self._is_decomposing = False
         self._row_major: set[Contents] = set()  # in eager too, whatever the arguments' strides
 
@@ -155,6 +156,8 @@ class Recording(TorchDispatchMode):
         )
 
     def dispatch(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if (repeated := self._repeated(op, args, kwargs or {})) is not None:
+            return repeated
         if _is_question(op):
             return op(*args)
         if name_of(op) in ("lift_fresh", "lift_fresh_copy"):
@@ -170,6 +173,14 @@ class Recording(TorchDispatchMode):
                 f"{error.func} at {self.line()} cannot tell its result's shape without running; "
                 "give it torch.library.register_fake, or call it outside the compiled function"
             ) from None
+
+    def _repeated(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The short way for most ops of a later layer: its result, or None."""
+        result = self._precedents.find(op, args, kwargs) if _is_recorded_as_it_is(op) else None
+        if isinstance(result, torch.Tensor):
+            self.define(op, args, kwargs, [result])
+            return result
+        return None
 
     def _with_values(self, op: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
         if self._is_decomposing:
@@ -341,8 +352,8 @@ class Recording(TorchDispatchMode):
         if not is_again and (differentiating := current_autograd_node()) is not None:
             line = self._forward_lines.get(sequence_number_of(differentiating))
             if line is not None:
-                return with_note(line, " (backward)")
-        line = in_module(calling_line(), self.module())
+                return self._line(line + " (backward)", module_of(line))
+        line = self._line(calling_line(), self.module())
         self._forward_lines.setdefault(next_sequence_number() - 1, line)
         return with_note(line, RECOMPUTED) if is_again else line
 
@@ -355,6 +366,14 @@ class Recording(TorchDispatchMode):
 def _is_question(op: Any) -> bool:
     """Whether it asks for a device, a size or the like."""
     return op.namespace == "prim" or not has_kernel(op.name())
+
+
+@cache
+def _is_recorded_as_it_is(op: Any) -> bool:
+    """Whatever its operands are, `_run` has no case for it."""
+    name = name_of(op)
+    has_case = name in DOMAINS or name in ("index_put", "_grouped_mm") or "as_strided" in name
+    return name in RULES and not (has_case or schema_of(op).is_mutable or can_decompose(op))
 
 
 def _is_effect(op: Any, arguments: Sequence[Any]) -> bool:

@@ -17,7 +17,7 @@ from shardfuse.errors import ShardingError
 from shardfuse.frontend.pytorch.capture.signature import Key, difference
 from shardfuse.frontend.pytorch.compiler.call import Prepared, PreparedCall, locals_of
 from shardfuse.frontend.pytorch.compiler.captured import Captured, Uncaptured
-from shardfuse.frontend.pytorch.compiler.program import Want
+from shardfuse.frontend.pytorch.compiler.ports import Want
 from shardfuse.frontend.pytorch.compiler.request import History, Request, Symbolic, described
 from shardfuse.frontend.pytorch.compiler.subgraphs import (
     RUNNER,

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from shardfuse.cache import Cache
-from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
+from shardfuse.frontend.pytorch.compiler.ports import Ports, Want
+from shardfuse.frontend.pytorch.compiler.program import Invocation, Program
 from shardfuse.frontend.pytorch.graph.breaks import Break, Reading, split
 from shardfuse.frontend.pytorch.graph.nodes import Node, Value, needed, operands_of
 from shardfuse.frontend.pytorch.placed import Distribution

@@ -12,7 +12,8 @@ import torch
 
 from shardfuse.cache import Cache
 from shardfuse.frontend.pytorch.compiler.casts import before_widening, with_single_casts
-from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
+from shardfuse.frontend.pytorch.compiler.ports import Ports, Want
+from shardfuse.frontend.pytorch.compiler.program import Invocation, Program
 from shardfuse.frontend.pytorch.graph.nodes import (
     CaptureError,
     Node,

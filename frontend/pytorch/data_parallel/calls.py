@@ -12,7 +12,7 @@ import torch
 from shardfuse.frontend.checking import check_every_value
 from shardfuse.frontend.pytorch.compiler.call import Backward, PreparedCall
 from shardfuse.frontend.pytorch.compiler.function import Function
-from shardfuse.frontend.pytorch.compiler.program import Want
+from shardfuse.frontend.pytorch.compiler.ports import Want
 from shardfuse.frontend.pytorch.compiler.variant import Handed, Variant
 from shardfuse.frontend.pytorch.data_parallel.model import Model, State
 from shardfuse.frontend.pytorch.data_parallel.rehearsal import PlayedTraffic, RehearsedTraffic

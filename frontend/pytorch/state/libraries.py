@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from types import FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
@@ -70,7 +70,8 @@ def is_impure_name(name: str) -> bool:
     return f"{name}.".startswith(_IMPURE) and name.rpartition(".")[2] not in _HARMLESS_ALL_THE_SAME
 
 
-def is_native(kind: type) -> bool:
+@lru_cache(maxsize=1024)
+def is_native(kind: Any) -> bool:
     """Whether the class is compiled, and so may hold state that Python does not show."""
     methods = (
         x for x in vars(kind).values() if type(x) in (MethodDescriptorType, WrapperDescriptorType)

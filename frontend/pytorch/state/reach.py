@@ -262,8 +262,7 @@ class Reach:
         elif not issubclass(kind, torch.Tensor):
             self._use_whole(snapshot.table(value, access.TYPE, _SAME))
             self._follow_constant(kind, kind.__name__)
-        for base in (base for base in kind.__mro__ if not is_native(base)):
-            slots = [key for key, x in vars(base).items() if type(x) is MemberDescriptorType]
+        for slots in _slots_of(kind):
             for name in slots:
                 table = snapshot.table(value, fields(*slots), _ATTRIBUTE)
                 self._name(Scope.ATTRIBUTE, name, table, name)
@@ -298,10 +297,17 @@ def _is_registry(value: Any) -> bool:
     return value is sys.modules or value is copyreg.dispatch_table
 
 
-def _container_access(kind: type) -> tuple[Access, str] | None:
+@functools.lru_cache(maxsize=1024)
+def _container_access(kind: Any) -> tuple[Access, str] | None:
     if hasattr(kind, "__array_interface__"):
         return access.BUFFER, _SAME
     return next((how for base, how in _CONTAINERS.items() if issubclass(kind, base)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: Any) -> list[list[str]]:
+    bases = (vars(base) for base in kind.__mro__ if not is_native(base))
+    return [[key for key, x in own.items() if type(x) is MemberDescriptorType] for own in bases]
 
 
 def _is_sealed(kind: type) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from shardfuse.frontend.pytorch.compiler.program import Invocation, Ports, Program, Want
+from shardfuse.frontend.pytorch.compiler.ports import Ports, Want
+from shardfuse.frontend.pytorch.compiler.program import Invocation, Program
 from shardfuse.frontend.pytorch.graph.nodes import Value
 from shardfuse.frontend.pytorch.placed import (
     Distribution,

@@ -17,7 +17,7 @@ from shardfuse.multidevice.host.emit import EmittedProgram
 from shardfuse.multidevice.host.host_ir import Take, walk
 from shardfuse.multidevice.host.projection import project
 from shardfuse.multidevice.plan_options import PlanOptions
-from shardfuse.multidevice.scheduling.phases import phases
+from shardfuse.multidevice.scheduling.phases import in_their_order, phases
 from shardfuse.multidevice.simulator import simulate
 from shardfuse.segmenter import SegmentCandidateFinder, SegmentCandidateFinderOptions
 from tests.frontend.pytorch.api.test_parallelisms import seeded
@@ -100,7 +100,8 @@ def test_a_schedule_on_64_ranks_has_no_deadlock(name):
     with dry_run(0, 64, print):
         plan = schedules.pipeline_plan(64, 128, **options)
     fusion, rules = plan._fusion, SegmentCandidateFinderOptions(only_segment_resharding_exprs=True)
-    segmented = SegmentCandidateFinder.segment(fusion, options=rules, phases=phases(fusion, ()))
+    order = {"phases": phases(fusion, ()), "ordered": in_their_order(fusion, ())}
+    segmented = SegmentCandidateFinder.segment(fusion, options=rules, **order)
     given = [None] * len(fusion.inputs()), PlanOptions(), rules, None
     programs = (project(segmented, rank, *given, verify=True) for rank in range(64))
     plans = [replace(plan, _program=program) for program in programs]
