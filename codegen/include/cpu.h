@@ -130,22 +130,19 @@ template <class T> struct Scratch {
   bool missing() const { return count && !data; }
 };
 
+typedef int (*Work)(const void* context, i64 first, i64 last, int stage, Slot* partials);
+
+// The loader points this at the function of threads.h.
+extern "C" {
+int (*shardfuse_deal)(i64 tasks, int stages, i64 slots, int threads, Work, const void* context);
+}
+
 // Deals the tasks to threads, once for each stage. Returns the Failures, or 0.
-template <class Work> int run(i64 tasks, int stages, i64 slots, int threads, Work work) {
-  const Scratch<Slot> partials(slots);
-  int failed = partials.missing() ? kOutOfMemory : 0;
-  for (int stage = 0; stage < stages && !(failed & kOutOfMemory); ++stage) {
-    if (threads == 1) {
-      failed |= work(0, tasks, stage, partials.data);
-      continue;
-    }
-#pragma omp parallel for num_threads(threads) schedule(static, 1) reduction(| : failed)
-    for (int worker = 0; worker < threads; ++worker) {
-      const auto first = tasks * worker / threads, last = tasks * (worker + 1) / threads;
-      failed |= work(first, last, stage, partials.data);
-    }
-  }
-  return failed;
+template <class F> SF_INLINE int run(i64 tasks, int stages, i64 slots, int threads, const F& f) {
+  const Work work = [](const void* context, i64 first, i64 last, int stage, Slot* partials) -> int {
+    return (*(const F*)context)(first, last, stage, partials);
+  };
+  return shardfuse_deal(tasks, stages, slots, threads, work, &f);
 }
 
 }  // namespace sf

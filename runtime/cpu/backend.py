@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from shardfuse.codegen.cpu import CpuLaunch, schedule_cpu
+from shardfuse.codegen.printing.printer import header_text
 from shardfuse.errors import CompileError, InputError
 from shardfuse.ir import ops
 from shardfuse.ir.dtypes import DataType
@@ -30,9 +31,11 @@ from shardfuse.runtime.kernels.modules import Modules
 
 # Contraction is off: a product that is rounded in one pass and not in the next breaks x - max(x).
 FLAGS = (
-    *("-std=c++17", "-O3", "-fopenmp", "-fPIC", "-shared"),
+    *("-std=c++17", "-O3", "-fopenmp-simd", "-fPIC", "-pipe", "-shared"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-exceptions"),
 )
+# Linking to the C++ library, which no kernel uses, takes a sixth of a small one's time.
+_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
 _TARGET_FLAGS = {
     "x86_64": ("-march=native", "-mprefer-vector-width=512"),
     "aarch64": ("-mcpu=native",),
@@ -65,8 +68,9 @@ class CpuBackend:
     def __init__(self, compiler: tuple[str, ...] | None, cache_dir: Path) -> None:
         self._compiler = compiler
         self._cache_dir = cache_dir
-        self._modules = Modules(self._build, self._load)
-        self._routines = Modules(partial(self._build, more=["-ffp-contract=fast"]), self._load)
+        self._modules = Modules(partial(self._build, _LIBRARIES), self._load)
+        contracted = ("-ffp-contract=fast", *_LIBRARIES)
+        self._routines = Modules(partial(self._build, contracted), self._load)
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return cpu_allocator(shape, dtype, self.pool)
@@ -108,7 +112,12 @@ class CpuBackend:
         """The predefined macros name the compiler's version and the processor's features."""
         return self._run("", "-dM", "-E")
 
-    def _build(self, text: str, more: Sequence[str] = ()) -> Path:
+    @cached_property
+    def _threads(self) -> int:
+        path = self._build(["-fopenmp"], header_text("threads.h"))
+        return _address(_library(path), "shardfuse_threads")
+
+    def _build(self, more: Sequence[str], text: str) -> Path:
         def build(path: Path) -> None:
             self._run(text, *more, "-o", str(path))
 
@@ -116,7 +125,7 @@ class CpuBackend:
         return cached_file(self._cache_dir, ingredients, ".so", build)
 
     def _run(self, text: str, *arguments: str) -> str:
-        command = [*self._command, *arguments, "-x", "c++", "-"]
+        command = [*self._command, "-x", "c++", "-", *arguments]
         try:
             done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
         except OSError as error:
@@ -127,17 +136,25 @@ class CpuBackend:
             raise CompileError(f"{shlex.join(command)} failed; {_INSTALL}\n{done.stderr[-4000:]}")
         return done.stdout
 
-    @staticmethod
-    def _load(path: Path, entry: str) -> int:
-        try:
-            address = ctypes.cast(ctypes.CDLL(str(path))[entry], ctypes.c_void_p).value
-        except OSError as error:
-            raise CompileError(
-                f"cannot load a kernel: {error}; delete that file, or set SHARDFUSE_CACHE_DIR to a "
-                "folder that programs may run from"
-            ) from error
-        assert address is not None
-        return address
+    def _load(self, path: Path, entry: str) -> int:
+        ctypes.c_void_p.in_dll(library := _library(path), "shardfuse_deal").value = self._threads
+        return _address(library, entry)
+
+
+def _library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise CompileError(
+            f"cannot load a kernel: {error}; delete that file, or set SHARDFUSE_CACHE_DIR to a "
+            "folder that programs may run from"
+        ) from error
+
+
+def _address(library: ctypes.CDLL, entry: str) -> int:
+    address = ctypes.cast(library[entry], ctypes.c_void_p).value
+    assert address is not None
+    return address
 
 
 @cache

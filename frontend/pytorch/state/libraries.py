@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import cache, lru_cache
 from types import FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 def _prefixes(names: str) -> tuple[str, ...]:
@@ -70,8 +73,13 @@ def is_impure_name(name: str) -> bool:
     return f"{name}.".startswith(_IMPURE) and name.rpartition(".")[2] not in _HARMLESS_ALL_THE_SAME
 
 
-@lru_cache(maxsize=1024)
-def is_native(kind: Any) -> bool:
+def for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remembers its answers, as a model has many objects of a few classes."""
+    return lru_cache(maxsize=1024)(function)
+
+
+@for_each_class
+def is_native(kind: type) -> bool:
     """Whether the class is compiled, and so may hold state that Python does not show."""
     methods = (
         x for x in vars(kind).values() if type(x) in (MethodDescriptorType, WrapperDescriptorType)

@@ -37,6 +37,7 @@ from shardfuse.frontend.pytorch.state.bytecode import Chain, Scope
 from shardfuse.frontend.pytorch.state.guard import Table
 from shardfuse.frontend.pytorch.state.libraries import (
     FLAGS,
+    for_each_class,
     impurity,
     is_native,
     is_standard,
@@ -297,15 +298,15 @@ def _is_registry(value: Any) -> bool:
     return value is sys.modules or value is copyreg.dispatch_table
 
 
-@functools.lru_cache(maxsize=1024)
-def _container_access(kind: Any) -> tuple[Access, str] | None:
+@for_each_class
+def _container_access(kind: type) -> tuple[Access, str] | None:
     if hasattr(kind, "__array_interface__"):
         return access.BUFFER, _SAME
     return next((how for base, how in _CONTAINERS.items() if issubclass(kind, base)), None)
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots_of(kind: Any) -> list[list[str]]:
+@for_each_class
+def _slots_of(kind: type) -> list[list[str]]:
     bases = (vars(base) for base in kind.__mro__ if not is_native(base))
     return [[key for key, x in own.items() if type(x) is MemberDescriptorType] for own in bases]
 

@@ -24,6 +24,10 @@ def negate():
     return fd.execute([torch.ones(3)])[0].tolist()
 
 
+def kernels_in(folder):
+    return [path for path in folder.glob("*.so") if b"shardfuse_pointwise" in path.read_bytes()]
+
+
 def entry(folder, key="a", text="built", **options):
     return cached_file(folder, [key], ".so", lambda path: path.write_text(text), **options)
 
@@ -49,7 +53,7 @@ def in_processes(count, work):
 def test_kernels_are_read_back_from_disk_unless_damaged(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDFUSE_CACHE_DIR", str(folder := tmp_path / "a cache"))
     assert negate() == [-1, -1, -1]
-    (kernel,) = folder.glob("*.so")
+    (kernel,) = kernels_in(folder)
     before = kernel.stat()
     cpu_backend.cache_clear()
     assert negate() == [-1, -1, -1]
@@ -74,7 +78,7 @@ def test_the_key_holds_the_compiler_and_its_target(monkeypatch, tmp_path):
         monkeypatch.setenv("FEATURE", feature)
         cpu_backend.cache_clear()
         negate()
-    assert len(list(tmp_path.glob("*.so"))) == 2
+    assert len(kernels_in(tmp_path)) == 2
 
 
 def test_eight_racing_processes_build_once(tmp_path):

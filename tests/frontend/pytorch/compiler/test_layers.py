@@ -227,7 +227,7 @@ def llama(**options):
     ],
 )
 def test_a_llama_has_the_plan_that_it_would_have_unfolded(unfolded, monkeypatch, arrangement):
-    """Kernels cross the layers' edges, weights are gathered ahead, and small sums share a bucket."""
+    """Kernels cross the layers' edges, weights are gathered ahead, and sums share a bucket."""
 
     def items():
         model, tokens = llama(use_cache=False), torch.zeros(2, 64, dtype=torch.long)
