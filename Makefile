@@ -30,9 +30,12 @@ test: lint
 	python -m pytest -q $(WORKERS)
 
 # In three runs, as a worker grows by several GB, and the jobs of the first need that memory.
+# They share their kernels.
 test-all: lint
-	python -m pytest -q $(WORKERS) -m "" tests/test_*.py
-	python -m pytest -q $(WORKERS) -m "" tests/frontend
+	kernels=$$(mktemp -d) && trap 'rm -rf "$$kernels"' EXIT && \
+	export SHARDFUSE_CACHE_DIR="$${SHARDFUSE_CACHE_DIR:-$$kernels}" && \
+	python -m pytest -q $(WORKERS) -m "" tests/test_*.py && \
+	python -m pytest -q $(WORKERS) -m "" tests/frontend && \
 	python -m pytest -q $(WORKERS) -m "" --ignore-glob 'tests/test_*.py' --ignore tests/frontend
 
 # It needs no GPU, but several GB for an environment of its own.

@@ -10,7 +10,7 @@ have made of the layers, and only counts if the next one is just like it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -80,46 +80,53 @@ def written_out(fusion: Fusion, repeats: Sequence[Repeat]) -> Fusion:
 
 
 def _periods(fusion: Fusion, repeats: Sequence[Repeat]) -> list[_Period] | None:
-    exprs = fusion.exprs()
-    uses = [[x for x in (*e.inputs, *e.outputs) if not _is_constant(x)] for e in exprs]
-    wiring = Wiring(list(map(_form, exprs)), uses)
-    first_uses = {x: n for n, used in reversed(list(enumerate(uses))) for x in used}
-    found = [_period(fusion, wiring, first_uses, repeat) for repeat in repeats]
-    periods = list(filter(None, found))
+    periods = list(filter(None, map(_Finder(fusion).period_of, repeats)))
     are_apart = all(earlier.end <= later.start for earlier, later in pairwise(periods))
     return periods if len(periods) == len(repeats) and are_apart else None
 
 
-def _period(
-    fusion: Fusion, wiring: Wiring[Val], first_uses: Mapping[Val, int], repeat: Repeat
-) -> _Period | None:
-    """One that takes one of each of the Repeat's inputs, and makes one of each of its outputs."""
-    exprs, inputs, outputs = fusion.exprs(), fusion.inputs(), fusion.outputs()
-    given = {places: [inputs[n] for n in places[:KEPT]] for places in repeat.inputs}
-    given = {places: own for places, own in given.items() if not first_uses.keys().isdisjoint(own)}
-    made = {places: list[Val](outputs[n] for n in places[:KEPT]) for places in repeat.outputs}
-    made = {places: own for places, own in made.items() if len(set(own)) > 1}
-    columns = [*given.values(), *made.values()]
-    positions = [[first_uses.get(value, -1) for value in column] for column in columns]
-    if not given or not all(0 <= a < b for row in positions for a, b in pairwise(row)):
+class _Finder:
+    def __init__(self, fusion: Fusion) -> None:
+        self._exprs, self._inputs = fusion.exprs(), fusion.inputs()
+        self._outputs = list[Val](fusion.outputs())
+        self._ends = {*self._inputs, *self._outputs}
+        uses = [[x for x in e.inputs + e.outputs if not _is_constant(x)] for e in self._exprs]
+        self._wiring = Wiring(list(map(_form, self._exprs)), uses)
+        self._last_uses = {value: n for n, used in enumerate(uses) for value in used}
+        self._first_uses = {value: n for n, used in [*enumerate(uses)][::-1] for value in used}
+
+    def period_of(self, repeat: Repeat) -> _Period | None:
+        """One that reads one of each of its inputs, and makes one of each of its outputs."""
+        given = {places: [self._inputs[n] for n in places[:KEPT]] for places in repeat.inputs}
+        made = {places: [self._outputs[n] for n in places[:KEPT]] for places in repeat.outputs}
+        # An op may need only an input's shape, and all the layers may save the same tensor.
+        given = {key: own for key, own in given.items() if self._first_uses.keys() & own}
+        made = {key: own for key, own in made.items() if len(set(own)) > 1}
+        columns = [*given.values(), *made.values()]
+        rows = [[self._first_uses.get(value, -1) for value in column] for column in columns]
+        if not given or not all(0 <= a < b for row in rows for a, b in pairwise(row)):
+            return None
+        length, first = rows[0][1] - rows[0][0], min(row[0] for row in rows)
+        earliest, latest = max(row[0] for row in rows) - length + 1, min(row[-2] for row in rows)
+        for start in range(max(earliest, 0), latest + 1):
+            if self._exprs[start].scope or self._wiring.periods(start, length) < 2:
+                continue
+            pairs = self._wiring.columns(start, length, 2)
+            new = {own: later for (own, later), is_new in pairs if is_new and own in self._ends}
+            wanted = [[pair for pair in pairwise(column) if pair[0] in new] for column in columns]
+            if any(len(x) != 1 for x in wanted) or {x[0] for x in wanted} != set(new.items()):
+                continue
+            # What the layers before it make must come through it, to be moved on with it.
+            successors = {own: later for (own, later), _ in pairs}
+            earlier = (value for value, n in self._first_uses.items() if first <= n < start)
+            if all(value in successors or self._last_uses[value] < start for value in earlier):
+                indices = (_indices(given, new), _indices(made, new))
+                return _Period(repeat, start, start + length, successors, *indices)
         return None
-    length, ends = positions[0][1] - positions[0][0], {*inputs, *outputs}
-    # The last period that was kept has no other after it.
-    earliest, latest = max(row[0] for row in positions) - length + 1, min(x[-2] for x in positions)
-    for start in range(max(earliest, 0), latest + 1):
-        if exprs[start].scope or wiring.periods(start, length) < 2:
-            continue
-        pairs = wiring.columns(start, length, 2)
-        new = {own: later for (own, later), is_new in pairs if is_new and own in ends}
-        wanted = [[pair for pair in pairwise(column) if pair[0] in new] for column in columns]
-        if all(len(x) == 1 for x in wanted) and {x[0] for x in wanted} == set(new.items()):
-            indices = (
-                {places: next(n for n, x in enumerate(own) if x in new) for places, own in side}
-                for side in (given.items(), made.items())
-            )
-            successors = {own: later for (own, later), _ in pairs if own is not later}
-            return _Period(repeat, start, start + length, successors, *indices)
-    return None
+
+
+def _indices(columns: Mapping[Places, Sequence[Val]], own: Container[Val]) -> dict[Places, int]:
+    return {places: [x in own for x in values].index(True) for places, values in columns.items()}
 
 
 def _is_constant(value: Val) -> bool:

@@ -45,21 +45,25 @@ class Layers:
         return dict(zip(names, names[self.length :], strict=False))
 
     def pass_on_a_view(self, nodes: Sequence[Node], tensors: Mapping[Value, TensorView]) -> bool:
-        """Whether each only views what the last one handed it. Views in a row become one, and
-        that depends on how many they were."""
+        """Whether one views a view that the one before has made of what it was handed.
+
+        Views in a row become one, which depends on how many they were.
+        """
         made = {own[0] for own, is_new in self.columns if is_new}
         chained = {own[0] for own, _ in self.columns if own[0] is not own[1]} - made
-        for node in nodes[self.start : self.end_of(KEPT)]:
+        for node in nodes[self.start : self.end_of(2)]:
             holders = {viewed(tensors[value]) for value in node.operands if value in chained}
             chained.update(y for y in node.results if y and viewed(tensors[y]) in holders)
-        return any(own[KEPT - 1] in chained for own, is_new in self.columns if is_new)
+        return any(own[1] in chained for own, is_new in self.columns if is_new)
 
 
 def with_early_aliases(nodes: Sequence[Node]) -> list[Node]:
-    """Each just after its operand. A backward names all its gradients at its end."""
+    """Each just after its operand. A capture names all its results and gradients at its end."""
     made, places = dict[Value | None, int](), dict[Node, int]()
     for place, node in enumerate(nodes):
-        places[node] = place = made.get(node.operands[0], place) if node.name == "alias" else place
+        if node.name in ("alias", "detach"):
+            place = made.get(node.operands[0], place)
+        places[node] = place
         for value in node.results:
             made[value] = place
     return sorted(nodes, key=places.__getitem__)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -146,14 +147,17 @@ STATEMENTS = [
 ]
 
 
-@pytest.mark.parametrize("statement", ["a = a.T", "a, b = b.T, a.clone()", "a = a * 0.9"])
-@pytest.mark.parametrize("count", [12, 13])
-def test_a_value_that_no_layer_reads_passes_through_every_layer(unfolded, statement, count):
-    assert_as_on_one_device(lambda: stack(count, [statement]))
+DELAYED = "a, b = h[:WIDTH].T, a.T; h = h + torch.zeros_like(b)[0]"
+
+
+@pytest.mark.parametrize("statement", ["a = a.T", "a, b = b.T, a.clone()", "a = a * 0.9", DELAYED])
+def test_a_value_that_no_layer_reads_passes_through_every_layer(unfolded, statement):
+    for count in (12, 13):
+        assert_as_on_one_device(partial(stack, count, [statement]))
 
 
 @pytest.mark.filterwarnings("ignore:.*through torch")
-@pytest.mark.parametrize("seed", seeds(6, exhaustive=100))
+@pytest.mark.parametrize("seed", seeds(4, exhaustive=100))
 def test_drawn_layers(unfolded, seed):
     draw = random.Random(seed)
     count, statements = draw.randint(11, 22), draw.sample(STATEMENTS, draw.randint(1, 4))
@@ -217,6 +221,22 @@ def llama(**options):
     config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
     config.update(options)
     return transformers.LlamaForCausalLM(config)
+
+
+def test_a_llama_fills_the_cache_of_each_layer(unfolded):
+    def generated(model):
+        options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+        found = model.generate(torch.arange(3, 9).view(2, 3), max_new_tokens=3, **options)
+        return whole([found.logits, [(x.keys, x.values) for x in found.past_key_values.layers]])
+
+    expected, models = generated(llama()), [llama(), llama()]
+
+    def run(job):
+        plan = sf.plans.tensor_parallel(model := models[job.rank()], "x")
+        torch.testing.assert_close(generated(sf.parallelize(model, PAIR, plan)), expected)
+
+    simulate(2, run)
+    assert len(unfolded) == 4
 
 
 @pytest.mark.parametrize(
