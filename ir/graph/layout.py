@@ -170,6 +170,7 @@ class Form:
     # What `new_domain` makes the domain from, and how many axes that adds to the logical ones.
     written: tuple[Sequence[Tiling], Sequence[Tiling]]
     added_axes: int = 0
+    model: TensorDomain | None = None  # if it was written, such a domain, which is only to be read
 
 
 def form_of(tensor: TensorView) -> Form:
@@ -208,7 +209,7 @@ def _written_form(
     """`identity` is the mesh's, as equal meshes may differ in their names."""
     domain = new_domain(shape, layout.axes, reductions)
     written, added = (layout.axes, reductions), len(domain.all_axes()) - len(shape)
-    return replace(_read_form(domain, layout.mesh), written=written, added_axes=added)
+    return replace(_read_form(domain, layout.mesh), written=written, added_axes=added, model=domain)
 
 
 def new_domain(

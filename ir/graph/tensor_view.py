@@ -87,6 +87,10 @@ class TensorView(Val):
         """Whether nothing has looked at its axes or laid it out."""
         return self._domain is None and (self.form is None or not any(map(any, self.form.written)))
 
+    def domain_to_read(self) -> TensorDomain:
+        """Its own, or one just like it, which spares each of a model's weights making one."""
+        return (self._domain is None and self.form and self.form.model) or self.domain()
+
     def domain(self) -> TensorDomain:
         if self._domain is None:
             self._domain = new_domain(self.logical_shape, *self.form.written if self.form else ())

@@ -74,7 +74,7 @@ def _is_resized(tensor: TensorView, resize: Resize) -> bool:
     sizes = [x.size if isinstance(x, Reduced) else x for x in tensor.logical_shape]
     if any(resize(size) != size for size in sizes):
         return True
-    return not tensor.is_bare and tensor.domain().is_resized_by(resize)
+    return not tensor.is_bare and tensor.domain_to_read().is_resized_by(resize)
 
 
 def copy_values(

@@ -43,6 +43,8 @@ class Mark:
 def stream_marks(fusion: Fusion, sizes: Sizes) -> list[Mark]:
     marks = []
     for tensor in (tensor for tensor in fusion.tensors() if not tensor.is_bare):
+        if all(x.parallel_type is not ParallelType.stream for x in tensor.domain_to_read().loop):
+            continue
         domain = tensor.domain()
         swizzled = [step.result for step in domain.transforms if isinstance(step, Swizzle1D)]
         for loop in (axis for axis in domain.loop if axis.parallel_type is ParallelType.stream):

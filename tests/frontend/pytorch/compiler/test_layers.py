@@ -28,6 +28,7 @@ ARRANGEMENTS = {
     "stored": ({"*.weight": P("x", stored="x")}, {"in_specs": P("x")}),
     "own batches": ({"*.weight": P("x", stored="x")}, {"data_parallel": "x"}),
     "recomputed": ({"*.up.*": P("x")}, {"recompute": "blocks.*[0-9]"}),
+    "overlapped": ({"*.up.*": P("x"), "*.down.weight": P(None, "x")}, {"overlap": 2}),
     "stages": ({"blocks.?.*": (P(), STAGES[0]), "*": (P(), STAGES[1])}, {}),
 }
 
